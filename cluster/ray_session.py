@@ -1,0 +1,185 @@
+"""This process's connection to Ray, which all of its pipelines share.
+
+A session that the caller started is left alone. Otherwise the first pipeline starts or joins
+one, and the last to close ends it.
+"""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import signal
+import site
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from pathlib import Path
+from types import FrameType
+
+import psutil
+import ray
+
+from stages.errors import StagelineError, first_line
+
+_LONGEST_TEMP_PATH = 16  # Ray's socket paths add about 90 bytes, and the limit is 107
+_lock = threading.Lock()
+_session: "Session | None" = None
+
+
+def private_folder() -> str:
+    """A new folder that only this user can enter, with a path short enough for sockets."""
+    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
+    return tempfile.mkdtemp(prefix="sl-", dir=None if is_short else "/tmp")
+
+
+class Session:
+    """Ray is started, kept and ended by one thread of its own.
+
+    On Linux, Ray's processes die with the thread that started them. A thread also keeps an
+    interrupt from landing halfway through `ray.init`, and keeps Ray off the signal handlers.
+    """
+
+    def __init__(self, address: str | None, num_workers: int) -> None:
+        self.address = address
+        self.num_users = 0
+        # A local Ray runs under another HOME, and its actors get the real one back.
+        self.actor_environment = {"HOME": str(Path.home())} if address is None else {}
+        self._started: Future[None] = Future()
+        self._ending = threading.Event()
+        self._ended = threading.Event()
+        threading.Thread(target=self._keep, args=(num_workers,), daemon=True).start()
+
+    def wait_until_started(self) -> None:
+        wait([self._started])
+        if error := self._started.exception():
+            action = (
+                "start a local Ray" if self.address is None else f"join Ray at {self.address!r}"
+            )
+            raise StagelineError(
+                f"Cannot {action}: {first_line(error)}. "
+                "Check `ray status`, or use runtime='inline'."
+            )
+
+    def end(self) -> None:
+        self._ending.set()
+        self._ended.wait()
+
+    def _keep(self, num_workers: int) -> None:
+        folder = private_folder()
+        try:
+            if self.address is None:
+                _start_local_ray(folder, num_workers)
+            else:
+                ray.init(self.address, logging_level=logging.ERROR, log_to_driver=False)
+            self._started.set_result(None)
+            self._ending.wait()
+        except BaseException as error:
+            self._started.set_exception(error)
+        finally:
+            try:
+                _end_ray(folder)
+            finally:
+                self._ended.set()
+
+
+@contextlib.contextmanager
+def ray_session(address: str | None, num_workers: int) -> Iterator[Session | None]:
+    """Be connected to Ray. Yields None where the session is the caller's."""
+    global _session
+    with _lock:
+        if _session is None and not ray.is_initialized():
+            _exit_cleanly_on_sigterm()
+            _session = Session(address, num_workers)
+        session = _session
+        if session is not None:
+            if address != session.address:
+                raise StagelineError(
+                    f"This process uses the Ray at {session.address or 'localhost'!r}, so it "
+                    f"cannot use address={address!r}. Close the other Coordinators first."
+                )
+            session.num_users += 1
+    if session is None:
+        yield None
+        return
+    try:
+        session.wait_until_started()
+        yield session
+    finally:
+        with _lock:
+            session.num_users -= 1
+            if session.num_users == 0:
+                _session = None
+                session.end()
+
+
+def _start_local_ray(folder: str, num_workers: int) -> None:
+    """Start a Ray that listens on loopback only and contacts nothing."""
+    # Without this file in its HOME, Ray's head asks cloud metadata addresses where it runs.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
+    environment = {
+        "HOME": folder,
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+    own_token = Path.home() / ".ray" / "auth_token"
+    if own_token.is_file():
+        environment["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(own_token))
+    elif "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        # It stays set, because Ray remembers the first token that a process uses.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    constants = ray._private.ray_constants
+    saved, could_cluster = (
+        {name: os.environ.get(name) for name in environment},
+        constants.ENABLE_RAY_CLUSTER,
+    )
+    os.environ.update(environment)
+    constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
+    try:
+        ray.init(
+            "local",
+            num_cpus=max(num_workers, os.cpu_count() or 1),
+            include_dashboard=False,
+            object_store_memory=80 << 20,  # close to the minimum: no tensor goes through Ray
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+            _temp_dir=folder,
+        )
+    finally:
+        constants.ENABLE_RAY_CLUSTER = could_cluster
+        for name, value in saved.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _end_ray(folder: str) -> None:
+    """`ray.shutdown` returns while agents and workers still run, so end those by their ids."""
+    ours = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any(folder in word for word in child.cmdline()):
+                ours += [child, *child.children(recursive=True)]
+    try:
+        ray.shutdown()
+    finally:
+        for process in ours:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(ours, timeout=0.5)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _exit_cleanly_on_sigterm() -> None:
+    """By default SIGTERM skips all clean-up. A handler that the program set is kept."""
+
+    def exit_now(number: int, frame: FrameType | None) -> None:
+        sys.exit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_main and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, exit_now)

@@ -1,0 +1,161 @@
+"""The Python API."""
+
+import asyncio
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from cluster.pipeline import StageFactory
+from coordinator.intake import Prompt
+from coordinator.job import Job
+from coordinator.results import Completion, Status
+from coordinator.sampling import Sampling
+from coordinator.settings import Settings
+from coordinator.startup import Progress, start
+from coordinator.streams import AsyncStream, Stream
+from coordinator.text.template import Message
+from stages.errors import StagelineError
+from stages.stage import Stage
+from stages.step import BLOCK_SIZE
+
+_SCORING = Sampling(max_tokens=0, echo=True, logprobs=True)
+Samplings = Sampling | Sequence[Sampling] | None
+
+
+class Coordinator:
+    """A model running on a pipeline of stages. It is safe to share between threads.
+
+    `model` is a Hub id, a folder or a file, and the keywords are those of `Settings`. The stages
+    are loaded when this returns. `close`, or the end of a `with` block, releases them.
+
+    Each method has an asyncio twin, whose name begins with "a".
+    """
+
+    _make_stage: StageFactory = Stage
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, progress: Progress | None = None, **settings: Any
+    ) -> None:
+        if not isinstance(model, str | os.PathLike):
+            raise StagelineError(f"The model is {model!r:.80}; give a Hub id, a folder or a file.")
+        self.settings = Settings(**settings)
+        make_stage = type(self)._make_stage
+        started = start(os.fspath(model), self.settings, make_stage, progress or Progress())
+        self._engine, self._intake, self._status = started.engine, started.intake, started.status
+        self._close = weakref.finalize(self, started.cleanup.close)
+        self.tokenizer, self.vocab_size = self._intake.tokenizer, self._intake.vocab_size
+
+    def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
+        """Continue text or token ids."""
+        return self._run([self._intake.job(prompt, sampling)])[0]
+
+    def generate_batch(
+        self, prompts: Iterable[Prompt], sampling: Samplings = None
+    ) -> list[Completion]:
+        """Continue all the prompts together. A bad one is refused before any starts."""
+        return self._run(self._intake.jobs(prompts, sampling))
+
+    def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Stream:
+        """Yield a Delta for each token. Closing the stream cancels the request."""
+        return Stream(self, self._engine, self._intake.job(prompt, sampling))
+
+    def chat(
+        self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
+    ) -> Completion:
+        """Reply to a conversation. The keywords go to the chat template."""
+        return self.generate(self.chat_prompt(messages, **variables), sampling)
+
+    def chat_prompt(self, messages: Sequence[Message], **variables: Any) -> list[int]:
+        """A conversation's token ids, for `stream` or `generate_batch`."""
+        return self._intake.chat_prompt(messages, variables)
+
+    def score(self, prompt: Prompt) -> list[float]:
+        """The log-probability of each token after the first."""
+        return self.generate(prompt, _SCORING).prompt_logprobs or []
+
+    def score_batch(self, prompts: Iterable[Prompt]) -> list[list[float]]:
+        return [done.prompt_logprobs or [] for done in self.generate_batch(prompts, _SCORING)]
+
+    async def agenerate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
+        return (await self._arun([self._intake.job(prompt, sampling)]))[0]
+
+    async def agenerate_batch(
+        self, prompts: Iterable[Prompt], sampling: Samplings = None
+    ) -> list[Completion]:
+        return await self._arun(self._intake.jobs(prompts, sampling))
+
+    def astream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncStream:
+        return AsyncStream(self, self._engine, self._intake.job(prompt, sampling))
+
+    async def achat(
+        self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
+    ) -> Completion:
+        return await self.agenerate(self.chat_prompt(messages, **variables), sampling)
+
+    async def ascore(self, prompt: Prompt) -> list[float]:
+        return (await self.agenerate(prompt, _SCORING)).prompt_logprobs or []
+
+    async def ascore_batch(self, prompts: Iterable[Prompt]) -> list[list[float]]:
+        completions = await self.agenerate_batch(prompts, _SCORING)
+        return [done.prompt_logprobs or [] for done in completions]
+
+    def status(self) -> Status:
+        engine, scheduler, meter = self._engine, self._engine.scheduler, self._engine.meter
+        with engine.lock:
+            engine.drop_cancelled()
+            return replace(
+                self._status,
+                free_kv_tokens=scheduler.pool.num_free * BLOCK_SIZE,
+                stages=tuple(
+                    replace(stage, busy_s=meter.busy_s[i], hop_s=meter.hop_s(i))
+                    for i, stage in enumerate(self._status.stages)
+                ),
+                running=len(scheduler.running),
+                waiting=len(scheduler.waiting),
+                steps=meter.num_steps,
+                generated_tokens=scheduler.num_generated,
+                preemptions=scheduler.num_preemptions,
+                epoch=engine.epoch,
+                error=engine.error,
+            )
+
+    def close(self) -> None:
+        """Fail any waiting callers and release the stages. A Ray that the caller started stays."""
+        self._close()
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> "Coordinator":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> "Coordinator":
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.aclose()
+
+    def _run(self, jobs: list[Job]) -> list[Completion]:
+        with self._submitted(jobs):
+            return [job.future.result() for job in jobs]
+
+    async def _arun(self, jobs: list[Job]) -> list[Completion]:
+        with self._submitted(jobs):
+            return [await asyncio.wrap_future(job.future) for job in jobs]
+
+    @contextlib.contextmanager
+    def _submitted(self, jobs: list[Job]) -> Iterator[None]:
+        """An error or an interrupt cancels what is left, and the pipeline goes on."""
+        try:
+            self._engine.submit(jobs)
+            yield
+        except BaseException:
+            for job in jobs:
+                self._engine.cancel(job)
+            raise

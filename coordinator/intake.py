@@ -1,0 +1,123 @@
+"""Checks a prompt and its sampling, in the caller's thread, and makes a Job of them."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from coordinator.job import Job
+from coordinator.request import Request
+from coordinator.sampling import Sampling
+from coordinator.text.template import Message
+from coordinator.text.tokenizer import Tokenizer
+from stages.errors import StagelineError
+
+Prompt = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Intake:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    stop_token_ids: frozenset[int]
+    context: int
+    kv_tokens: int
+
+    def job(self, prompt: Prompt, sampling: Sampling | None) -> Job:
+        sampling = Sampling() if sampling is None else sampling
+        if not isinstance(sampling, Sampling):
+            raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
+        if sampling.stop:
+            self._need_tokenizer("Stop strings")
+        token_ids = self._token_ids(prompt)
+        self._check_length(len(token_ids), needs_room=sampling.max_tokens != 0)
+        limit = min(self.context, self.kv_tokens)
+        max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
+        stop_token_ids = frozenset(self._checked(sampling.stop_token_ids))
+        request = Request(
+            token_ids,
+            max_length=min(len(token_ids) + max_tokens, limit),
+            pick=sampling.pick(self.vocab_size),
+            uniform_at=sampling.uniforms(),
+            stop_token_ids=stop_token_ids.union(() if sampling.ignore_eos else self.stop_token_ids),
+            scores_prompt=sampling.echo and sampling.wants_logprobs,
+        )
+        return Job(request, sampling, self.tokenizer)
+
+    def jobs(
+        self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
+    ) -> list[Job]:
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise StagelineError(
+                f"Expected a list of prompts, not {prompts!r:.80}; put it in a list."
+            )
+        prompts = list(prompts)
+        each: Any = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(each) != len(prompts):
+            raise StagelineError(
+                f"There are {len(prompts)} prompts and {len(each)} Sampling objects; "
+                "give one for all or one for each."
+            )
+        jobs = []
+        for index, (prompt, own) in enumerate(zip(prompts, each)):
+            try:
+                jobs.append(self.job(prompt, own))
+            except StagelineError as error:
+                raise StagelineError(f"Prompt {index}: {error}") from None
+        return jobs
+
+    def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
+        tokenizer = self._need_tokenizer("Chat messages")
+        text = self._within_reason(tokenizer, tokenizer.render_chat(messages, **variables))
+        return tokenizer.encode(text, special=True)  # the template writes its own BOS
+
+    def _token_ids(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str):
+            tokenizer = self._need_tokenizer("Text prompts")
+            return self._checked(tokenizer.encode_prompt(self._within_reason(tokenizer, prompt)))
+        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            raise StagelineError(f"The prompt is {prompt!r:.80}; give text or a list of token ids.")
+        return self._checked(prompt)
+
+    def _within_reason(self, tokenizer: Tokenizer, text: str) -> str:
+        if tokenizer.is_surely_longer(text, self.context):
+            raise StagelineError(
+                f"The prompt has {len(text):,} characters, far more than the context of "
+                f"{self.context} tokens holds. Shorten it."
+            )
+        return text
+
+    def _checked(self, items: Iterable[Any]) -> list[int]:
+        token_ids = []
+        for item in items:
+            try:
+                token_ids.append(operator.index(item))
+            except TypeError:
+                raise StagelineError(
+                    f"{item!r:.80} is not a token id; give text or a flat list of whole numbers."
+                ) from None
+            if not 0 <= token_ids[-1] < self.vocab_size:
+                raise StagelineError(
+                    f"The token id {token_ids[-1]} is outside the model's vocabulary; use ids from "
+                    f"0 to {self.vocab_size - 1}."
+                )
+        return token_ids
+
+    def _check_length(self, length: int, needs_room: bool) -> None:
+        if length == 0:
+            raise StagelineError("The prompt has no tokens; give at least one.")
+        for name, limit in (("context", self.context), ("kv_tokens", self.kv_tokens)):
+            if length + needs_room > limit:
+                raise StagelineError(
+                    f"The prompt has {length} tokens, and {name}={limit} has room for "
+                    f"{limit - needs_room}{' before the reply' * needs_room}. "
+                    f"Shorten the prompt or raise {name}."
+                )
+
+    def _need_tokenizer(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise StagelineError(
+                f"{what} need a tokenizer, and this model has none. Give token ids, or name one "
+                "with the tokenizer setting."
+            )
+        return self.tokenizer

@@ -1,0 +1,100 @@
+"""A request as its caller sees it: samples turn into text, deltas and a Completion."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+
+from coordinator.request import Request
+from coordinator.results import Completion, Delta
+from coordinator.sampling import Sampling
+from coordinator.text.reply import ReplyText
+from coordinator.text.tokenizer import Tokenizer
+from stages.errors import StagelineError
+from stages.step import Sample
+
+
+class Job:
+    """The engine's thread feeds it. Any thread may wait on `future`."""
+
+    def __init__(self, request: Request, sampling: Sampling, tokenizer: Tokenizer | None) -> None:
+        self.request = request
+        self.future: Future[Completion] = Future()
+        self.on_delta: Callable[[Delta], None] | None = None
+        self._sampling = sampling
+        self._reply = tokenizer and ReplyText(tokenizer, request.token_ids, sampling.stop)
+        self._echo = self._reply.echo() if self._reply and sampling.echo else ""
+        self._pieces: list[str] = []
+        self._scores: list[Sample] = []
+        self._samples: list[Sample] = []
+        self._first_token_s: float | None = None
+
+    def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> None:
+        if finish_reason == "error":
+            self.fail(
+                StagelineError(
+                    f"The logits after {len(self.request.token_ids)} tokens are not finite. "
+                    "Check that the model file is intact, or try dtype='float32'."
+                )
+            )
+            return
+        num_scores = self.request.num_scored - len(self._scores)
+        self._scores += samples[:num_scores]
+        new = samples[num_scores:]
+        if not (new or finish_reason):
+            return
+        self._samples += new
+        if self._first_token_s is None:
+            self._first_token_s = now_s
+        text, finish_reason = self._read(_ids(new), finish_reason)
+        self._pieces.append(text)
+        if self.on_delta is not None:
+            self.on_delta(
+                Delta(text, _ids(new), self._logprobs(new), self._top(new), finish_reason)
+            )
+        if finish_reason:
+            with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
+                self.future.set_result(self._completion(finish_reason, now_s))
+
+    def fail(self, error: StagelineError) -> None:
+        with contextlib.suppress(InvalidStateError):
+            self.future.set_exception(error)
+
+    def _read(self, token_ids: list[int], finish_reason: str | None) -> tuple[str, str | None]:
+        """The text that can be shown now, and why the reply ends, if it does."""
+        if self._reply is None:
+            return "", finish_reason
+        text, self._echo = self._echo, ""
+        for token_id in token_ids[:-1] if finish_reason == "stop" else token_ids:
+            text += self._reply.push(token_id)
+        if finish_reason:
+            text += self._reply.flush()
+        return text, "stop" if self._reply.has_stopped else finish_reason
+
+    def _completion(self, finish_reason: str, now_s: float) -> Completion:
+        request, first_token_s = self.request, self._first_token_s or now_s
+        has_scores = request.scores_prompt
+        return Completion(
+            text="".join(self._pieces),
+            token_ids=_ids(self._samples),
+            finish_reason=finish_reason,
+            prompt_tokens=request.num_prompt,
+            cached_tokens=request.num_cached or 0,
+            prefill_s=first_token_s - (request.started_s or first_token_s),
+            decode_s=now_s - first_token_s,
+            logprobs=self._logprobs(self._samples),
+            top_logprobs=self._top(self._samples),
+            prompt_logprobs=self._logprobs(self._scores) if has_scores else None,
+            prompt_top_logprobs=self._top(self._scores) if has_scores else None,
+        )
+
+    def _logprobs(self, samples: Sequence[Sample]) -> list[float] | None:
+        if not self._sampling.wants_logprobs:
+            return None
+        return [sample.logprob for sample in samples if sample.logprob is not None]
+
+    def _top(self, samples: Sequence[Sample]) -> list[dict[int, float]] | None:
+        return [dict(sample.top) for sample in samples] if self._sampling.top_logprobs else None
+
+
+def _ids(samples: Sequence[Sample]) -> list[int]:
+    return [sample.token_id for sample in samples if sample.token_id is not None]

@@ -1,0 +1,63 @@
+"""What callers get back."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Delta:
+    """The next piece of a stream. Text may lag behind tokens, to keep characters whole."""
+
+    text: str
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    finish_reason: str | None = None  # on the last piece
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # a stop token is here, though not in the text
+    finish_reason: str  # "stop" or "length"
+    prompt_tokens: int
+    cached_tokens: int  # prompt tokens that came from the prefix cache
+    prefill_s: float  # from leaving the queue to the first token
+    decode_s: float  # from the first token to the last
+    logprobs: list[float] | None = None  # one for each token
+    top_logprobs: list[dict[int, float]] | None = None  # token id to log-probability, falling
+    prompt_logprobs: list[float] | None = None  # with echo: each prompt token after the first
+    prompt_top_logprobs: list[dict[int, float]] | None = None
+
+
+@dataclass(frozen=True)
+class StageStatus:
+    index: int
+    node: str
+    pid: int
+    layers: range
+    device: str
+    kernels: str
+    threads: int
+    weight_bytes: int
+    kv_bytes: int
+    busy_s: float = 0.0  # time spent computing
+    hop_s: float = 0.0  # the mean time that a Step takes to reach this stage when it is free
+
+
+@dataclass(frozen=True)
+class Status:
+    model: str
+    runtime: str
+    exact: bool  # whether the output is the same to the bit for every split, chunk and batch
+    context: int
+    chunk: int
+    kv_tokens: int
+    free_kv_tokens: int  # blocks that only the prefix cache holds count as free
+    stages: tuple[StageStatus, ...]
+    running: int = 0
+    waiting: int = 0
+    steps: int = 0
+    generated_tokens: int = 0
+    preemptions: int = 0
+    epoch: int = 0  # rises when a Step is lost or fails
+    error: str | None = None  # why the pipeline has stopped

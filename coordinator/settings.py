@@ -1,0 +1,76 @@
+"""A pipeline's settings. A keyword and its command-line flag share a name."""
+
+import os
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from coordinator.validated import Validated
+from stages.step import BLOCK_SIZE
+
+PathText = Annotated[
+    str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
+]
+
+
+class Settings(Validated):
+    stages: int | None = Field(None, ge=1, description="Stages. Default: one per GPU, or one.")
+    layers: tuple[int, ...] | None = Field(
+        None, min_length=1, description="Layers on each stage, such as 17,15. Default: balanced."
+    )
+    runtime: Literal["auto", "ray", "inline"] = Field(
+        "auto", description="auto, ray or inline. auto uses Ray for more than one stage."
+    )
+    address: str | None = Field(
+        None, description="A running Ray to join, or auto. Default: start a local one."
+    )
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    threads: int | None = Field(
+        None, ge=1, le=1024, description="Threads per stage. Default: the cores, shared out."
+    )
+    kernels: Literal["auto", "reference", "cpu"] = Field(
+        "auto", description="auto, cpu or reference."
+    )
+    exact: bool = Field(False, description="Fail unless the output is the same for every split.")
+    quantize: Literal["q8_0"] | None = Field(
+        None, description="q8_0 quantises float weights as they load."
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+        "auto", description="float32, float16 or bfloat16 for float weights. auto keeps the file's."
+    )
+    context: int | None = Field(
+        None, ge=2, description="Most tokens in one sequence. Default: the model's, if it fits."
+    )
+    kv_tokens: int | None = Field(
+        None,
+        ge=BLOCK_SIZE,
+        description="Tokens of KV, shared by all requests and the prefix cache.",
+    )
+    chunk: int | None = Field(None, ge=1, le=1 << 16, description="Most prompt tokens in one Step.")
+    max_running: int = Field(256, ge=1, le=4096, description="Most requests generating at once.")
+    prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
+    tokenizer: PathText | None = Field(
+        None, description="A tokenizer's folder, file or Hub id. Default: the model's own."
+    )
+    chat_template: PathText | None = Field(
+        None, description="A file with a Jinja chat template. Default: the model's own."
+    )
+    revision: str | None = Field(None, description="The Hub branch, tag or commit.")
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _split_counts(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("runtime", "device", "kernels", "quantize", "dtype", mode="before")
+    @classmethod
+    def _ignore_case(cls, value: Any) -> Any:
+        return str(value).removeprefix("torch.").lower()
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, value: str) -> str:
+        kind, _, index = value.partition(":")
+        if value not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdecimal()):
+            raise ValueError("it should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        return value

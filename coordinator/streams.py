@@ -1,0 +1,119 @@
+"""Iterators over a reply as it is generated, for threads and for asyncio."""
+
+import asyncio
+import contextlib
+import queue
+from collections import deque
+from collections.abc import Callable
+
+from coordinator.engine import Engine
+from coordinator.job import Job
+from coordinator.results import Completion, Delta
+
+
+class _BaseStream:
+    def __init__(
+        self, owner: object, engine: Engine, job: Job, put: Callable[[Delta | None], None]
+    ) -> None:
+        self._owner = owner  # a Coordinator closes when nothing refers to it
+        self._engine, self._job, self._is_over = engine, job, False
+        job.on_delta = put
+        job.future.add_done_callback(lambda _: put(None))
+        engine.submit([job])
+
+    @property
+    def completion(self) -> Completion | None:
+        """The whole reply, once the stream has run to its end."""
+        future = self._job.future
+        has_result = future.done() and not future.cancelled() and future.exception() is None
+        return future.result() if has_result else None
+
+    def close(self) -> None:
+        """Cancel the request and free its KV. Dropping the stream does the same."""
+        self._is_over = True
+        self._engine.cancel(self._job)
+
+    def _end(self) -> None:
+        was_over, self._is_over = self._is_over, True
+        if not was_over:
+            self._job.future.result()  # raises what went wrong, if anything did
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class Stream(_BaseStream):
+    def __init__(self, owner: object, engine: Engine, job: Job) -> None:
+        self._queue: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()
+        super().__init__(owner, engine, job, self._queue.put)
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Delta:
+        try:
+            delta = None if self._is_over else self._queue.get()
+        except BaseException:  # an interrupt, whose traceback may keep this stream alive
+            self.close()
+            raise
+        if delta is None:
+            self._end()
+            raise StopIteration
+        return delta
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class AsyncStream(_BaseStream):
+    def __init__(self, owner: object, engine: Engine, job: Job) -> None:
+        # The loop is known only at the first read: a stream can be made outside of one.
+        self._waiters: list[asyncio.Future[None]] = []
+        self._deltas: deque[Delta | None] = deque()
+        waiters, deltas = self._waiters, self._deltas
+
+        def put(delta: Delta | None) -> None:
+            deltas.append(delta)
+            for waiter in waiters[:]:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    waiter.get_loop().call_soon_threadsafe(_release, waiter)
+
+        super().__init__(owner, engine, job, put)
+
+    def __aiter__(self) -> "AsyncStream":
+        return self
+
+    async def __anext__(self) -> Delta:
+        try:
+            delta = None if self._is_over else await self._take()
+        except BaseException:
+            self.close()
+            raise
+        if delta is None:
+            self._end()
+            raise StopAsyncIteration
+        return delta
+
+    async def _take(self) -> Delta | None:
+        while not self._deltas:
+            self._waiters[:] = [asyncio.get_running_loop().create_future()]
+            if not self._deltas:  # one may have come before the waiter was there
+                await self._waiters[0]
+        return self._deltas.popleft()
+
+    async def aclose(self) -> None:
+        self.close()
+
+    async def __aenter__(self) -> "AsyncStream":
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self.close()
+
+
+def _release(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

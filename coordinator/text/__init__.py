@@ -1,0 +1,1 @@
+"""Text: tokenizers, chat templates, and a reply's text as its tokens arrive."""

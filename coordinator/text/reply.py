@@ -1,0 +1,58 @@
+"""A reply's text as its tokens arrive: whole characters only, and nothing past a stop string."""
+
+import codecs
+from collections.abc import Sequence
+from itertools import compress
+
+from coordinator.text.tokenizer import Tokenizer
+
+
+class ReplyText:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+        self._tokenizer, self._prompt, self._stops = tokenizer, tuple(prompt), stops
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # A reply continues its prompt's text, and so keeps a leading space.
+        self._is_first = all(token_id in tokenizer.special_ids for token_id in prompt)
+        self._held = ""  # it could be the beginning of a stop string
+        self._is_shown: list[bool] = []  # markers count for stop strings, but are not shown
+        self.has_stopped = False
+
+    def echo(self) -> str:
+        """The prompt as the model read it, without the BOS in front."""
+        prompt = self._prompt
+        has_bos = self._tokenizer.adds_bos and prompt[0] == self._tokenizer.bos_id
+        return self._tokenizer.decode(prompt[has_bos:], special=True)
+
+    def push(self, token_id: int) -> str:
+        """The text that this token makes safe to show."""
+        is_shown = token_id not in self._tokenizer.special_ids
+        data = self._tokenizer.token_bytes(token_id, self._is_first)
+        if is_shown:
+            self._is_first = False
+            return self._add(self._utf8.decode(data), is_shown)
+        return self._add(data.decode(errors="replace"), is_shown)
+
+    def flush(self) -> str:
+        """What was held back. A character that was cut off becomes U+FFFD."""
+        return self._add(self._utf8.decode(b"", final=True), True) + self._release(len(self._held))
+
+    def _add(self, text: str, is_shown: bool) -> str:
+        if self.has_stopped:
+            return ""
+        self._held += text
+        self._is_shown += [is_shown] * len(text)
+        # The stop string that is complete first wins, however the text is cut into tokens.
+        found = [(i + len(s), i) for s in self._stops if (i := self._held.find(s)) >= 0]
+        if found:
+            text = self._release(min(found)[1])
+            self.has_stopped, self._held = True, ""
+            return text
+        for start in range(len(self._held)):
+            if any(stop.startswith(self._held[start:]) for stop in self._stops):
+                return self._release(start)
+        return self._release(len(self._held))
+
+    def _release(self, count: int) -> str:
+        text = "".join(compress(self._held[:count], self._is_shown))
+        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
+        return text

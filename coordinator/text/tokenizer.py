@@ -1,0 +1,129 @@
+"""Text to token ids and back, on top of the `tokenizers` library."""
+
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tokenizers
+
+from coordinator.text.template import ChatTemplate, Message
+from stages.errors import StagelineError
+
+_TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")  # often listed nowhere
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_SAMPLE_CHARS = 1 << 16
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and numbers the others from U+0100."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = [byte for byte in range(256) if byte not in visible]
+    return {chr(b): b for b in visible} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+class Tokenizer:
+    """Safe to share between threads. "Special" tokens are markers such as BOS or <|im_end|>."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        *,
+        bos_id: int | None,
+        eos_id: int | None,
+        prefix_ids: Sequence[int],
+        template: ChatTemplate | None,
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._lock = threading.Lock()
+        self.bos_id, self.eos_id, self.template = bos_id, eos_id, template
+        self._prefix_ids = list(prefix_ids)
+        self.adds_bos = bos_id in self._prefix_ids
+        added = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        turn_ends = {i for i, token in added.items() if token.content in _TURN_ENDS}
+        self.stop_token_ids = frozenset(turn_ends if eos_id is None else {eos_id, *turn_ends})
+        self.vocab_size: int = backend.get_vocab_size()
+        self._anchor = next(i for i in range(self.vocab_size) if self._is_whole_text(i))
+        self._bytes: dict[tuple[int, bool], bytes] = {}
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        """No BOS is added. With `special`, a marker's text becomes that marker."""
+        try:
+            text.encode()
+        except (UnicodeEncodeError, AttributeError):
+            raise StagelineError(
+                f"{text!r:.80} is not valid Unicode text. Decode it as UTF-8 first."
+            ) from None
+        with self._lock:
+            self._backend.encode_special_tokens = not special
+            return self._backend.encode(text, add_special_tokens=False).ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """As the model expects raw text: markers count, and BOS leads if the tokenizer says so."""
+        token_ids = self.encode(text, special=True)
+        has_prefix = token_ids[: len(self._prefix_ids)] == self._prefix_ids
+        return token_ids if has_prefix else self._prefix_ids + token_ids
+
+    def decode(self, token_ids: Iterable[int], special: bool = False) -> str:
+        """Markers are left out unless `special`. An id with no token gives nothing."""
+        pieces: list[bytes] = []
+        for token_id in map(int, token_ids):
+            if special or token_id not in self.special_ids:
+                pieces.append(self.token_bytes(token_id, is_first=not pieces))
+        return b"".join(pieces).decode(errors="replace")
+
+    def token_bytes(self, token_id: int, is_first: bool = False) -> bytes:
+        """What a token adds to a text. Some tokenizers drop the space before the first word."""
+        key = (token_id, is_first)
+        if key not in self._bytes:
+            with self._lock:
+                self._bytes[key] = self._find_bytes(token_id, is_first)
+        return self._bytes[key]
+
+    def render_chat(self, messages: Sequence[Message], **variables: Any) -> str:
+        if self.template is None:
+            raise StagelineError(
+                "This model has no chat template. Give a raw prompt, or name a template file "
+                "with chat_template (--chat-template)."
+            )
+        ends = {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        markers = {name: self._backend.id_to_token(i) for name, i in ends.items() if i is not None}
+        return self.template.render(messages, markers | variables)
+
+    def is_surely_longer(self, text: str, num_tokens: int) -> bool:
+        """A quick no for a huge text, which stops reading once it has seen enough."""
+        if len(text) <= max(4 * _SAMPLE_CHARS, num_tokens):
+            return False
+        for start in range(0, len(text), _SAMPLE_CHARS):
+            piece = text[start : start + _SAMPLE_CHARS]
+            num_tokens -= len(self.encode(piece, special=True)) - 64  # a cut can add a few
+            if num_tokens < 0:
+                return True
+        return False
+
+    def _find_bytes(self, token_id: int, is_first: bool) -> bytes:
+        token = self._backend.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
+        if token is None:
+            return b""
+        before = [] if is_first else [self._anchor]
+        text = self._decode([*before, token_id])[len(self._decode(before)) :]
+        if "\ufffd" in text:  # perhaps part of a character
+            if byte := _BYTE_TOKEN.fullmatch(token):
+                return bytes.fromhex(byte[1])
+            if all(char in _BYTE_OF for char in token):
+                return bytes(_BYTE_OF[char] for char in token)
+        return text.encode()
+
+    def _is_whole_text(self, token_id: int) -> bool:
+        text = self._decode([token_id])
+        is_byte = _BYTE_TOKEN.fullmatch(self._backend.id_to_token(token_id) or "")
+        return bool(text.strip()) and "\ufffd" not in text and not is_byte
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._backend.decode(token_ids, skip_special_tokens=False)

@@ -1,0 +1,33 @@
+"""A frozen pydantic model whose complaints are one-line StagelineErrors."""
+
+import difflib
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from stages.errors import StagelineError
+
+
+class Validated(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, **values: Any) -> None:
+        """None stands for the default."""
+        known = type(self).model_fields
+        try:
+            super().__init__(**{k: v for k, v in values.items() if v is not None or k not in known})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            if name not in known:
+                close = difflib.get_close_matches(name, known, n=1)
+                remedy = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(known)}."
+                raise StagelineError(f"There is no option {name!r}. {remedy}") from None
+            reason = (
+                problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            )
+            raise StagelineError(f"{name}={values[name]!r:.80} is invalid: {reason}.") from None
+
+    def replace(self, **changes: Any) -> Any:
+        """A checked copy with these changes."""
+        return type(self)(**{**dict(self), **changes})

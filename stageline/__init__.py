@@ -1,0 +1,60 @@
+"""Run one language model across several devices.
+
+    from stageline import Coordinator, Sampling
+
+    with Coordinator("HuggingFaceTB/SmolLM2-360M-Instruct", stages=2) as llm:
+        print(llm.generate("The Nile is", Sampling(max_tokens=32)).text)
+
+Names are imported at first use, so that importing this package is quick and changes nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stageline.origins import check_origins
+
+if TYPE_CHECKING:
+    from coordinator.coordinator import Coordinator as Coordinator
+    from coordinator.results import Completion as Completion
+    from coordinator.results import Delta as Delta
+    from coordinator.results import StageStatus as StageStatus
+    from coordinator.results import Status as Status
+    from coordinator.sampling import Sampling as Sampling
+    from coordinator.settings import Settings as Settings
+    from coordinator.startup import Progress as Progress
+    from coordinator.streams import AsyncStream as AsyncStream
+    from coordinator.streams import Stream as Stream
+    from coordinator.text.loading import load_tokenizer as load_tokenizer
+    from coordinator.text.tokenizer import Tokenizer as Tokenizer
+    from stages.errors import StagelineError as StagelineError
+
+__version__ = "0.1.0"
+
+_MODULE_OF = {
+    "AsyncStream": "coordinator.streams",
+    "Completion": "coordinator.results",
+    "Coordinator": "coordinator.coordinator",
+    "Delta": "coordinator.results",
+    "Progress": "coordinator.startup",
+    "Sampling": "coordinator.sampling",
+    "Settings": "coordinator.settings",
+    "StageStatus": "coordinator.results",
+    "StagelineError": "stages.errors",
+    "Status": "coordinator.results",
+    "Stream": "coordinator.streams",
+    "Tokenizer": "coordinator.text.tokenizer",
+    "load_tokenizer": "coordinator.text.loading",
+}
+__all__ = [*_MODULE_OF]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'stageline' has no attribute {name!r}")
+    check_origins()
+    globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

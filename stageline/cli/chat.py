@@ -1,0 +1,67 @@
+"""stageline chat"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from coordinator.sampling import Sampling
+from coordinator.settings import Settings
+from stageline.cli.loading import open_coordinator
+from stageline.cli.options import Model, with_flags
+from stageline.cli.reply import stream_reply
+from stageline.cli.terminal import note
+from stages.errors import StagelineError
+
+
+@with_flags("echo", "logprobs", "top_logprobs")
+def chat(
+    model: Model,
+    *,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    sampling: Sampling,
+    settings: Settings,
+) -> None:
+    """Talk with a model, one message on each line. Each turn continues on the cached KV."""
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    history = opening
+    with open_coordinator(model, settings) as llm:
+        llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # can it chat at all?
+        if sys.stdin.isatty():
+            note("/clear forgets the conversation. /exit or Ctrl-D leaves. Ctrl-C stops a reply.")
+        for line in _read_lines():
+            if line == "/clear":
+                history = opening
+                continue
+            messages = [*history, {"role": "user", "content": line}]
+            try:
+                reply = stream_reply(llm, llm.chat_prompt(messages), sampling)
+                history = [*messages, {"role": "assistant", "content": reply.text}]
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                note("Stopped. That turn is forgotten.")
+            except StagelineError as error:
+                if llm.status().error is not None or not sys.stdin.isatty():
+                    raise
+                note(f"error: {error} /clear starts a new conversation.")
+
+
+def _read_lines() -> Iterator[str]:
+    is_editable = sys.stdin.isatty() and sys.stdout.isatty()
+    if is_editable:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() history and editing)
+    while True:
+        try:
+            line = input("> " if is_editable else "").removeprefix("\ufeff").strip()
+        except EOFError:
+            return
+        except UnicodeDecodeError:
+            raise StagelineError("The input is not UTF-8. Save it as UTF-8.") from None
+        if line in ("/exit", "/quit"):
+            return
+        if line:
+            yield line

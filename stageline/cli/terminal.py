@@ -1,0 +1,21 @@
+"""Writing to a terminal. Text from a prompt, a model or a file must not control it."""
+
+import re
+import sys
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def escape_controls(text: str) -> str:
+    """Keep tabs and newlines, and spell out the other control characters."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def show(text: str) -> None:
+    """Write to stdout at once. A pipe gets the text as it is."""
+    sys.stdout.write(escape_controls(text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def note(line: str) -> None:
+    print(escape_controls(line), file=sys.stderr, flush=True)

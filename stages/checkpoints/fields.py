@@ -1,0 +1,113 @@
+"""Checked access to the settings in a model's header or config."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stages.checkpoints.tensor import unreadable
+from stages.errors import StagelineError, first_line
+
+MAX_COUNT = 1 << 26
+MAX_LAYERS = 1024
+MAX_HEAD_SIZE = 1024
+_MAX_JSON_BYTES = 1 << 27
+
+
+class Fields:
+    """A null counts as absent. A field that is absent and has no default is an error."""
+
+    def __init__(self, source: object, values: Mapping[str, Any], prefix: str = "") -> None:
+        self.source, self._values, self._prefix = source, values, prefix
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self._values.get(self._prefix + key)
+        return default if value is None else value
+
+    def count(self, key: str, default: int | None = None, most: int = MAX_COUNT) -> int:
+        value = self.get(key, default)
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not 0 < value <= most:
+            raise self.invalid(key, f"a whole number from 1 to {most:,}", value)
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            raise self.invalid(key, "a positive number", value)
+        return float(value)
+
+    def text(self, key: str, default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            raise self.invalid(key, "text", value)
+        return value
+
+    def section(self, key: str) -> "Fields":
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object", value)
+        return Fields(self.source, value)
+
+    def token_ids(self, key: str) -> set[int]:
+        value = self.get(key, [])
+        return {
+            item for item in (value if isinstance(value, list) else [value]) if type(item) is int
+        }
+
+    def invalid(self, key: str, expected: str, value: object) -> StagelineError:
+        found = "missing" if value is None else f"{value!r:.60}"
+        return StagelineError(
+            f"In {self.source}, {self._prefix}{key} is {found}, and it must be {expected}. "
+            "Correct it or download the model again."
+        )
+
+
+def read_bytes(path: Path, most: int = _MAX_JSON_BYTES) -> bytes:
+    """A small file's content."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(most + 1)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if len(data) > most:
+        raise StagelineError(
+            f"{path} is larger than {most:,} bytes. Check that it is the right file."
+        )
+    refuse_lfs_pointer(path, data)
+    return data
+
+
+def read_text(path: Path) -> str:
+    return decode_text(read_bytes(path), path)
+
+
+def decode_text(data: bytes, source: object) -> str:
+    """Text in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, with any line ends."""
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise StagelineError(
+            f"{source} is not UTF-8 at byte {error.start}. Save it as UTF-8."
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StagelineError(
+            f"{path} is not valid JSON: {first_line(error)}. Correct it or download it again."
+        ) from None
+    if not isinstance(values, dict):
+        raise StagelineError(f"{path} must hold a JSON object. Correct it or download it again.")
+    return values
+
+
+def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise StagelineError(
+            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder."
+        )

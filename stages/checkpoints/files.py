@@ -1,0 +1,59 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+import re
+from pathlib import Path
+from typing import Protocol
+
+from stages.checkpoints.fields import Fields, read_json
+from stages.checkpoints.tensor import unreadable
+from stages.errors import StagelineError
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".model")
+
+
+class Files(Protocol):
+    label: str  # for messages
+    names: list[str]
+
+    def fetch(self, name: str) -> Path:
+        """The absolute path of one of `names`, downloaded if need be."""
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.label, self._path = str(path), path.absolute()
+        try:
+            self.names = sorted(child.name for child in path.iterdir() if not child.is_dir())
+        except OSError as error:
+            raise unreadable(path, error) from None
+
+    def fetch(self, name: str) -> Path:
+        return self._path / name
+
+
+def locate(name: str, revision: str | None) -> tuple[Files, str | None]:
+    """Find a folder, a file or a Hub id. With the files comes the one that was named, if any."""
+    path = Path(name).expanduser()
+    try:
+        is_folder, is_file = bool(name) and path.is_dir(), path.is_file()
+    except OSError as error:
+        raise unreadable(name[:200], error) from None
+    if is_folder:
+        return Folder(path), None
+    if is_file:
+        return Folder(path.parent), path.name
+    if not _HUB_ID.fullmatch(name) or name.lower().endswith(_FILE_SUFFIXES):
+        raise StagelineError(
+            f"There is no file or folder {name!r}. Give an existing path, or a Hub id such as "
+            "HuggingFaceTB/SmolLM2-360M-Instruct."
+        )
+    from stages.checkpoints.hub import HubRepo
+
+    return HubRepo(name, revision), None
+
+
+def read_fields(files: Files, name: str) -> Fields:
+    """The settings in a JSON file, or none if there is no such file."""
+    values = read_json(files.fetch(name)) if name in files.names else {}
+    return Fields(f"{files.label}/{name}", values)

@@ -1,0 +1,91 @@
+"""Files on the Hugging Face Hub. A model that is already downloaded needs no network."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from stages.checkpoints.files import Folder
+from stages.errors import StagelineError, first_line
+
+_TIMEOUT_S = 10
+
+
+class HubRepo:
+    """One commit of a repository.
+
+    The default branch is looked up once and remembered. Naming a revision asks the Hub again.
+    """
+
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        self.label = repo_id
+        self._folder = Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
+        self._memo = self._folder / "stageline-listing.json"
+        known = self._recall() if revision is None else None
+        self._commit, self.names = known or self._look_up(revision)
+
+    def fetch(self, name: str) -> Path:
+        cached = self._folder / "snapshots" / self._commit / name
+        if cached.is_file():
+            return cached.absolute()
+        try:
+            path = huggingface_hub.hf_hub_download(self.label, name, revision=self._commit)
+        except Exception as error:
+            raise self._explain(error, f"download {name} of") from None
+        return Path(path).absolute()
+
+    def _recall(self) -> tuple[str, list[str]] | None:
+        try:
+            listing = json.loads(self._memo.read_bytes())
+            return listing["commit"], listing["files"]
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _look_up(self, revision: str | None) -> tuple[str, list[str]]:
+        try:
+            info = huggingface_hub.model_info(self.label, revision=revision, timeout=_TIMEOUT_S)
+        except Exception as error:
+            if snapshot := self._downloaded_snapshot(revision):
+                return snapshot.name, Folder(snapshot).names
+            raise self._explain(error, "find") from None
+        commit, names = str(info.sha), sorted(file.rfilename for file in info.siblings or [])
+        if revision in (None, "main"):
+            with contextlib.suppress(OSError):  # a read-only cache still works
+                self._folder.mkdir(parents=True, exist_ok=True)
+                draft = self._memo.with_suffix(f".{os.getpid()}")
+                draft.write_text(json.dumps({"commit": commit, "files": names}))
+                draft.replace(self._memo)
+        return commit, names
+
+    def _downloaded_snapshot(self, revision: str | None) -> Path | None:
+        """What any program left in the cache, for when the Hub cannot be reached."""
+        commit = revision or "main"
+        with contextlib.suppress(OSError):
+            commit = (self._folder / "refs" / commit).read_text().strip()
+        snapshot = self._folder / "snapshots" / commit
+        return snapshot if snapshot.is_dir() else None
+
+    def _explain(self, error: Exception, action: str) -> StagelineError:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            return StagelineError(
+                f"{self.label} is gated. Accept its terms at https://huggingface.co/{self.label}, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return StagelineError(
+                f"{self.label} has no such revision ({first_line(error)}). "
+                "Give a branch, tag or commit that exists."
+            )
+        if status in (401, 403, 404):
+            return StagelineError(
+                f"Cannot {action} {self.label!r}: there is no such local path, and the Hub "
+                f"answered {status}. Check the name, and set HF_TOKEN if the model is private."
+            )
+        return StagelineError(
+            f"Cannot {action} {self.label!r} on the Hub: {first_line(error)}. "
+            "Check the connection and the free disk space, or give a local path."
+        )

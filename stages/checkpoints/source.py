@@ -1,0 +1,15 @@
+"""What opening a model yields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.files import Files
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    checkpoint: Checkpoint
+    files: Files  # where a tokenizer may be
+    stop_token_ids: frozenset[int] = frozenset()  # those that the model's settings name
+    gguf_metadata: dict[str, Any] | None = None  # holds a GGUF file's own tokenizer

@@ -1,0 +1,48 @@
+"""How weights are encoded. Names and layouts are GGUF's."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class WeightType:
+    name: str
+    block_size: int  # weights in a block
+    block_bytes: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.block_size == 1
+
+    def row_bytes(self, width: int) -> int:
+        return width // self.block_size * self.block_bytes
+
+
+F32 = WeightType("F32", 1, 4)
+F16 = WeightType("F16", 1, 2)
+BF16 = WeightType("BF16", 1, 2)
+Q8_0 = WeightType("Q8_0", 32, 34)
+
+# The types that every set of kernels computes with, by their numbers in GGUF.
+NATIVE_TYPES = {0: F32, 1: F16, 8: Q8_0, 30: BF16}
+
+
+def decode(rows: np.ndarray, weight_type: WeightType) -> np.ndarray:
+    """From uint8 [rows, row bytes] to float32 [rows, width]."""
+    if weight_type == F32:
+        return rows.view(np.float32)
+    if weight_type == F16:
+        return rows.view(np.float16).astype(np.float32)
+    if weight_type == BF16:
+        return (rows.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    import gguf  # slow to import, and most loads never get here
+
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[weight_type.name])
+
+
+def encode(values: np.ndarray, weight_type: WeightType) -> np.ndarray:
+    """From float32 [rows, width] to uint8 [rows, row bytes], rounding as llama.cpp does."""
+    import gguf
+
+    return gguf.quantize(values, gguf.GGMLQuantizationType[weight_type.name]).view(np.uint8)

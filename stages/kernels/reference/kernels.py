@@ -1,0 +1,156 @@
+"""The operations in plain torch. All arithmetic is float32."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from stages.checkpoints.tensor import Tensor
+from stages.checkpoints.weight_types import WeightType
+from stages.kernels.reference.matrix import FLOAT_TYPES, RawMatrix
+from stages.kernels.reference.sampler import sample_row
+from stages.model.rope import Rope
+from stages.model.spec import Attention
+from stages.step import BLOCK_SIZE, Pick, Sample, Span
+
+
+@dataclass(frozen=True)
+class TorchKV:
+    keys: torch.Tensor  # [slots, KV heads, head size]
+    values: torch.Tensor
+
+
+class TorchBatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.num_rows = 0
+
+    def select(self, rows: Sequence[int]) -> None:
+        self.num_rows = len(rows)
+        self.indices = torch.tensor(rows, device=self._device)
+
+    def load(self, spans: Sequence[Span]) -> None:
+        self.select([token_id for span in spans for token_id in span.token_ids])
+        self.sequences = []  # each span's rows, and the slots of all its positions
+        positions, new_slots, row = [], [], 0
+        for span in spans:
+            every = torch.arange(span.start + len(span.token_ids), device=self._device)
+            blocks = torch.tensor(span.blocks, device=self._device)
+            slots = blocks[every // BLOCK_SIZE] * BLOCK_SIZE + every % BLOCK_SIZE
+            self.sequences.append((slice(row, row + len(span.token_ids)), slots))
+            positions.append(every[span.start :])
+            new_slots.append(slots[span.start :])
+            row += len(span.token_ids)
+        self.positions, self.new_slots = torch.cat(positions), torch.cat(new_slots)
+
+
+class ReferenceKernels:
+    name = "reference"
+    is_exact = False
+
+    def __init__(self, device: str, threads: int) -> None:
+        self._device = torch.device(device)
+        self._threads = threads
+
+    def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> RawMatrix:
+        return RawMatrix(parts, bias, self._device)
+
+    def vector(self, values: np.ndarray) -> torch.Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def buffer(self, max_rows: int, width: int) -> torch.Tensor:
+        return torch.empty(max_rows, width, dtype=torch.float32, device=self._device)
+
+    def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> TorchKV:
+        shape = (2, num_blocks * BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
+        return TorchKV(*torch.empty(shape, dtype=FLOAT_TYPES[kv_type.name], device=self._device))
+
+    def batch(self, max_rows: int) -> TorchBatch:
+        return TorchBatch(self._device)
+
+    def write(self, buffer: torch.Tensor, rows: np.ndarray) -> None:
+        buffer[: len(rows)] = torch.tensor(rows)
+
+    def read(self, buffer: torch.Tensor, num_rows: int) -> np.ndarray:
+        return buffer[:num_rows].to("cpu", copy=True).numpy()
+
+    def sample(self, logits: torch.Tensor, picks: Sequence[Pick]) -> list[Sample]:
+        return [sample_row(row, pick) for row, pick in zip(logits, picks)]
+
+    def record(self, operations: Callable[[], None]) -> Callable[[], None]:
+        def replay() -> None:
+            torch.set_num_threads(self._threads)  # it holds only for the thread that sets it
+            operations()
+
+        return replay
+
+    def embed(self, batch: TorchBatch, table: RawMatrix, out: torch.Tensor) -> None:
+        out[: batch.num_rows] = table.lookup(batch.indices)
+
+    def gather(self, batch: TorchBatch, x: torch.Tensor, out: torch.Tensor) -> None:
+        out[: batch.num_rows] = x[batch.indices]
+
+    def norm(
+        self,
+        batch: TorchBatch,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        eps: float,
+        out: torch.Tensor,
+    ) -> None:
+        x = x[: batch.num_rows]
+        out[: batch.num_rows] = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * weight
+
+    def linear(
+        self,
+        batch: TorchBatch,
+        x: torch.Tensor,
+        matrix: RawMatrix,
+        out: torch.Tensor,
+        add: bool = False,
+    ) -> None:
+        y = matrix.apply(x[: batch.num_rows])
+        out[: batch.num_rows] = out[: batch.num_rows] + y if add else y
+
+    def angles(self, batch: TorchBatch, rope: Rope, out: torch.Tensor) -> None:
+        frequencies = torch.tensor(rope.frequencies, dtype=torch.float32, device=self._device)
+        angles = batch.positions[:, None] * frequencies
+        out[: batch.num_rows] = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    def rotate_and_store(
+        self,
+        batch: TorchBatch,
+        qkv: torch.Tensor,
+        angles: torch.Tensor,
+        attention: Attention,
+        kv: TorchKV,
+    ) -> None:
+        heads = qkv[: batch.num_rows].unflatten(1, (-1, attention.head_size))
+        turned = heads[:, : attention.num_heads + attention.num_kv_heads, : attention.rope.width]
+        cos, sin = angles[: batch.num_rows, None].chunk(2, dim=-1)
+        first, second = turned.chunk(2, dim=-1)
+        turned[:] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        keys, values = heads[:, attention.num_heads :].to(kv.keys.dtype).chunk(2, dim=1)
+        kv.keys[batch.new_slots], kv.values[batch.new_slots] = keys, values
+
+    def attend(
+        self,
+        batch: TorchBatch,
+        qkv: torch.Tensor,
+        attention: Attention,
+        kv: TorchKV,
+        out: torch.Tensor,
+    ) -> None:
+        grouped = (attention.num_kv_heads, -1, attention.head_size)
+        for rows, slots in batch.sequences:
+            queries = qkv[rows, : attention.q_width].unflatten(1, grouped)
+            keys, values = kv.keys[slots].float(), kv.values[slots].float()
+            scores = torch.einsum("thgd,shd->hgts", queries, keys) * attention.scale
+            age = batch.positions[rows, None] - torch.arange(len(slots), device=self._device)
+            weights = scores.masked_fill(age < 0, -torch.inf).softmax(-1)
+            out[rows] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
+
+    def gate(self, batch: TorchBatch, gate_up: torch.Tensor, out: torch.Tensor) -> None:
+        gate, up = gate_up[: batch.num_rows].chunk(2, dim=1)
+        out[: batch.num_rows] = torch.nn.functional.silu(gate) * up

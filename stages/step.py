@@ -1,0 +1,73 @@
+"""The Step: one unit of work, which passes through every stage and returns to the coordinator.
+
+The parts are named tuples so that msgpack writes them with no conversion.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+BLOCK_SIZE = 16  # tokens in one KV block
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence, and the memory that the sequence uses."""
+
+    token_ids: Sequence[int]
+    start: int  # position of the first token
+    blocks: Sequence[int]  # covers every position up to the last token
+    rope_variant: int = 0
+
+
+class Pick(NamedTuple):
+    """A row of the Step whose logits are wanted, and what to do with them."""
+
+    row: int  # counts the tokens of all spans, in order
+    uniform: float = 0.0  # in [0, 1): the only randomness there is
+    token_id: int | None = None  # score this token instead of sampling one
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0  # 1 is off
+    min_p: float = 0.0
+    logprobs: bool = False
+    num_top: int = 0  # how many of the likeliest tokens to report
+
+
+class Sample(NamedTuple):
+    """The answer to one Pick."""
+
+    token_id: int | None  # None if the logits were not finite
+    logprob: float | None = None
+    top: Sequence[tuple[int, float]] = ()
+
+
+class Timing(NamedTuple):
+    """When one stage worked on the Step, on its node's monotonic clock."""
+
+    began_s: float
+    ended_s: float
+
+
+class Fault(NamedTuple):
+    """Why a Step was not computed. Either kind ends the epoch."""
+
+    message: str
+    is_gap: bool  # Steps went missing or changed order; otherwise the computation failed
+
+
+@dataclass(frozen=True)
+class Step:
+    """Self-contained work. With no spans it is a probe, which only checks the order."""
+
+    epoch: int
+    sequence: int
+    spans: Sequence[Span] = ()
+    picks: Sequence[Pick] = ()
+    hidden: Any = None  # between stages: a float32 array, [rows, hidden size]
+    samples: Sequence[Sample] = ()  # after the last stage: one for each pick
+    timings: Sequence[Timing] = ()  # one for each stage so far
+    fault: Fault | None = None
+
+
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
