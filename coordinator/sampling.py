@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import Field, field_validator
 
 from coordinator.validated import Validated
-from stages.step import Pick
+from stages.step import MAX_TOP, Pick
 
 _GREEDY_BELOW = 1e-6  # dividing by less overflows, and the outcome would be greedy anyway
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -34,7 +34,7 @@ class Sampling(Validated):
     ignore_eos: bool = Field(False, description="Go on past the model's own stop tokens.")
     echo: bool = Field(False, description="Begin the text with the prompt.")
     logprobs: bool = Field(False, description="Report log-probabilities, before temperature.")
-    top_logprobs: int = Field(0, ge=0, le=100, description="Report this many alternatives too.")
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP, description="Report this many alternatives too.")
 
     @field_validator("stop", mode="before")
     @classmethod

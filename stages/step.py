@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 BLOCK_SIZE = 16  # tokens in one KV block
+MAX_TOP = 100  # alternatives that one pick may ask for
 
 
 class Span(NamedTuple):

@@ -26,6 +26,7 @@ Q8_0 = WeightType("Q8_0", 32, 34)
 
 # The types that every set of kernels computes with, by their numbers in GGUF.
 NATIVE_TYPES = {0: F32, 1: F16, 8: Q8_0, 30: BF16}
+TYPE_NUMBERS = {weight_type: number for number, weight_type in NATIVE_TYPES.items()}
 
 
 def decode(rows: np.ndarray, weight_type: WeightType) -> np.ndarray:

@@ -54,8 +54,8 @@ class Kernels(Protocol):
     def read(self, buffer: Buffer, num_rows: int) -> np.ndarray:
         """A copy, which later operations leave alone."""
 
-    def sample(self, logits: Buffer, picks: Sequence[Pick]) -> list[Sample]:
-        """Answer pick i from row i."""
+    def sampler(self, logits: Buffer) -> Callable[[Sequence[Pick]], list[Sample]]:
+        """Return a function that answers pick i from row i of the buffer."""
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a function with the effect of `operations`, which may be called only once here.

@@ -45,6 +45,7 @@ class Decoder:
             self._picked = kernels.buffer(HEAD_ROWS, spec.hidden_size)
             self._logits = kernels.buffer(HEAD_ROWS, spec.vocab_size)
             self._run_head = kernels.record(self._head)
+            self._sample = kernels.sampler(self._logits)
 
     def forward(self, spans: Sequence[Span], hidden: np.ndarray | None) -> None:
         """Run the layers and write their KV. `hidden` is None on the first stage."""
@@ -64,7 +65,7 @@ class Decoder:
             some = picks[start : start + HEAD_ROWS]
             self._picked_batch.select([pick.row for pick in some])
             self._run_head()
-            samples += self._kernels.sample(self._logits, some)
+            samples += self._sample(some)
         return samples
 
     def _layers(self) -> None:

@@ -75,8 +75,8 @@ class ReferenceKernels:
     def read(self, buffer: torch.Tensor, num_rows: int) -> np.ndarray:
         return buffer[:num_rows].to("cpu", copy=True).numpy()
 
-    def sample(self, logits: torch.Tensor, picks: Sequence[Pick]) -> list[Sample]:
-        return [sample_row(row, pick) for row, pick in zip(logits, picks)]
+    def sampler(self, logits: torch.Tensor) -> Callable[[Sequence[Pick]], list[Sample]]:
+        return lambda picks: [sample_row(row, pick) for row, pick in zip(logits, picks)]
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         def replay() -> None:

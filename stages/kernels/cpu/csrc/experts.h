@@ -1,0 +1,103 @@
+/* Mixtures of experts. Each token makes a few choices, and the choices are sorted by expert, so
+ * that an expert's weights are read once for all of its tokens. */
+#pragma once
+
+#include "rows.h"
+
+enum { RUN_ROWS = 96 }; /* rows that share one pass over the weights; their inputs fit in L2 */
+
+typedef struct {
+    int32_t expert, first, count;
+} Run;
+
+typedef struct {
+    int64_t num_rows; /* choices in this Step; each is one row of the experts' products */
+    int64_t num_runs;
+    int64_t num_experts, num_chosen;
+    int32_t *experts; /* [tokens][num_chosen], likeliest first */
+    float *weights;   /* likewise */
+    int32_t *rows;    /* likewise: the choice's row once sorted */
+    int32_t *tokens;  /* each sorted row's token */
+    Run *runs;
+} Routing;
+
+typedef struct {
+    const int64_t *num_rows;
+    float *logits; /* overwritten */
+    Routing *routing;
+    int64_t renormalises;
+    double scale;
+} Route;
+
+static void route_row(const Route *op, int64_t row) {
+    int64_t num_experts = op->routing->num_experts, num_chosen = op->routing->num_chosen;
+    float *shares = op->logits + row * num_experts, *weights = op->routing->weights + row * num_chosen;
+    int32_t *experts = op->routing->experts + row * num_chosen;
+    float most = shares[0], kept = 0;
+    for (int64_t e = 1; e < num_experts; e++) most = MAX(most, shares[e]);
+    F8 totals = splat(0);
+    for (int64_t e = 0; e < num_experts; e += 8) {
+        F8 share = exponential(load_some(shares + e, num_experts - e, -INFINITY) - most);
+        store_some(shares + e, num_experts - e, share);
+        totals += share;
+    }
+    for (int64_t i = 0; i < num_chosen; i++) {
+        int32_t best = 0;
+        for (int32_t e = 1; e < num_experts; e++) best = shares[e] > shares[best] ? e : best;
+        experts[i] = best, weights[i] = shares[best], kept += shares[best], shares[best] = -1;
+    }
+    float total = sum_lanes(totals);
+    if (op->renormalises && isfinite(total)) total = kept;
+    for (int64_t i = 0; i < num_chosen; i++) weights[i] = weights[i] / total * (float)op->scale;
+}
+BY_ROW(route, Route)
+
+typedef struct {
+    const int64_t *num_tokens;
+    Routing *routing;
+} Sort;
+
+static int64_t count_one_task(const void *args, int64_t threads) { return 1; }
+
+static size_t sort_scratch(const void *args) { return ((const Sort *)args)->routing->num_experts * 4; }
+
+static void run_sort(const void *args, Task task) {
+    const Sort *op = args;
+    Routing *routing = op->routing;
+    int32_t *next = memset(task.scratch, 0, sort_scratch(args));
+    routing->num_rows = *op->num_tokens * routing->num_chosen, routing->num_runs = 0;
+    for (int64_t i = 0; i < routing->num_rows; i++) next[routing->experts[i]]++;
+    for (int32_t expert = 0, first = 0; expert < routing->num_experts; expert++) {
+        int32_t stop = first + next[expert];
+        next[expert] = first;
+        for (; first < stop; first = MIN(first + RUN_ROWS, stop))
+            routing->runs[routing->num_runs++] = (Run){expert, first, MIN(RUN_ROWS, stop - first)};
+    }
+    for (int64_t i = 0; i < routing->num_rows; i++) {
+        routing->rows[i] = next[routing->experts[i]]++;
+        routing->tokens[routing->rows[i]] = i / routing->num_chosen;
+    }
+}
+
+typedef struct {
+    const int64_t *num_rows;
+    const Routing *routing;
+    const float *outputs;
+    int64_t width;
+    float *out;
+} Mix;
+
+/* Adds a token's experts in the order of its own choices, whatever else is in the Step. */
+static void mix_row(const Mix *op, int64_t row) {
+    int64_t width = op->width, num_chosen = op->routing->num_chosen;
+    float *out = op->out + row * width;
+    for (int64_t c = 0; c < width; c += 8) {
+        F8 sum = splat(0);
+        for (int64_t i = row * num_chosen; i < (row + 1) * num_chosen; i++) {
+            F8 output = load_some(op->outputs + op->routing->rows[i] * width + c, width - c, 0);
+            sum = fused(splat(op->routing->weights[i]), output, sum);
+        }
+        store_some(out + c, width - c, load_some(out + c, width - c, 0) + sum);
+    }
+}
+BY_ROW(mix, Mix)

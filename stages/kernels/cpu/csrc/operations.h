@@ -1,0 +1,25 @@
+/* The list of operations. Each instruction set includes it once, after its own tiles. */
+#include "attention.h"
+#include "linear.h"
+#include "sampler.h"
+
+#define ROW_OPERATION(name, Args) {#name, sizeof(Args), count_row_tasks, run_##name, NULL}
+
+const Operation OPERATIONS[] = {
+    ROW_OPERATION(embed, Embed),
+    ROW_OPERATION(gather, Gather),
+    ROW_OPERATION(norm, Norm),
+    ROW_OPERATION(gate, Gate),
+    ROW_OPERATION(cap, Cap),
+    ROW_OPERATION(quantize, Quantize),
+    ROW_OPERATION(angles, Angles),
+    ROW_OPERATION(norm_heads, NormHeads),
+    ROW_OPERATION(rotate, Rotate),
+    ROW_OPERATION(route, Route),
+    ROW_OPERATION(mix, Mix),
+    {"sort", sizeof(Sort), count_one_task, run_sort, sort_scratch},
+    {"linear", sizeof(Linear), count_linear, run_linear, NULL},
+    {"attend", sizeof(Attend), count_attend, run_attend, attend_scratch},
+    {"sample", sizeof(Sample), count_sample, run_sample, sample_scratch},
+    {NULL, 0, NULL, NULL, NULL},
+};

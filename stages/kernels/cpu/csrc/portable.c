@@ -1,0 +1,5 @@
+/* The operations for any processor. */
+#include "tile_portable.h"
+
+#define OPERATIONS portable_operations
+#include "operations.h"

@@ -1,0 +1,143 @@
+/* Operations that treat each row by itself. Their arguments begin with the count of rows. */
+#pragma once
+
+#include "panels.h"
+#include "vector.h"
+
+enum { ROWS_PER_TASK = 4 };
+
+static int64_t count_row_tasks(const void *args, int64_t threads) {
+    const int64_t *num_rows;
+    memcpy(&num_rows, args, sizeof num_rows);
+    return MIN(CEIL_DIV(*num_rows, ROWS_PER_TASK), 4 * threads);
+}
+
+/* Defines run_NAME, which calls NAME_row for each row of a task. */
+#define BY_ROW(name, Args)                                                      \
+    static void run_##name(const void *args, Task task) {                       \
+        const int64_t *num_rows;                                                \
+        memcpy(&num_rows, args, sizeof num_rows);                               \
+        int64_t stop = *num_rows * (task.index + 1) / task.count;               \
+        for (int64_t row = *num_rows * task.index / task.count; row < stop; row++) \
+            name##_row((const Args *)args, row);                                \
+    }
+
+typedef struct {
+    const Batch *batch;
+    const Matrix *table;
+    double scale;
+    float *out;
+} Embed;
+
+static void embed_row(const Embed *op, int64_t row) {
+    int64_t width = op->table->width;
+    float *out = op->out + row * width;
+    read_row(op->table->parts, width, op->batch->indices[row], out);
+    for (int64_t c = 0; c < width; c++) out[c] *= (float)op->scale;
+}
+BY_ROW(embed, Embed)
+
+typedef struct {
+    const Batch *batch;
+    const float *x;
+    int64_t width;
+    float *out;
+} Gather;
+
+static void gather_row(const Gather *op, int64_t row) {
+    memcpy(op->out + row * op->width, op->x + op->batch->indices[row] * op->width, op->width * 4);
+}
+BY_ROW(gather, Gather)
+
+static void rms_norm(const float *x, const float *weight, int64_t width, float eps, int add, float *out) {
+    F8 squares = splat(0);
+    for (int64_t c = 0; c < width; c += 8) {
+        F8 v = load_some(x + c, width - c, 0);
+        squares = fused(v, v, squares);
+    }
+    float mean = sum_lanes(squares) / width;
+    float scale = isfinite(mean) ? 1 / sqrtf(mean + eps) : NAN; /* an overflow must not become 0 */
+    for (int64_t c = 0; c < width; c += 8) {
+        F8 v = load_some(x + c, width - c, 0) * scale * load_some(weight + c, width - c, 0);
+        store_some(out + c, width - c, add ? load_some(out + c, width - c, 0) + v : v);
+    }
+}
+
+typedef struct {
+    const int64_t *num_rows;
+    const float *x, *weight;
+    int64_t width;
+    double eps;
+    int64_t add;
+    float *out;
+} Norm;
+
+static void norm_row(const Norm *op, int64_t row) {
+    rms_norm(op->x + row * op->width, op->weight, op->width, op->eps, op->add, op->out + row * op->width);
+}
+BY_ROW(norm, Norm)
+
+typedef struct {
+    const int64_t *num_rows;
+    const float *gate_up;
+    int64_t width, is_gelu;
+    float *out;
+} Gate;
+
+/* SiLU and the tanh form of GELU are both x times a sigmoid. */
+static void gate_row(const Gate *op, int64_t row) {
+    int64_t width = op->width;
+    const float *gate = op->gate_up + 2 * row * width, *up = gate + width;
+    float *out = op->out + row * width;
+    for (int64_t c = 0; c < width; c += 8) {
+        F8 x = load_some(gate + c, width - c, 0), inner = x;
+        if (op->is_gelu) inner = 1.5957691216f * fused(0.044715f * x * x, x, x);
+        store_some(out + c, width - c, x / (1 + exponential(-inner)) * load_some(up + c, width - c, 0));
+    }
+}
+BY_ROW(gate, Gate)
+
+typedef struct {
+    const int64_t *num_rows;
+    float *x;
+    int64_t width;
+    double cap;
+} Cap;
+
+static void cap_row(const Cap *op, int64_t row) {
+    float *x = op->x + row * op->width;
+    for (int64_t c = 0; c < op->width; c += 8)
+        store_some(x + c, op->width - c, soft_cap(load_some(x + c, op->width - c, 0), op->cap));
+}
+BY_ROW(cap, Cap)
+
+typedef struct {
+    const int64_t *num_rows;
+    const float *x;
+    int64_t width;
+    InputBlock *out;
+} Quantize;
+
+static void quantize_row(const Quantize *op, int64_t row) {
+    const float *x = op->x + row * op->width;
+    InputBlock *out = op->out + row * (op->width / BLOCK);
+    for (int64_t c = 0; c < op->width; c += BLOCK, x += BLOCK, out++) {
+        int32_t bits[BLOCK], codes[BLOCK], most = 0, sums[2] = {0, 0};
+        memcpy(bits, x, sizeof bits);
+        /* Compared as integers, a NaN is the largest of all, and so spreads through the scale. */
+        for (int i = 0; i < BLOCK; i++) most = MAX(most, bits[i] & 0x7fffffff);
+        float peak;
+        memcpy(&peak, &most, 4);
+        float inverse = peak > 1e-30f ? 127 / peak : 0;
+        for (int i = 0; i < BLOCK; i += 8)
+            store(codes + i, (F8)((U8)(load(x + i) * inverse + ROUNDER) - (U8)splat(ROUNDER)));
+        for (int i = 0; i < BLOCK; i++) out->codes[i] = codes[i];
+        for (int half = 0; half < 2; half++) {
+            for (int i = 0; i < 16; i++) sums[half] += out->codes[16 * half + i];
+            out->half_sums[half] = sums[half];
+        }
+        out->scale = peak / 127;
+        out->sum = out->scale * (sums[0] + sums[1]);
+    }
+}
+BY_ROW(quantize, Quantize)

@@ -1,0 +1,148 @@
+/* Turns logits and one uniform number into a token. reference/sampler.py is the definition. */
+#pragma once
+
+#include "vector.h"
+
+typedef struct {
+    double row, uniform, token_id; /* a token id of -1 asks for a sample */
+    double temperature, top_k, top_p, min_p, logprobs, num_top;
+} Pick;
+
+typedef struct {
+    const int64_t *num_rows;
+    const float *logits;
+    int64_t vocab_size;
+    const Pick *picks;
+    int64_t stride;     /* of the two arrays below: the token first, then the likeliest ones */
+    int32_t *token_ids; /* -1 if the logits are not finite */
+    float *logprobs;
+} Sample;
+
+typedef struct {
+    const float *logits;
+    int64_t size;
+    float most;
+    float *weights;
+    uint64_t *ranks;
+} Row;
+
+INLINE int32_t id_of(uint64_t rank) { return ~(uint32_t)rank; }
+
+/* Larger for a larger logit, and among equals for a smaller id. */
+INLINE uint64_t rank_of(float logit, uint32_t id) {
+    uint32_t bits;
+    logit += 0.f; /* -0 equals +0 */
+    memcpy(&bits, &logit, 4);
+    return (uint64_t)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~id;
+}
+
+static void sift_down(uint64_t *heap, int64_t size, int64_t at) {
+    uint64_t item = heap[at];
+    for (int64_t child; (child = 2 * at + 1) < size; at = child) {
+        child += child + 1 < size && heap[child + 1] > heap[child];
+        if (heap[child] < item) break;
+        heap[at] = heap[child];
+    }
+    heap[at] = item;
+}
+
+/* Sets weights to exp((logit - most) / temperature), and returns their sum. */
+static double weigh(const Row *row, float temperature) {
+    double total = 0;
+    for (int64_t start = 0; start < row->size; start += 256) {
+        F8 totals = splat(0);
+        for (int64_t i = start; i < MIN(start + 256, row->size); i += 8) {
+            F8 weight = exponential((load_some(row->logits + i, row->size - i, -INFINITY) - row->most) / temperature);
+            store_some(row->weights + i, row->size - i, weight);
+            totals += weight;
+        }
+        total += sum_lanes(totals);
+    }
+    return total;
+}
+
+/* Fills ranks with the likeliest tokens in falling order, until there are `most` of them or their
+ * weights exceed `mass`. Bands of logits are ordered one by one, and most are never reached. */
+static int64_t rank_likeliest(const Row *row, float band, int64_t most, double mass) {
+    int64_t count = 0;
+    double sum = 0;
+    for (float top = INFINITY; count < most && sum <= mass; band *= 1.5f) {
+        float bottom = band < 1e30f ? row->most - band : -INFINITY;
+        uint64_t *heap = row->ranks + row->size;
+        int64_t size = 0;
+        for (int64_t i = 0; i < row->size; i++)
+            if (row->logits[i] >= bottom && row->logits[i] < top) heap[size++] = rank_of(row->logits[i], i);
+        for (int64_t at = size / 2; at-- > 0;) sift_down(heap, size, at);
+        while (size && count < most && sum <= mass) {
+            row->ranks[count++] = heap[0];
+            sum += row->weights[id_of(heap[0])];
+            heap[0] = heap[--size];
+            sift_down(heap, size, 0);
+        }
+        top = bottom;
+    }
+    return count;
+}
+
+/* Walks the tokens whose weight is at least `least`, by rank if there are ranks, else by id. */
+static int32_t draw(const Row *row, const uint64_t *ranks, int64_t count, double least, double uniform) {
+    double total = 0, sum = 0;
+    for (int64_t i = 0; i < count; i++) {
+        float weight = row->weights[ranks ? id_of(ranks[i]) : i];
+        total += weight >= least ? weight : 0;
+    }
+    for (int64_t i = 0;; i++) { /* it ends, since the sum reaches the total and uniform < 1 */
+        int32_t id = ranks ? id_of(ranks[i]) : i;
+        sum += row->weights[id] >= least ? row->weights[id] : 0;
+        if (sum > uniform * total || i == count - 1) return id;
+    }
+}
+
+static int32_t choose_token(const Row *row, const Pick *pick) {
+    if (pick->temperature == 0) {
+        int32_t id = 0;
+        while (row->logits[id] != row->most) id++;
+        return id;
+    }
+    double total = weigh(row, pick->temperature);
+    if (!pick->top_k && pick->top_p >= 1) return draw(row, NULL, row->size, pick->min_p, pick->uniform);
+    float band = 6 * pick->temperature;
+    int64_t count;
+    if (pick->top_k) {
+        count = rank_likeliest(row, band, MIN(pick->top_k, row->size), INFINITY);
+        double mass = 0, sum = 0;
+        for (int64_t i = 0; i < count; i++) mass += row->weights[id_of(row->ranks[i])];
+        for (int64_t i = 0; i < count; i++)
+            if ((sum += row->weights[id_of(row->ranks[i])]) > pick->top_p * mass) count = i + 1;
+    } else {
+        count = rank_likeliest(row, band, row->size, pick->top_p * total);
+    }
+    return draw(row, row->ranks, count, pick->min_p, pick->uniform);
+}
+
+static size_t sample_scratch(const void *args) { return ((const Sample *)args)->vocab_size * (2 * 8 + 4); }
+
+static int64_t count_sample(const void *args, int64_t threads) { return *((const Sample *)args)->num_rows; }
+
+static void run_sample(const void *args, Task task) {
+    const Sample *op = args;
+    const Pick *pick = op->picks + task.index;
+    int32_t *ids = op->token_ids + task.index * op->stride;
+    float *logprobs = op->logprobs + task.index * op->stride;
+    Row row = {.logits = op->logits + task.index * op->vocab_size, .size = op->vocab_size, .ranks = task.scratch};
+    row.weights = (float *)(row.ranks + 2 * row.size);
+    F8 peaks = splat(-INFINITY), zeros = splat(0);
+    for (int64_t i = 0; i < row.size; i += 8) {
+        F8 logits = load_some(row.logits + i, row.size - i, row.logits[0]);
+        peaks = larger(logits, peaks), zeros += logits - logits;
+    }
+    row.most = max_lane(peaks);
+    ids[0] = sum_lanes(zeros) != 0 ? -1 : pick->token_id >= 0 ? pick->token_id : choose_token(&row, pick);
+    if (ids[0] < 0 || !pick->logprobs) return;
+    double log_total = log(weigh(&row, 1));
+    int64_t num_top = rank_likeliest(&row, 6, MIN(pick->num_top, row.size), INFINITY);
+    for (int64_t i = 0; i <= num_top; i++) {
+        if (i) ids[i] = id_of(row.ranks[i - 1]);
+        logprobs[i] = (double)row.logits[ids[i]] - row.most - log_total;
+    }
+}

@@ -1,0 +1,38 @@
+"""Weights repacked into panels. csrc/panels.h describes the layout."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stages.checkpoints.tensor import SLAB_ROW_MULTIPLE, Tensor
+from stages.checkpoints.weight_types import TYPE_NUMBERS
+from stages.kernels.cpu.library import Struct, address_of, load_library
+from stages.kernels.cpu.memory import Arena
+
+_PANEL = SLAB_ROW_MULTIPLE
+
+
+class PackedMatrix(Struct):
+    def __init__(self, parts: Sequence[Tensor], bias: np.ndarray | None, arena: Arena) -> None:
+        self.width = parts[0].shape[1]
+        self.num_rows = sum(part.shape[0] for part in parts)
+        self.is_quantised = not all(part.type.is_float for part in parts)
+        fields: list[object] = []
+        for part in parts:
+            fields += [_pack(part, arena), TYPE_NUMBERS[part.type], part.shape[0]]
+        super().__init__(self.width, self.num_rows, sum(map(_count_panels, parts)), bias, *fields)
+
+
+def _count_panels(tensor: Tensor) -> int:
+    return -(-tensor.shape[0] // _PANEL)
+
+
+def _pack(tensor: Tensor, arena: Arena) -> np.ndarray:
+    library, number, width = load_library(), TYPE_NUMBERS[tensor.type], tensor.shape[1]
+    panel_bytes = library.sl_panel_bytes(number, width)
+    panels = arena.take(_count_panels(tensor) * panel_bytes)
+    base = address_of(panels)
+    for start, slab in tensor.read_slabs():
+        out = base + start // _PANEL * panel_bytes
+        library.sl_pack(number, address_of(slab), *slab.shape, width, out)
+    return panels

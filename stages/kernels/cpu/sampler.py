@@ -1,0 +1,39 @@
+"""Passes picks to the C sampler, and reads its answers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stages.kernels.cpu.library import Pool, Program
+from stages.step import MAX_TOP, Pick, Sample
+
+
+class CpuSampler:
+    def __init__(self, pool: Pool, logits: np.ndarray) -> None:
+        max_rows, self._vocab_size = logits.shape
+        self._num_rows = np.zeros(1, np.int64)
+        self._picks = np.zeros((max_rows, len(Pick._fields)), np.float64)
+        self._token_ids = np.zeros((max_rows, 1 + MAX_TOP), np.int32)
+        self._logprobs = np.zeros((max_rows, 1 + MAX_TOP), np.float32)
+        self._program = Program(pool)
+        inputs = (self._num_rows, logits, self._vocab_size, self._picks)
+        self._program.add("sample", *inputs, 1 + MAX_TOP, self._token_ids, self._logprobs)
+
+    def __call__(self, picks: Sequence[Pick]) -> list[Sample]:
+        for pick in picks:
+            if not (0 <= (pick.token_id or 0) < self._vocab_size and pick.num_top <= MAX_TOP):
+                raise ValueError(f"{pick} is out of range")
+        self._picks[: len(picks)] = [
+            (p.row, p.uniform, -1 if p.token_id is None else p.token_id, *p[3:]) for p in picks
+        ]
+        self._num_rows[0] = len(picks)
+        self._program.replay()
+        token_ids = self._token_ids[: len(picks), 0].tolist()
+        return [self._read(row, *both) for row, both in enumerate(zip(picks, token_ids))]
+
+    def _read(self, row: int, pick: Pick, token_id: int) -> Sample:
+        if token_id < 0 or not pick.logprobs:
+            return Sample(None if token_id < 0 else token_id)
+        stop = 1 + min(pick.num_top, self._vocab_size)
+        logprob, *top = self._logprobs[row, :stop].tolist()
+        return Sample(token_id, logprob, list(zip(self._token_ids[row, 1:stop].tolist(), top)))
