@@ -1,0 +1,30 @@
+"""Interleaved rounds. A machine's speed drifts, so only ratios within a round are compared."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+Figures = Mapping[str, float]
+
+
+def compare(
+    names: tuple[str, str],
+    ours: Callable[[], Figures],
+    baseline: Callable[[], Figures],
+    rounds: int,
+) -> None:
+    """Print a table of medians, after one round to warm up. The two take turns to go first."""
+    pairs = []
+    for index in range(rounds + 1):
+        first, second = (baseline(), ours()) if index % 2 else (ours(), baseline())
+        pairs.append((second, first) if index % 2 else (first, second))
+    del pairs[0]
+    print(
+        f"| tokens/s | {names[0]} | {names[1]} | ratio | range of ratios |\n|---|---|---|---|---|"
+    )
+    for what in pairs[0][0]:
+        mine, theirs = ([figures[what] for figures in side] for side in zip(*pairs))
+        ratios = [a / b for a, b in zip(mine, theirs)]
+        print(
+            f"| {what} | {statistics.median(mine):.1f} | {statistics.median(theirs):.1f} "
+            f"| {statistics.median(ratios):.2f}x | {min(ratios):.2f} to {max(ratios):.2f} |"
+        )
