@@ -36,7 +36,8 @@ def main(model: str, stages: int = 2, kv_tokens: int = 1024) -> None:
             peak = read_bytes(stage.pid, "VmHWM")
             ratio = (peak - baseline - stage.kv_bytes) / stage.weight_bytes
             print(
-                f"| {stage.index} | {stage.weight_bytes / MIB:.0f} MiB | {stage.kv_bytes / MIB:.0f} MiB "
+                f"| {stage.index} | {stage.weight_bytes / MIB:.0f} MiB "
+                f"| {stage.kv_bytes / MIB:.0f} MiB "
                 f"| {(peak - baseline) / MIB:.0f} MiB | {ratio:.2f}x | {peak / MIB:.0f} MiB |"
             )
 

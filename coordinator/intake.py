@@ -22,6 +22,7 @@ class Intake:
     stop_token_ids: frozenset[int]
     context: int
     kv_tokens: int
+    rope_switch: int | None
 
     def job(self, prompt: Prompt, sampling: Sampling | None) -> Job:
         sampling = Sampling() if sampling is None else sampling
@@ -30,8 +31,10 @@ class Intake:
         if sampling.stop:
             self._need_tokenizer("Stop strings")
         token_ids = self._token_ids(prompt)
-        self._check_length(len(token_ids), needs_room=sampling.max_tokens != 0)
-        limit = min(self.context, self.kv_tokens)
+        self._check_length(
+            len(token_ids), needs_room=sampling.max_tokens != 0 and not sampling.overhang
+        )
+        limit = min(self.context, self.kv_tokens) + sampling.overhang
         max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
         stop_token_ids = frozenset(self._checked(sampling.stop_token_ids))
         request = Request(
@@ -41,6 +44,7 @@ class Intake:
             uniform_at=sampling.uniforms(),
             stop_token_ids=stop_token_ids.union(() if sampling.ignore_eos else self.stop_token_ids),
             scores_prompt=sampling.echo and sampling.wants_logprobs,
+            rope_switch=self.rope_switch,
         )
         return Job(request, sampling, self.tokenizer)
 

@@ -8,7 +8,7 @@ from cluster.pipeline import Seat
 from coordinator.settings import Settings
 from coordinator.split import balanced_counts, check_counts, layer_ranges
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.weight_types import BF16, F16, F32, Q8_0
+from stages.checkpoints.weight_types import BF16, F16, F32, Q4_0, Q8_0
 from stages.errors import StagelineError
 from stages.kernels.choice import choose_kernels
 from stages.machine import count_cores, count_gpus
@@ -16,7 +16,7 @@ from stages.model.spec import ModelSpec
 
 logger = logging.getLogger("stageline")
 
-_WEIGHT_TYPES = {"q8_0": Q8_0, "float32": F32, "float16": F16, "bfloat16": BF16}
+_WEIGHT_TYPES = {"q8_0": Q8_0, "q4_0": Q4_0, "float32": F32, "float16": F16, "bfloat16": BF16}
 _FULL_CHUNKS_UNTIL = 4096  # past this position attention costs enough that chunks shrink
 
 
@@ -38,16 +38,17 @@ def make_plan(checkpoint: Checkpoint, settings: Settings) -> Plan:
             f"context={settings.context} is more than the {spec.context} tokens that this model "
             f"was trained for; use {spec.context} or less."
         )
-    for name in (settings.quantize, settings.dtype):
-        if name in _WEIGHT_TYPES:
-            checkpoint = checkpoint.converted(_WEIGHT_TYPES[name])
-    if settings.quantize and not any(t.converted_type for t in checkpoint.tensors.values()):
-        logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
+    if settings.quantize is not None:
+        stored, checkpoint = checkpoint, checkpoint.converted(_WEIGHT_TYPES[settings.quantize])
+        if checkpoint == stored:
+            logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
+    if settings.dtype != "auto":
+        checkpoint = checkpoint.converted(_WEIGHT_TYPES[settings.dtype])
 
     device, num_devices = _choose_device(settings)
     if settings.layers is None:
         num_stages = settings.stages or min(num_devices, spec.num_layers)
-        head_cost = spec.vocab_size * spec.hidden_size / spec.layer_work(0)
+        head_cost = spec.vocab_size * spec.hidden_size / spec.layer_work(spec.num_layers - 1)
         layers = layer_ranges(balanced_counts(spec.num_layers, num_stages, head_cost))
     else:
         check_counts(settings.layers, spec.num_layers, settings.stages)

@@ -15,9 +15,11 @@ class Request:
     uniform_at: Callable[[int], float] = lambda position: 0.0
     stop_token_ids: frozenset[int] = frozenset()
     scores_prompt: bool = False
+    rope_switch: int | None = None  # past this length, all its KV uses RoPE variant 1
 
     # The rest belongs to the scheduler.
     num_prompt: int = field(init=False)
+    rope_variant: int = 0
     num_sent: int = 0
     num_scored: int = 0  # prompt tokens whose log-probability has come back
     num_cached: int | None = None  # prompt tokens found in the cache, once admitted
@@ -31,6 +33,14 @@ class Request:
 
     def __post_init__(self) -> None:
         self.num_prompt = len(self.token_ids)
+        self.update_rope_variant()
+
+    def update_rope_variant(self) -> bool:
+        """Whether it changed, which makes all of the sequence's KV stale."""
+        if self.rope_variant or self.rope_switch is None or len(self.token_ids) <= self.rope_switch:
+            return False
+        self.rope_variant, self._keys = 1, []
+        return True
 
     @property
     def num_unsent(self) -> int:
@@ -45,7 +55,7 @@ class Request:
         for index in range(start, stop):
             while len(self._keys) <= index:
                 first = len(self._keys) * BLOCK_SIZE
-                parent = self._keys[-1] if self._keys else b""
+                parent = self._keys[-1] if self._keys else bytes([self.rope_variant])
                 self._keys.append(block_key(parent, self.token_ids[first : first + BLOCK_SIZE]))
             yield self._keys[index]
 

@@ -3,7 +3,7 @@
 import hashlib
 import secrets
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
@@ -15,6 +15,8 @@ _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
 class Sampling(Validated):
+    overhang: ClassVar[int] = 0  # 1 allows a last token past the context, which is never read
+
     max_tokens: int | None = Field(
         None, ge=0, description="Most tokens to generate. Default: until the context is full."
     )

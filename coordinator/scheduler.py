@@ -91,7 +91,7 @@ class Scheduler:
             start, stop = request.num_sent, request.num_sent + count
             own_picks = request.picks(num_rows, start, stop)
             blocks = request.blocks[: blocks_for(stop)]
-            spans.append(Span(request.token_ids[start:stop], start, blocks))
+            spans.append(Span(request.token_ids[start:stop], start, blocks, request.rope_variant))
             shares.append(_Share(request, request.generation, stop, len(own_picks)))
             picks += own_picks
             request.num_sent, request.last_turn = stop, self._turn
@@ -116,6 +116,8 @@ class Scheduler:
                 self._publish(request, stop // BLOCK_SIZE)
             if request.finish_reason:
                 self.remove(request)
+            elif request.update_rope_variant():
+                self._send_back(request)
             if own:
                 news.append((request, own))
         return news

@@ -28,12 +28,12 @@ class Settings(Validated):
     threads: int | None = Field(
         None, ge=1, le=1024, description="Threads per stage. Default: the cores, shared out."
     )
-    kernels: Literal["auto", "reference", "cpu"] = Field(
-        "auto", description="auto, cpu or reference."
+    kernels: Literal["auto", "reference", "cpu", "cuda"] = Field(
+        "auto", description="auto, cpu, cuda or reference."
     )
     exact: bool = Field(False, description="Fail unless the output is the same for every split.")
-    quantize: Literal["q8_0"] | None = Field(
-        None, description="q8_0 quantises float weights as they load."
+    quantize: Literal["q8_0", "q4_0"] | None = Field(
+        None, description="q8_0 or q4_0 quantises float weights as they load."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
         "auto", description="float32, float16 or bfloat16 for float weights. auto keeps the file's."
@@ -56,13 +56,22 @@ class Settings(Validated):
         None, description="A file with a Jinja chat template. Default: the model's own."
     )
     revision: str | None = Field(None, description="The Hub branch, tag or commit.")
+    random_weights: str | None = Field(
+        None,
+        description="Time a config.json with no weights: auto, bfloat16, q4_k or another type.",
+    )
+    rope_theta: float | None = Field(
+        None, gt=1, lt=1e30, description="RoPE's base for a llama2.c checkpoint. Default: 10000."
+    )
 
     @field_validator("layers", mode="before")
     @classmethod
     def _split_counts(cls, value: Any) -> Any:
         return value.replace(",", " ").split() if isinstance(value, str) else value
 
-    @field_validator("runtime", "device", "kernels", "quantize", "dtype", mode="before")
+    @field_validator(
+        "runtime", "device", "kernels", "quantize", "dtype", "random_weights", mode="before"
+    )
     @classmethod
     def _ignore_case(cls, value: Any) -> Any:
         return str(value).removeprefix("torch.").lower()

@@ -41,7 +41,7 @@ class Started:
 
 def start(model: str, settings: Settings, make_stage: StageFactory, progress: Progress) -> Started:
     """Whatever can be refused is refused before Ray starts. A failure leaves nothing behind."""
-    source = open_model(model, settings.revision)
+    source = open_model(model, settings.revision, settings.rope_theta, settings.random_weights)
     plan = make_plan(source.checkpoint, settings)
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
     with contextlib.ExitStack() as cleanup:
@@ -71,7 +71,9 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
         engine.start()
         cleanup.callback(engine.stop, "This Coordinator is closed; make a new one.")
         stop_ids = source.stop_token_ids.union(tokenizer.stop_token_ids if tokenizer else ())
-        intake = Intake(tokenizer, spec.vocab_size, stop_ids, context, status.kv_tokens)
+        intake = Intake(
+            tokenizer, spec.vocab_size, stop_ids, context, status.kv_tokens, spec.rope_switch
+        )
         return Started(engine, intake, status, cleanup.pop_all())
 
 

@@ -3,50 +3,72 @@
 from typing import Any
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers
 
+from coordinator.text.byte_level import SPLIT_RULES, build_byte_level
+from coordinator.text.sentencepiece import build_sentencepiece
 from coordinator.text.template import ChatTemplate
 from coordinator.text.tokenizer import Tokenizer
 from stages.checkpoints.fields import Fields
 from stages.checkpoints.tensor import damaged
 from stages.errors import StagelineError, first_line
 
-_CONTROL, _USER_DEFINED = 3, 4
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+_KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # in Phi-3, unlike its role markers
 
 
 def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | None:
     fields = Fields(label, metadata, "tokenizer.ggml.")
-    kind, rule = fields.text("model", "none"), fields.text("pre", "gpt-2")
+    kind = fields.text("model", "none")
     if kind in ("none", "no_vocab"):
         return None
-    if kind != "gpt2" or rule not in ("gpt-2", "smollm"):
-        raise StagelineError(
-            f"{label} has the tokenizer type {kind!r} with the split rule {rule!r}, which is not "
-            "supported. Name the original model's tokenizer with tokenizer (--tokenizer)."
-        )
+    if kind not in ("llama", "gpt2"):
+        raise _unsupported(label, "tokenizer type", kind)
+    is_sentencepiece = kind == "llama"
+    if not is_sentencepiece and fields.text("pre", "missing") not in SPLIT_RULES:
+        raise _unsupported(label, "tokenizer split rule", fields.text("pre", "missing"))
+    tokens = fields.items("tokens", str)
+    types = fields.items("token_type", int, len(tokens))
+    scores = fields.items("scores", float, len(tokens)) or [0.0] * len(tokens)
+    merges = fields.items("merges", str)
+    eats_space = is_sentencepiece and metadata.get("general.architecture") == "phi3"
     try:
-        tokens = fields.get("tokens")
-        merges = [tuple(merge.split(" ", 1)) for merge in fields.get("merges")]
-        backend = tokenizers.Tokenizer(models.BPE({t: i for i, t in enumerate(tokens)}, merges))
-        digits = [pre_tokenizers.Digits(individual_digits=True)] if rule == "smollm" else []
-        words = pre_tokenizers.ByteLevel(add_prefix_space=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([*digits, words])
-        backend.decoder = decoders.ByteLevel()
+        if is_sentencepiece:
+            adds_bos, adds_space = True, bool(fields.get("add_space_prefix", True))
+            backend = build_sentencepiece(tokens, scores, "▁", adds_space)
+        else:
+            rule = SPLIT_RULES[fields.text("pre")]
+            adds_bos, backend = rule.adds_bos, build_byte_level(tokens, merges, rule)
         backend.add_tokens(
             [
-                tokenizers.AddedToken(token, special=kind == _CONTROL, normalized=False)
-                for token, kind in zip(tokens, fields.get("token_type", ()))
-                if kind in (_CONTROL, _USER_DEFINED)
+                tokenizers.AddedToken(
+                    token,
+                    special=token_type != _USER_DEFINED,
+                    normalized=False,
+                    rstrip=eats_space and token not in _KEEP_SPACE_AFTER,
+                )
+                for token, token_type in zip(tokens, types)
+                if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
             ]
         )
     except Exception as error:  # the library raises nothing narrower
         raise damaged(label, f"its tokenizer cannot be built ({first_line(error)})") from None
-    bos_id = min(fields.token_ids("bos_token_id"), default=None)
-    template = metadata.get("tokenizer.chat_template")
+
+    def token_id(key: str, usual: int) -> int | None:
+        found = fields.get(key, usual if is_sentencepiece else None)
+        return found if type(found) is int and 0 <= found < len(tokens) else None
+
+    bos_id, template = token_id("bos_token_id", 1), metadata.get("tokenizer.chat_template")
     return Tokenizer(
         backend,
         bos_id=bos_id,
-        eos_id=min(fields.token_ids("eos_token_id"), default=None),
-        prefix_ids=[bos_id] if bos_id is not None and fields.get("add_bos_token") else [],
+        eos_id=token_id("eos_token_id", 2),
+        prefix_ids=[bos_id] if bos_id is not None and fields.get("add_bos_token", adds_bos) else [],
         template=ChatTemplate(template) if isinstance(template, str) else None,
+    )
+
+
+def _unsupported(label: str, what: str, name: str) -> StagelineError:
+    return StagelineError(
+        f"{label} has the {what} {name[:60]!r}, which is not supported. Name the original model's "
+        "folder or Hub id with tokenizer (--tokenizer)."
     )

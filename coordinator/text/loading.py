@@ -5,25 +5,25 @@ from pathlib import Path
 
 from coordinator.text.gguf_tokenizer import read_gguf_tokenizer
 from coordinator.text.hf_tokenizer import read_hf_tokenizer
+from coordinator.text.llama2c_tokenizer import Llama2cTokenizer, read_llama2c_tokenizer
 from coordinator.text.template import ChatTemplate
 from coordinator.text.tokenizer import Tokenizer
 from stages.checkpoints.fields import read_text
 from stages.checkpoints.files import Files, locate
-from stages.checkpoints.formats import choose_file, is_gguf
+from stages.checkpoints.formats import is_gguf
 from stages.checkpoints.gguf_file import read_gguf
+from stages.checkpoints.gguf_parts import choose_gguf, part_names
+from stages.checkpoints.llama2c import is_checkpoint
 from stages.checkpoints.source import ModelSource
 from stages.errors import StagelineError
 
 
 def load_tokenizer(path: str | os.PathLike[str], revision: str | None = None) -> Tokenizer:
     """The tokenizer of a Hub id, a folder, a GGUF file or a tokenizer's own file."""
-    files, name = locate(os.fspath(path), revision)
-    if name is None and not any(n.lower().endswith(".gguf") for n in files.names):
-        tokenizer = _from_folder(files)
-    elif name is None:
-        tokenizer = _from_folder(files) or _from_file(files, choose_file(files))
-    else:
-        tokenizer = _from_file(files, name)
+    files, name, tag = locate(os.fspath(path), revision)
+    if name is None and (tag is not None or "tokenizer.json" not in files.names):
+        name = choose_gguf(files, tag)
+    tokenizer = _from_folder(files) if name is None else _from_file(files, name)
     if tokenizer is None:
         raise StagelineError(
             f"{os.fspath(path)} has no tokenizer. Give a folder with tokenizer.json, a GGUF file "
@@ -43,6 +43,12 @@ def tokenizer_for(source: ModelSource, other: str | None, template: str | None) 
         )
     else:
         tokenizer = _from_folder(source.files)
+    vocab_size = source.checkpoint.spec.vocab_size
+    if isinstance(tokenizer, Llama2cTokenizer) and tokenizer.vocab_size != vocab_size:
+        raise StagelineError(
+            f"{tokenizer.path} has {tokenizer.vocab_size} tokens, and the model has {vocab_size}. "
+            "Name the tokenizer that the model was trained with (--tokenizer, or -z)."
+        )
     if tokenizer is not None and template is not None:
         is_source = "{{" in template or "{%" in template
         tokenizer.template = ChatTemplate(
@@ -52,13 +58,20 @@ def tokenizer_for(source: ModelSource, other: str | None, template: str | None) 
 
 
 def _from_folder(files: Files) -> Tokenizer | None:
-    return read_hf_tokenizer(files) if "tokenizer.json" in files.names else None
+    if "tokenizer.json" in files.names:
+        return read_hf_tokenizer(files)
+    if "tokenizer.bin" in files.names:
+        return read_llama2c_tokenizer(files.fetch("tokenizer.bin"))
+    return None
 
 
 def _from_file(files: Files, name: str) -> Tokenizer | None:
+    """The file's own tokenizer, or for a file of weights the one beside it."""
     if is_gguf(files, name):
-        path = files.fetch(name)
+        path = files.fetch(part_names(files, name)[0])
         return read_gguf_tokenizer(str(path), read_gguf(path).metadata)
     if name.endswith(".json") and not name.endswith(("config.json", ".index.json")):
         return read_hf_tokenizer(files, name)
+    if name.endswith(".bin") and not is_checkpoint(files.fetch(name)):
+        return read_llama2c_tokenizer(files.fetch(name))
     return _from_folder(files)

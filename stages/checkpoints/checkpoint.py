@@ -1,10 +1,11 @@
 """A checkpoint: a spec and the place of each tensor. It is small, and holds no weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from stages.checkpoints.names import unread_tensor
 from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import F16, F32, WeightType
+from stages.checkpoints.weight_types import F16, F32, Q8_0, WeightType
 from stages.errors import StagelineError
 from stages.model.spec import ModelSpec
 
@@ -35,48 +36,49 @@ class Checkpoint:
         return sum(self.kv_type.row_bytes(2 * self.spec.attention[i].kv_width) for i in layers)
 
     def converted(self, weight_type: WeightType) -> "Checkpoint":
-        """Hold the float matrices as `weight_type`, where their rows are whole blocks."""
+        """Hold the float matrices as `weight_type`, where their rows are whole blocks.
 
-        def convert(tensor: Tensor) -> Tensor:
+        Errors in a router or the head matter most, so routers are never quantised, and the
+        embedding and head never below Q8_0.
+        """
+
+        def convert(name: str, tensor: Tensor) -> Tensor:
             fits = len(tensor.shape) == 2 and tensor.shape[1] % weight_type.block_size == 0
-            if fits and tensor.type.is_float:
-                return replace(tensor, converted_type=weight_type)
-            return tensor
+            if not (fits and tensor.type.is_float) or name.endswith("router"):
+                return tensor
+            is_table = name in ("embedding", "head") and not weight_type.is_float
+            return replace(tensor, converted_type=Q8_0 if is_table else weight_type)
 
-        return Checkpoint(self.spec, {name: convert(t) for name, t in self.tensors.items()})
+        return Checkpoint(self.spec, {name: convert(name, t) for name, t in self.tensors.items()})
 
 
 def assemble(
-    source: object, spec: ModelSpec, found: Mapping[str, Tensor], file_names: Mapping[str, str]
+    source: object, spec: ModelSpec, found: Sequence[tuple[str, str, Tensor]], is_tied: bool
 ) -> Checkpoint:
     """Check that the tensors found are the ones that the spec needs, no fewer and no more.
 
-    `file_names` maps a canonical name to what the file calls it, for messages.
+    Each comes with its canonical name and its name in the file.
     """
-    shapes = spec.shapes()
-    for name in shapes:
-        if name not in found:
+    tensors = {name: tensor for name, _, tensor in found}
+    for name, twin in (("head", "embedding"), ("embedding", "head")):
+        if is_tied and twin in tensors:
+            tensors.setdefault(name, tensors[twin])
+    shapes = {}
+    for name, shape in spec.shapes():
+        if name not in tensors:
             raise StagelineError(
                 f"{source} lacks the tensor {name!r}, which a {spec.family} model with "
                 f"{spec.num_layers} layers needs. Download the whole model again."
             )
-    for name, tensor in found.items():
-        matrix = shapes.get(name.removesuffix(".bias"), ())
-        is_bias = name.endswith(".bias") and name[0].isdigit() and len(matrix) == 2
-        expected = matrix[:1] if is_bias else shapes.get(name)
-        if expected is None:
-            raise unread_tensor(source, file_names.get(name, name))
-        if tensor.shape != expected:
+        shapes[name] = shape
+        if name[0].isdigit() and len(shape) == 2:
+            shapes[f"{name}.bias"] = shape[:1]
+    for name, file_name, tensor in found:
+        if name not in shapes:
+            raise unread_tensor(source, file_name)
+        if tensor.shape != shapes[name]:
             raise StagelineError(
-                f"In {source}, {file_names.get(name, name)} has shape {list(tensor.shape)}, but "
-                f"the model's settings imply {list(expected)}. Use the config that belongs to "
-                "these weights."
+                f"In {source}, {file_name} gives the shape {list(tensor.shape)}, but the model's "
+                f"settings imply {list(shapes[name])}. Use the config that belongs to it."
             )
-    return Checkpoint(spec, found)
-
-
-def unread_tensor(source: object, name: str) -> StagelineError:
-    return StagelineError(
-        f"{source} has the tensor {name!r}, which nothing in this architecture reads, so the "
-        "output could be wrong. Use the model's original safetensors or a GGUF file of it."
-    )
+    return Checkpoint(spec, tensors)

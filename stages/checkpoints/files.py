@@ -32,25 +32,33 @@ class Folder:
         return self._path / name
 
 
-def locate(name: str, revision: str | None) -> tuple[Files, str | None]:
-    """Find a folder, a file or a Hub id. With the files comes the one that was named, if any."""
-    path = Path(name).expanduser()
+def locate(name: str, revision: str | None) -> tuple[Files, str | None, str | None]:
+    """Find a folder, a file or a Hub id.
+
+    With the files come the one that was named and the tag after a colon, if any.
+    """
+    place, _, tag = name.partition(":")
     try:
-        is_folder, is_file = bool(name) and path.is_dir(), path.is_file()
+        path, tagged = Path(name).expanduser(), Path(place).expanduser()
+        if name and path.is_dir():
+            return Folder(path), None, None
+        if path.is_file():
+            return Folder(path.parent), path.name, None
+        if place and tag and tagged.is_dir():
+            return Folder(tagged), None, tag
     except OSError as error:
         raise unreadable(name[:200], error) from None
-    if is_folder:
-        return Folder(path), None
-    if is_file:
-        return Folder(path.parent), path.name
-    if not _HUB_ID.fullmatch(name) or name.lower().endswith(_FILE_SUFFIXES):
+    except RuntimeError:  # it begins with ~ and no user's name
+        pass
+    if not _HUB_ID.fullmatch(place) or place.lower().endswith(_FILE_SUFFIXES):
         raise StagelineError(
             f"There is no file or folder {name!r}. Give an existing path, or a Hub id such as "
             "HuggingFaceTB/SmolLM2-360M-Instruct."
         )
     from stages.checkpoints.hub import HubRepo
 
-    return HubRepo(name, revision), None
+    repo = HubRepo(place, revision)
+    return (repo, tag, None) if tag in repo.names else (repo, None, tag or None)
 
 
 def read_fields(files: Files, name: str) -> Fields:

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stages.checkpoints.fields import Fields, refuse_lfs_pointer
 from stages.checkpoints.tensor import Tensor, damaged, truncated, unreadable
-from stages.checkpoints.weight_types import NATIVE_TYPES, WeightType
+from stages.checkpoints.weight_types import NATIVE_TYPES, WeightType, decode
 from stages.errors import StagelineError
 
 MAGIC = b"GGUF"
@@ -78,13 +80,20 @@ class _Parser:
         return name, tuple(reversed(sizes)), weight_type, offset
 
     def _other_type(self, tensor: str, number: int) -> WeightType:
+        """A type with no kernels is accepted if the gguf library can decode it."""
         import gguf
 
-        names = {member.value: member.name for member in gguf.GGMLQuantizationType}
-        raise StagelineError(
-            f"In {self._path}, {tensor[:80]!r} has the weight type {names.get(number, number)}, "
-            "which is not supported. Use an F32, F16, BF16 or Q8_0 file."
-        )
+        known = {member.value: member for member in gguf.GGMLQuantizationType}
+        name = known[number].name if number in known else f"number {number}"
+        try:
+            weight_type = WeightType(name, *gguf.GGML_QUANT_SIZES[known[number]])
+            decode(np.zeros((1, weight_type.block_bytes), np.uint8), weight_type)
+        except (KeyError, NotImplementedError):
+            raise StagelineError(
+                f"In {self._path}, {tensor[:80]!r} has the weight type {name}, which is not "
+                "supported. Use another quantisation, such as Q4_K_M or Q8_0."
+            ) from None
+        return weight_type
 
     def _value(self, kind: int) -> Any:
         if kind == _STRING:

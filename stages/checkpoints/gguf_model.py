@@ -1,75 +1,71 @@
 """GGUF checkpoints."""
 
+import logging
 import re
 from dataclasses import replace
 
-from stages.checkpoints.checkpoint import assemble, unread_tensor
-from stages.checkpoints.fields import MAX_HEAD_SIZE, MAX_LAYERS, Fields
+from stages.checkpoints.checkpoint import Checkpoint, assemble
+from stages.checkpoints.fields import Fields
 from stages.checkpoints.files import Files
-from stages.checkpoints.gguf_file import read_gguf
+from stages.checkpoints.gguf_config import ROPE_TENSORS, translate_header
+from stages.checkpoints.gguf_parts import read_parts
+from stages.checkpoints.hf_config import read_spec
+from stages.checkpoints.names import Naming
 from stages.checkpoints.source import ModelSource
-from stages.errors import StagelineError
-from stages.model.rope import plain_rope
-from stages.model.spec import Attention, ModelSpec
+from stages.checkpoints.weight_types import Q8_0, TYPE_NUMBERS
+from stages.errors import describe_bytes
 
-_OUTER_NAMES = {"token_embd": "embedding", "output_norm": "final_norm", "output": "head"}
-_LAYER_NAMES = {
-    "attn_norm": "attn_norm",
-    "attn_q": "q",
-    "attn_k": "k",
-    "attn_v": "v",
-    "attn_output": "o",
-    "ffn_norm": "mlp_norm",
-    "ffn_gate": "gate",
-    "ffn_up": "up",
-    "ffn_down": "down",
-}
-_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+)\.(weight|bias)")
+logger = logging.getLogger("stageline")
+
+_NAMING = Naming(
+    pattern=r"(?:blk\.(\d{1,9})\.)?(.+)(?:\.weight|(\.bias))",
+    outer={"token_embd": "embedding", "output_norm": "final_norm", "output": "head"},
+    inner={
+        "attn_norm": "attn_norm",
+        "attn_output": "o",
+        "post_attention_norm": "attn_post_norm",
+        "ffn_norm": "mlp_norm",
+        "post_ffw_norm": "mlp_post_norm",
+        "ffn_gate_inp": "router",
+        **{f"attn_{name}": name for name in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
+        **{
+            f"ffn_{name}{suffix}": owner + name
+            for suffix, owner in (("", ""), ("_exps", "experts."), (".{}", "experts.{}."))
+            for name in ("gate", "up", "gate_up", "down")
+        },
+    },
+    skipped="|".join(
+        [r"(v|mm)\.", r"blk\.\d+\.(nextn\.|attn_rot_embd)", *map(re.escape, ROPE_TENSORS)]
+    ),
+)
 
 
 def open_gguf(files: Files, file: str) -> ModelSource:
-    path = files.fetch(file)
-    gguf = read_gguf(path)
-    architecture = Fields(path, gguf.metadata).text("general.architecture")
-    fields = Fields(path, gguf.metadata, f"{architecture}.")
-    scaling = fields.text("rope.scaling.type", "none")
-    if architecture != "llama" or scaling != "none":
-        raise StagelineError(
-            f"{path} has the architecture {architecture!r} with RoPE scaling {scaling!r}, which "
-            "is not supported. Use a Llama model with no RoPE scaling."
-        )
-    hidden, heads = fields.count("embedding_length"), fields.count("attention.head_count")
-    head_size = fields.count("attention.key_length", hidden // heads, MAX_HEAD_SIZE)
-    found, file_names = {}, {}
-    for file_name, tensor in gguf.tensors.items():
-        match = _NAME.fullmatch(file_name)
-        layer, module, kind = match.groups() if match else (None, "", "")
-        name = _OUTER_NAMES.get(module) if layer is None else _LAYER_NAMES.get(module)
-        if name is None:
-            raise unread_tensor(path, file_name)
-        if name in ("q", "k"):
-            tensor = replace(tensor, paired_head_size=head_size)
-        name = ("" if layer is None else f"{layer}.") + name + (".bias" if kind == "bias" else "")
-        found[name], file_names[name] = tensor, file_name
-    if "embedding" in found:
-        found.setdefault("head", found["embedding"])
-    attention = Attention(
-        num_heads=heads,
-        num_kv_heads=fields.count("attention.head_count_kv", heads),
-        head_size=head_size,
-        rope=plain_rope(head_size, fields.number("rope.freq_base", 10000)),
-        scale=head_size**-0.5,
-    )
-    spec = ModelSpec(
-        family="llama",
-        vocab_size=found["embedding"].shape[0] if "embedding" in found else 1,
-        hidden_size=hidden,
-        mlp_size=fields.count("feed_forward_length"),
-        context=fields.count("context_length"),
-        norm_eps=fields.number("attention.layer_norm_rms_epsilon"),
-        attention=(attention,) * fields.count("block_count", most=MAX_LAYERS),
-    )
-    tokens = Fields(path, gguf.metadata, "tokenizer.ggml.")
+    label, gguf = f"{files.label}/{file}", read_parts(files, file)
+    family, config = translate_header(label, gguf)
+    spec = read_spec(family, config)
+    is_fused = "blk.0.ffn_gate.weight" not in gguf.tensors  # Phi-3 keeps both in ffn_up
+    naming = replace(_NAMING, inner={**_NAMING.inner, "ffn_up": "gate_up" if is_fused else "up"})
+    found = []
+    for name, file_name, tensor in naming.translate(label, spec, gguf.tensors):
+        if family.gguf_pairs_rope and re.fullmatch(r"\d+\.[qk](\.bias)?", name):
+            tensor = replace(tensor, paired_head_size=spec.attention[0].head_size)
+        if tensor.type not in TYPE_NUMBERS:
+            tensor = replace(tensor, converted_type=Q8_0)
+        found.append((name, file_name, tensor))
+    checkpoint = assemble(label, spec, found, is_tied=True)
+    _report_conversions(checkpoint)
+    tokens = Fields(label, gguf.metadata, "tokenizer.ggml.")
     stop_ids = {i for end in ("eos", "eot", "eom") for i in tokens.token_ids(f"{end}_token_id")}
-    checkpoint = assemble(path, spec, found, file_names)
     return ModelSource(checkpoint, files, frozenset(stop_ids), gguf.metadata)
+
+
+def _report_conversions(checkpoint: Checkpoint) -> None:
+    if converted := {tensor for tensor in checkpoint.tensors.values() if tensor.converted_type}:
+        logger.warning(
+            "%s weights have no kernels of their own, so they are converted to Q8_0 as they load. "
+            "They take %s instead of %s, and load and decode more slowly.",
+            " and ".join(sorted({tensor.stored_type.name for tensor in converted})),
+            describe_bytes(sum(tensor.num_bytes for tensor in converted)),
+            describe_bytes(sum(tensor.stored_bytes for tensor in converted)),
+        )

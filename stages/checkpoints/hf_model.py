@@ -1,31 +1,46 @@
 """Hugging Face checkpoints: config.json and safetensors files."""
 
-import re
+from dataclasses import replace
 
-from stages.checkpoints.checkpoint import assemble, unread_tensor
+from stages.checkpoints.checkpoint import assemble
 from stages.checkpoints.files import Files, read_fields
-from stages.checkpoints.hf_config import read_spec
+from stages.checkpoints.hf_config import find_family, read_spec
+from stages.checkpoints.names import Naming
 from stages.checkpoints.safetensors_file import read_header
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import NATIVE_TYPES
+from stages.checkpoints.weight_types import TYPE_NUMBERS
 from stages.errors import StagelineError
 
 _INDEX = "model.safetensors.index.json"
-_OUTER_NAMES = {"embed_tokens": "embedding", "norm": "final_norm", "lm_head": "head"}
-_LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "self_attn.q_proj": "q",
-    "self_attn.k_proj": "k",
-    "self_attn.v_proj": "v",
-    "self_attn.o_proj": "o",
-    "post_attention_layernorm": "mlp_norm",
-    "mlp.gate_proj": "gate",
-    "mlp.up_proj": "up",
-    "mlp.down_proj": "down",
+_REMEDY = "Use float32, float16 or bfloat16 weights, or a GGUF file."
+_NAMING = Naming(
+    pattern=r"(?:model\.|language_model\.)*(?:layers\.(\d{1,9})\.)?(.+?)(?:\.weight|(\.bias))?",
+    outer={"embed_tokens": "embedding", "norm": "final_norm", "lm_head": "head"},
+    inner={
+        "input_layernorm": "attn_norm",
+        "post_attention_layernorm": "mlp_norm",
+        "self_attn.q_norm": "q_norm",
+        "self_attn.k_norm": "k_norm",
+        "mlp.gate": "router",
+        "block_sparse_moe.gate": "router",
+        "block_sparse_moe.experts.{}.w1": "experts.{}.gate",
+        "block_sparse_moe.experts.{}.w2": "experts.{}.down",
+        "block_sparse_moe.experts.{}.w3": "experts.{}.up",
+        **{f"self_attn.{name}_proj": name for name in ("q", "k", "v", "qkv", "o")},
+        **{
+            f"mlp.{owner}{name}_proj": owner + name
+            for owner in ("", "experts.", "experts.{}.")
+            for name in ("gate", "up", "gate_up", "down")
+        },
+    },
+    skipped=r".*\.rotary_emb\.inv_freq$|(model\.)?(vision_tower|multi_modal_projector|mtp)\.",
+)
+_POST_NORMS = {  # where a branch has a norm at both ends, the names shift
+    "post_attention_layernorm": "attn_post_norm",
+    "pre_feedforward_layernorm": "mlp_norm",
+    "post_feedforward_layernorm": "mlp_post_norm",
 }
-_NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(.+)\.(weight|bias)")
-_SKIPPED = re.compile(r".*\.rotary_emb\.inv_freq")
 
 
 def open_safetensors(files: Files, named: str) -> ModelSource:
@@ -33,28 +48,31 @@ def open_safetensors(files: Files, named: str) -> ModelSource:
         raise StagelineError(
             f"{files.label} has no config.json beside {named}. Download the whole model."
         )
-    config = read_fields(files, "config.json")
-    spec = read_spec(config)  # before any download, so that an unknown model costs nothing
-    found, file_names = {}, {}
-    for file_name, tensor in _read_headers(files, named).items():
-        if _SKIPPED.fullmatch(file_name):
-            continue
-        name = _canonical_name(file_name)
-        if name is None:
-            raise unread_tensor(files.label, file_name)
-        if tensor.type not in NATIVE_TYPES.values():
+    # The config is judged before any download, so that an unknown model costs nothing.
+    whole = read_fields(files, "config.json")
+    family, config = find_family(whole)
+    if method := whole.section("quantization_config").get("quant_method"):
+        raise StagelineError(
+            f"{files.label} is quantised with {method!r:.40}, which is not supported. {_REMEDY}"
+        )
+    spec = read_spec(family, config)
+    naming = replace(
+        _NAMING, inner={**_NAMING.inner, **(_POST_NORMS if spec.has_post_norms else {})}
+    )
+    found = []
+    for name, file_name, tensor in naming.translate(files.label, spec, _read_headers(files, named)):
+        if tensor.type not in TYPE_NUMBERS:
             raise StagelineError(
-                f"In {tensor.path}, {file_name} has the type {tensor.type.name}, which is not "
-                "supported. Use float32, float16 or bfloat16 weights, or a GGUF file."
+                f"In {tensor.path}, {file_name} has the type {tensor.type.name:.40}, which is not "
+                f"supported. {_REMEDY}"
             )
-        found[name], file_names[name] = tensor, file_name
-    if config.get("tie_word_embeddings", False):
-        for name, twin in (("head", "embedding"), ("embedding", "head")):
-            if twin in found:
-                found.setdefault(name, found[twin])
-    stop_ids = config.token_ids("eos_token_id")
-    stop_ids |= read_fields(files, "generation_config.json").token_ids("eos_token_id")
-    return ModelSource(assemble(files.label, spec, found, file_names), files, frozenset(stop_ids))
+        if family.is_gemma and name.endswith("norm"):
+            tensor = replace(tensor, shift=1.0)
+        found.append((name, file_name, tensor))
+    checkpoint = assemble(files.label, spec, found, bool(config.get("tie_word_embeddings")))
+    settings = (whole, config, read_fields(files, "generation_config.json"))
+    stop_ids = frozenset(i for fields in settings for i in fields.token_ids("eos_token_id"))
+    return ModelSource(checkpoint, files, stop_ids)
 
 
 def _read_headers(files: Files, named: str) -> dict[str, Tensor]:
@@ -78,14 +96,3 @@ def _read_headers(files: Files, named: str) -> dict[str, Tensor]:
                 f"{files.label} lacks {shard}, which {_INDEX} lists. Download that part."
             )
     return {name: t for shard in shards for name, t in read_header(files.fetch(shard)).items()}
-
-
-def _canonical_name(file_name: str) -> str | None:
-    match = _NAME.fullmatch(file_name)
-    if match is None:
-        return None
-    layer, module, kind = match.groups()
-    name = _OUTER_NAMES.get(module) if layer is None else _LAYER_NAMES.get(module)
-    if name is None:
-        return None
-    return ("" if layer is None else f"{layer}.") + name + (".bias" if kind == "bias" else "")

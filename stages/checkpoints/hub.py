@@ -8,7 +8,6 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from stages.checkpoints.files import Folder
 from stages.errors import StagelineError, first_line
 
 _TIMEOUT_S = 10
@@ -49,7 +48,10 @@ class HubRepo:
             info = huggingface_hub.model_info(self.label, revision=revision, timeout=_TIMEOUT_S)
         except Exception as error:
             if snapshot := self._downloaded_snapshot(revision):
-                return snapshot.name, Folder(snapshot).names
+                paths = (path for path in snapshot.rglob("*") if path.is_file())
+                return snapshot.name, sorted(
+                    path.relative_to(snapshot).as_posix() for path in paths
+                )
             raise self._explain(error, "find") from None
         commit, names = str(info.sha), sorted(file.rfilename for file in info.siblings or [])
         if revision in (None, "main"):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Tensor:
     stored_type: WeightType
     converted_type: WeightType | None = None
     paired_head_size: int | None = None  # the file has a head's rows i and i + half at 2i, 2i + 1
+    shift: float = 0.0  # `read_floats` adds this
 
     @property
     def type(self) -> WeightType:
@@ -37,24 +38,34 @@ class Tensor:
     def stored_bytes(self) -> int:
         return self.stored_type.row_bytes(math.prod(self.shape))
 
+    def rows(self, start: int, stop: int) -> "Tensor":
+        """A run along the first axis."""
+        skipped = self.stored_type.row_bytes(start * math.prod(self.shape[1:]))
+        return replace(self, offset=self.offset + skipped, shape=(stop - start, *self.shape[1:]))
+
+    def item(self, index: int) -> "Tensor":
+        """One tensor out of a stack."""
+        return replace(self.rows(index, index + 1), shape=self.shape[1:])
+
     def read_floats(self) -> np.ndarray:
         """The whole tensor as float32. For small ones."""
         values = decode(self._read(self.offset, self.stored_bytes)[None], self.stored_type)
-        return self._unpair(values.reshape(self.shape))
+        return self._unpair(values.reshape(self.shape)) + np.float32(self.shift)
 
     def read_slabs(self) -> Iterator[tuple[int, np.ndarray]]:
         """Yield a matrix in pieces: the first row's number, and uint8 [rows, row bytes]."""
         num_rows, width = self.shape
-        row_bytes = self.stored_type.row_bytes(width)
         multiple = math.lcm(SLAB_ROW_MULTIPLE, self.paired_head_size or 1)
         slab_rows = max(1, _SLAB_WEIGHTS // width // multiple) * multiple
         for start in range(0, num_rows, slab_rows):
-            count = min(slab_rows, num_rows - start)
-            slab = self._read(self.offset + start * row_bytes, count * row_bytes)
-            slab = self._unpair(slab.reshape(count, row_bytes))
+            slab = self._unpair(self._read_rows(start, min(slab_rows, num_rows - start)))
             if self.type != self.stored_type:
                 slab = encode(decode(slab, self.stored_type), self.type)
             yield start, np.ascontiguousarray(slab)
+
+    def _read_rows(self, start: int, count: int) -> np.ndarray:
+        row_bytes = self.stored_type.row_bytes(self.shape[1])
+        return self._read(self.offset + start * row_bytes, count * row_bytes).reshape(count, -1)
 
     def _unpair(self, rows: np.ndarray) -> np.ndarray:
         if self.paired_head_size is None:

@@ -23,9 +23,22 @@ F32 = WeightType("F32", 1, 4)
 F16 = WeightType("F16", 1, 2)
 BF16 = WeightType("BF16", 1, 2)
 Q8_0 = WeightType("Q8_0", 32, 34)
+Q4_0 = WeightType("Q4_0", 32, 18)
 
 # The types that every set of kernels computes with, by their numbers in GGUF.
-NATIVE_TYPES = {0: F32, 1: F16, 8: Q8_0, 30: BF16}
+NATIVE_TYPES = {
+    0: F32,
+    1: F16,
+    2: Q4_0,
+    3: WeightType("Q4_1", 32, 20),
+    6: WeightType("Q5_0", 32, 22),
+    7: WeightType("Q5_1", 32, 24),
+    8: Q8_0,
+    12: WeightType("Q4_K", 256, 144),
+    13: WeightType("Q5_K", 256, 176),
+    14: WeightType("Q6_K", 256, 210),
+    30: BF16,
+}
 TYPE_NUMBERS = {weight_type: number for number, weight_type in NATIVE_TYPES.items()}
 
 

@@ -32,7 +32,7 @@ def choose_kernels(asked: str, device: str, must_be_exact: bool) -> str:
     return "cpu"
 
 
-def open_kernels(name: str, device: str, threads: int) -> Kernels:
+def open_kernels(name: str, device: str, threads: int, exact: bool = False) -> Kernels:
     if name == "cpu":
         from stages.kernels.cpu.kernels import CpuKernels
 

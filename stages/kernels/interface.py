@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import WeightType
 from stages.model.rope import Rope
-from stages.model.spec import Attention
+from stages.model.spec import Attention, Mlp
 from stages.step import Pick, Sample, Span
 
 # Handles, which mean something only to the kernels that made them.
@@ -51,29 +52,57 @@ class Kernels(Protocol):
 
     def write(self, buffer: Buffer, rows: np.ndarray) -> None: ...
 
-    def read(self, buffer: Buffer, num_rows: int) -> np.ndarray:
-        """A copy, which later operations leave alone."""
+    def read(self, buffer: Buffer, num_rows: int) -> npt.ArrayLike:
+        """A copy, which later operations leave alone.
+
+        It may still be on its way from the device: `np.asarray` waits for it, on any thread.
+        """
 
     def sampler(self, logits: Buffer) -> Callable[[Sequence[Pick]], list[Sample]]:
         """Return a function that answers pick i from row i of the buffer."""
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        """Return a function with the effect of `operations`, which may be called only once here.
+        """Return a function with the effect of `operations`, which is called one or more times.
 
         The operations below are valid only inside it, and it must not branch on a batch.
         """
 
-    def embed(self, batch: BatchHandle, table: Matrix, out: Buffer) -> None: ...
+    def embed(self, batch: BatchHandle, table: Matrix, scale: float, out: Buffer) -> None: ...
 
     def gather(self, batch: BatchHandle, x: Buffer, out: Buffer) -> None: ...
 
-    def norm(self, batch: BatchHandle, x: Buffer, weight: Vector, eps: float, out: Buffer) -> None:
-        """RMS norm. `out` may be `x`."""
+    def norm(
+        self,
+        batch: BatchHandle,
+        x: Buffer,
+        weight: Vector,
+        eps: float,
+        out: Buffer,
+        add: bool = False,
+    ) -> None:
+        """Set `out` to the RMS norm of x, or add that to it. `out` may be `x`."""
 
     def linear(
-        self, batch: BatchHandle, x: Buffer, matrix: Matrix, out: Buffer, add: bool = False
+        self,
+        batch: BatchHandle,
+        x: Buffer,
+        matrix: Matrix,
+        out: Buffer,
+        add: bool = False,
+        scale: float = 1.0,
     ) -> None:
-        """Set `out` to x @ matrix.T + bias, or add that to it."""
+        """Set `out` to (x @ matrix.T + bias) * scale, or add that to it."""
+
+    def norm_heads(
+        self,
+        batch: BatchHandle,
+        qkv: Buffer,
+        attention: Attention,
+        q_weight: Vector,
+        k_weight: Vector,
+        eps: float,
+    ) -> None:
+        """The RMS norm of each query and key, in place."""
 
     def angles(self, batch: BatchHandle, rope: Rope, out: Buffer) -> None:
         """Each row's cosines, then its sines."""
@@ -88,5 +117,24 @@ class Kernels(Protocol):
     ) -> None:
         """Causal attention. Every key and value, the newest included, comes from the cache."""
 
-    def gate(self, batch: BatchHandle, gate_up: Buffer, out: Buffer) -> None:
-        """SiLU of a row's first half, times its second half."""
+    def gate(self, batch: BatchHandle, gate_up: Buffer, mlp: Mlp, out: Buffer) -> None:
+        """The activation of a row's first half, times its second half."""
+
+    def experts(
+        self,
+        batch: BatchHandle,
+        x: Buffer,
+        logits: Buffer,
+        mlp: Mlp,
+        gate_up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        scale: float,
+        out: Buffer,
+    ) -> None:
+        """Add to `out` the chosen experts' MLPs, times their shares and `scale`.
+
+        Only those experts are computed. The router's `logits` may be overwritten.
+        """
+
+    def cap(self, batch: BatchHandle, x: Buffer, cap: float) -> None:
+        """cap * tanh(x / cap), in place."""

@@ -11,12 +11,19 @@ from stages.kernels.interface import Kernels, Matrix, Vector
 
 @dataclass(frozen=True)
 class LayerWeights:
+    """What a family lacks is None."""
+
     attn_norm: Vector
     qkv: Matrix
+    q_norm: Vector | None
+    k_norm: Vector | None
     o: Matrix
+    attn_post_norm: Vector | None
     mlp_norm: Vector
-    gate_up: Matrix
-    down: Matrix
+    router: Matrix | None
+    gate_up: list[Matrix]  # one, or one for each expert
+    down: list[Matrix]
+    mlp_post_norm: Vector | None
 
 
 @dataclass(frozen=True)
@@ -34,44 +41,47 @@ def load_weights(
     tensors = checkpoint.tensors_of(layers)
     loaded_bytes = 0
 
-    def on_bytes(count: int) -> None:
+    def count(*names: str) -> None:
         nonlocal loaded_bytes
-        loaded_bytes += count
+        loaded_bytes += sum(tensors[name].num_bytes for name in names if name in tensors)
         on_progress(loaded_bytes)
 
-    def floats(name: str) -> np.ndarray:
-        on_bytes(tensors[name].num_bytes)
-        return tensors[name].read_floats()
-
-    def vector(name: str) -> Vector:
-        return kernels.vector(floats(name))
+    def vector(name: str) -> Vector | None:
+        count(name)
+        return kernels.vector(tensors[name].read_floats()) if name in tensors else None
 
     def bias(name: str) -> np.ndarray:
         if f"{name}.bias" in tensors:
-            return floats(f"{name}.bias")
+            return tensors[f"{name}.bias"].read_floats()
         return np.zeros(tensors[name].shape[0], np.float32)
 
-    def matrix(*names: str) -> Matrix:
+    def matrix(*names: str) -> Matrix | None:
+        if names[0] not in tensors:
+            return None
+        biases = [f"{name}.bias" for name in names if f"{name}.bias" in tensors]
         parts = [tensors[name] for name in names]
-        has_bias = any(f"{name}.bias" in tensors for name in names)
-        loaded = kernels.matrix(parts, np.concatenate([*map(bias, names)]) if has_bias else None)
-        on_bytes(sum(part.num_bytes for part in parts))
+        loaded = kernels.matrix(parts, np.concatenate([*map(bias, names)]) if biases else None)
+        count(*names, *biases)
         return loaded
 
     def layer(i: int) -> LayerWeights:
+        mlps = [f"{i}.{prefix}" for prefix in checkpoint.spec.mlps[i].prefixes]
         return LayerWeights(
             attn_norm=vector(f"{i}.attn_norm"),
             qkv=matrix(f"{i}.q", f"{i}.k", f"{i}.v"),
+            q_norm=vector(f"{i}.q_norm"),
+            k_norm=vector(f"{i}.k_norm"),
             o=matrix(f"{i}.o"),
+            attn_post_norm=vector(f"{i}.attn_post_norm"),
             mlp_norm=vector(f"{i}.mlp_norm"),
-            gate_up=matrix(f"{i}.gate", f"{i}.up"),
-            down=matrix(f"{i}.down"),
+            router=matrix(f"{i}.router"),
+            gate_up=[matrix(f"{mlp}gate", f"{mlp}up") for mlp in mlps],
+            down=[matrix(f"{mlp}down") for mlp in mlps],
+            mlp_post_norm=vector(f"{i}.mlp_post_norm"),
         )
 
-    embedding = matrix("embedding") if "embedding" in tensors else None
+    embedding = matrix("embedding")
     loaded = {i: layer(i) for i in layers}
-    if "head" not in tensors:
-        return Weights(embedding, loaded, None, None)
-    is_shared = tensors["head"] == tensors.get("embedding")
+    is_shared = tensors.get("head") == tensors.get("embedding")
     head = embedding if is_shared else matrix("head")
     return Weights(embedding, loaded, vector("final_norm"), head)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy import ndarray as Array
 
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import F32, TYPE_NUMBERS, WeightType
@@ -12,7 +13,7 @@ from stages.kernels.cpu.matrix import PackedMatrix
 from stages.kernels.cpu.memory import Arena, zeros
 from stages.kernels.cpu.sampler import CpuSampler
 from stages.model.rope import Rope
-from stages.model.spec import Attention
+from stages.model.spec import Attention, Experts, Mlp
 from stages.step import BLOCK_SIZE
 
 
@@ -28,6 +29,17 @@ class CpuKV(Struct):
         )
 
 
+class _Routing(Struct):
+    """`Routing` in csrc/experts.h."""
+
+    def __init__(self, experts: Experts, max_tokens: int) -> None:
+        self.max_rows = max_tokens * experts.num_chosen
+        chosen, weights, rows, self.tokens = zeros((4, self.max_rows), np.int32)
+        runs = zeros((self.max_rows, 3), np.int32)
+        sizes = (experts.count, experts.num_chosen)
+        super().__init__(0, 0, *sizes, chosen, weights, rows, self.tokens, runs)
+
+
 class CpuKernels:
     name = "cpu"
     is_exact = True
@@ -36,15 +48,15 @@ class CpuKernels:
         self._library = load_library()
         self._pool = Pool(threads, use_avx2=not is_portable and bool(self._library.sl_has_avx2()))
         self._arena = Arena()
-        self._quantised: dict[tuple[int, ...], np.ndarray] = {}
+        self._spares: dict[tuple[object, ...], Array] = {}
 
-    def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> PackedMatrix:
+    def matrix(self, parts: Sequence[Tensor], bias: Array | None) -> PackedMatrix:
         return PackedMatrix(parts, None if bias is None else self.vector(bias), self._arena)
 
-    def vector(self, values: np.ndarray) -> np.ndarray:
+    def vector(self, values: Array) -> Array:
         return np.ascontiguousarray(values, np.float32)
 
-    def buffer(self, max_rows: int, width: int) -> np.ndarray:
+    def buffer(self, max_rows: int, width: int) -> Array:
         return zeros((max_rows, width), np.float32)
 
     def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> CpuKV:
@@ -53,13 +65,13 @@ class CpuKernels:
     def batch(self, max_rows: int) -> CpuBatch:
         return CpuBatch(max_rows)
 
-    def write(self, buffer: np.ndarray, rows: np.ndarray) -> None:
+    def write(self, buffer: Array, rows: Array) -> None:
         buffer[: len(rows)] = rows
 
-    def read(self, buffer: np.ndarray, num_rows: int) -> np.ndarray:
+    def read(self, buffer: Array, num_rows: int) -> Array:
         return buffer[:num_rows].copy()
 
-    def sampler(self, logits: np.ndarray) -> CpuSampler:
+    def sampler(self, logits: Array) -> CpuSampler:
         return CpuSampler(self._pool, logits)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
@@ -69,53 +81,104 @@ class CpuKernels:
         del self._add
         return program.replay
 
-    def embed(self, batch: CpuBatch, table: PackedMatrix, out: np.ndarray) -> None:
+    def embed(self, batch: CpuBatch, table: PackedMatrix, scale: float, out: Array) -> None:
         batch.limit_indices(table.num_rows)
-        self._add("embed", batch, table, 1.0, out)
+        self._add("embed", batch, table, float(scale), out)
 
-    def gather(self, batch: CpuBatch, x: np.ndarray, out: np.ndarray) -> None:
+    def gather(self, batch: CpuBatch, x: Array, out: Array) -> None:
         batch.limit_indices(len(x))
         self._add("gather", batch, x, x.shape[1], out)
 
     def norm(
-        self, batch: CpuBatch, x: np.ndarray, weight: np.ndarray, eps: float, out: np.ndarray
+        self, batch: CpuBatch, x: Array, weight: Array, eps: float, out: Array, add: bool = False
     ) -> None:
-        self._add("norm", batch, x, weight, x.shape[1], float(eps), False, out)
+        self._add("norm", batch, x, weight, x.shape[1], float(eps), add, out)
 
     def linear(
         self,
         batch: CpuBatch,
-        x: np.ndarray,
+        x: Array,
         matrix: PackedMatrix,
-        out: np.ndarray,
+        out: Array,
         add: bool = False,
+        scale: float = 1.0,
     ) -> None:
         assert (x.shape[1], out.shape[1]) == (matrix.width, matrix.num_rows)
-        quantised = self._quantize(batch, x) if matrix.is_quantised else None
-        self._add("linear", batch, Struct(matrix), None, None, x, quantised, 1.0, add, out)
+        inputs = self._inputs(batch, x, [matrix])
+        self._add("linear", batch, Struct(matrix), None, None, *inputs, float(scale), add, out)
 
-    def angles(self, batch: CpuBatch, rope: Rope, out: np.ndarray) -> None:
-        frequencies = np.array([rope.frequencies], np.float32)
-        self._add("angles", batch, frequencies, *frequencies.shape[::-1], 1.0, out)
+    def norm_heads(
+        self,
+        batch: CpuBatch,
+        qkv: Array,
+        attention: Attention,
+        q_weight: Array,
+        k_weight: Array,
+        eps: float,
+    ) -> None:
+        sizes = (attention.num_heads, attention.num_kv_heads, attention.head_size)
+        self._add("norm_heads", batch, qkv, q_weight, k_weight, float(eps), *sizes)
+
+    def angles(self, batch: CpuBatch, rope: Rope, out: Array) -> None:
+        variants = np.array(rope.variants, np.float32)
+        self._add("angles", batch, variants, rope.width // 2, len(variants), float(rope.scale), out)
 
     def rotate_and_store(
-        self, batch: CpuBatch, qkv: np.ndarray, angles: np.ndarray, attention: Attention, kv: CpuKV
+        self, batch: CpuBatch, qkv: Array, angles: Array, attention: Attention, kv: CpuKV
     ) -> None:
         batch.limit_blocks(len(kv.pages))
         self._add("rotate", batch, qkv, angles, attention.rope.width // 2, kv)
 
     def attend(
-        self, batch: CpuBatch, qkv: np.ndarray, attention: Attention, kv: CpuKV, out: np.ndarray
+        self, batch: CpuBatch, qkv: Array, attention: Attention, kv: CpuKV, out: Array
     ) -> None:
-        self._add("attend", batch, qkv, kv, float(attention.scale), 0.0, 0, TILE_TOKENS, out)
+        scoring = (float(attention.scale), float(attention.cap or 0), attention.window or 0)
+        self._add("attend", batch, qkv, kv, *scoring, TILE_TOKENS, out)
 
-    def gate(self, batch: CpuBatch, gate_up: np.ndarray, out: np.ndarray) -> None:
-        self._add("gate", batch, gate_up, out.shape[1], False, out)
+    def gate(self, batch: Struct, gate_up: Array, mlp: Mlp, out: Array) -> None:
+        self._add("gate", batch, gate_up, mlp.size, mlp.activation == "gelu_tanh", out)
 
-    def _quantize(self, rows: Struct, x: np.ndarray) -> np.ndarray:
-        """The result lasts until the next input of the same shape is quantised."""
-        if x.shape not in self._quantised:
-            row_bytes = self._library.sl_input_bytes(x.shape[1])
-            self._quantised[x.shape] = zeros((len(x), row_bytes), np.uint8)
-        self._add("quantize", rows, x, x.shape[1], self._quantised[x.shape])
-        return self._quantised[x.shape]
+    def experts(
+        self,
+        batch: CpuBatch,
+        x: Array,
+        logits: Array,
+        mlp: Mlp,
+        gate_up: Sequence[PackedMatrix],
+        down: Sequence[PackedMatrix],
+        scale: float,
+        out: Array,
+    ) -> None:
+        assert mlp.experts is not None
+        routing = _Routing(mlp.experts, len(x))
+        both = self._spare("gate_up", routing.max_rows, 2 * mlp.size)
+        gated = self._spare("gated", routing.max_rows, mlp.size)
+        outputs = self._spare("outputs", routing.max_rows, out.shape[1])
+        self._add("route", batch, logits, routing, mlp.experts.renormalises, float(scale))
+        self._add("sort", batch, routing)
+        inputs = (routing.tokens, *self._inputs(batch, x, gate_up))
+        self._add("linear", routing, Struct(*gate_up), routing, *inputs, 1.0, False, both)
+        self.gate(routing, both, mlp, gated)
+        sorted_inputs = (None, *self._inputs(routing, gated, down))
+        self._add("linear", routing, Struct(*down), routing, *sorted_inputs, 1.0, False, outputs)
+        self._add("mix", batch, routing, outputs, out.shape[1], out)
+
+    def cap(self, batch: CpuBatch, x: Array, cap: float) -> None:
+        self._add("cap", batch, x, x.shape[1], float(cap))
+
+    def _inputs(
+        self, rows: Struct, x: Array, matrices: Sequence[PackedMatrix]
+    ) -> tuple[Array, Array | None]:
+        """x as floats, and as 8-bit blocks if any of the matrices wants those."""
+        if not any(matrix.is_quantised for matrix in matrices):
+            return x, None
+        blocks = self._spare("blocks", len(x), self._library.sl_input_bytes(x.shape[1]) // 4)
+        self._add("quantize", rows, x, x.shape[1], blocks)
+        return x, blocks
+
+    def _spare(self, purpose: str, max_rows: int, width: int) -> Array:
+        """A buffer for use within one operation, and so shared by all."""
+        key = (purpose, max_rows, width)
+        if key not in self._spares:
+            self._spares[key] = self.buffer(max_rows, width)
+        return self._spares[key]

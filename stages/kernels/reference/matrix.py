@@ -1,34 +1,12 @@
 """Weights that keep the file's bytes, and are decoded a slab at a time when they are used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
 from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import WeightType
-
-FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-def _half(blocks: torch.Tensor, offset: int) -> torch.Tensor:
-    return blocks[:, offset : offset + 2].contiguous().view(torch.float16).float()
-
-
-def _q8_0(blocks: torch.Tensor) -> torch.Tensor:
-    return _half(blocks, 0) * blocks[:, 2:].view(torch.int8)
-
-
-# From uint8 [blocks, block bytes] to float32 [blocks, block size].
-_DECODERS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {"Q8_0": _q8_0}
-
-
-def decode(rows: torch.Tensor, weight_type: WeightType) -> torch.Tensor:
-    """From uint8 [rows, row bytes] to float32 [rows, width]."""
-    if weight_type.name in FLOAT_TYPES:
-        return rows.view(FLOAT_TYPES[weight_type.name]).float()
-    blocks = rows.reshape(-1, weight_type.block_bytes)
-    return _DECODERS[weight_type.name](blocks).reshape(len(rows), -1)
+from stages.kernels.reference.decoding import decode
 
 
 class RawMatrix:

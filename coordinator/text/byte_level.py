@@ -1,0 +1,65 @@
+"""Byte-level BPE, and the rules by which each family cuts text into words first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+_ENDINGS = "'s|'t|'re|'ve|'m|'ll|'d"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"  # one space or symbol that a word takes along
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
+_SPACES = r"\s+(?!\S)|\s+"
+_GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
+
+
+def _by_letters(digits: int) -> str:
+    words = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
+    return rf"{words}|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+
+
+def _by_case(digits: int, ending: str = "") -> str:
+    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
+    return rf"{words}|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n/]*|\s*[\r\n]+|{_SPACES}"
+
+
+@dataclass(frozen=True)
+class SplitRule:
+    patterns: tuple[str, ...]  # applied one after another
+    prefers_whole_words: bool = False  # a word in the vocabulary is taken without merging
+    adds_bos: bool = False  # unless the file says otherwise
+    is_nfc: bool = False
+
+
+SPLIT_RULES = {  # by tokenizer.ggml.pre
+    name: rule
+    for names, rule in {
+        "gpt-2": SplitRule((_GPT2,)),
+        "smollm refact starcoder": SplitRule((r"\p{N}", _GPT2)),
+        "qwen2 deepseek-r1-qwen": SplitRule((_by_letters(1),), is_nfc=True),
+        "llama-bpe llama3 llama-v3": SplitRule((_by_letters(3),), True, adds_bos=True),
+        "dbrx smaug-bpe": SplitRule((_by_letters(3),)),
+        "tekken": SplitRule((_by_case(1),), True, adds_bos=True),
+        "gpt-4o": SplitRule((_by_case(3, f"(?i:{_ENDINGS})?"),)),
+    }.items()
+    for name in names.split()
+}
+
+
+def build_byte_level(
+    tokens: Sequence[str], merges: Sequence[str], rule: SplitRule
+) -> tokenizers.Tokenizer:
+    vocab = {token: index for index, token in enumerate(tokens)}
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    usable = [pair for pair in pairs if pair[0] + pair[1] in vocab]
+    backend = tokenizers.Tokenizer(
+        models.BPE(vocab, usable, ignore_merges=rule.prefers_whole_words)
+    )
+    if rule.is_nfc:
+        backend.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    backend.decoder = decoders.ByteLevel()
+    return backend

@@ -1,0 +1,116 @@
+"""A GGUF file's metadata, in the terms of a Hugging Face config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stages.checkpoints.fields import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Fields
+from stages.checkpoints.gguf_file import GgufFile
+from stages.checkpoints.tensor import Tensor, damaged
+from stages.model.families import FAMILIES, GEMMA2, GEMMA3, MIXTRAL, Family
+from stages.model.rope import yarn_scale
+
+ROPE_TENSORS = {
+    "rope_freqs.weight": "divisors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
+_SCALINGS = {"none": "default", "linear": "linear", "yarn": "yarn", "longrope": "longrope"}
+_OPTIONAL_NUMBERS = {
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "attention.scale": "attention_multiplier",
+    "logit_scale": "logits_scaling",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    "rope.freq_base_swa": "rope_local_base_freq",
+}
+# The query scale is not stored. Only these sizes, the 27B models, differ from 1 / sqrt(head).
+_SCALED_BY_HIDDEN = {(GEMMA2.name, 46), (GEMMA3.name, 62)}
+
+
+def translate_header(source: object, gguf: GgufFile) -> tuple[Family, Fields]:
+    general = Fields(source, gguf.metadata)
+    architecture = general.text("general.architecture")
+    families = {family.gguf_name: family for family in FAMILIES if family.gguf_name}
+    if architecture not in families:
+        raise general.unsupported("architecture", architecture, families)
+    family, stored = families[architecture], Fields(source, gguf.metadata, f"{architecture}.")
+    hidden, heads = stored.count("embedding_length"), stored.count("attention.head_count")
+    head_size = stored.count("attention.key_length", hidden // heads, MAX_HEAD_SIZE)
+    num_layers = stored.count("block_count", most=MAX_LAYERS)
+    num_experts = stored.count("expert_count", 0, MAX_EXPERTS, least=0)
+    table = gguf.tensors.get("token_embd.weight")
+    by_hidden = (family.name, num_layers) in _SCALED_BY_HIDDEN
+    config: dict[str, Any] = {
+        "vocab_size": table.shape[0] if table else 1,
+        "hidden_size": hidden,
+        "num_hidden_layers": num_layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": stored.count("attention.head_count_kv", heads),
+        "head_dim": head_size,
+        "max_position_embeddings": stored.count("context_length"),
+        "rms_norm_eps": stored.number("attention.layer_norm_rms_epsilon"),
+        "query_pre_attn_scalar": hidden / heads if by_hidden else head_size,
+        "attention_multiplier": None,
+        "rope_scaling": _rope(stored, gguf.tensors, head_size, family),
+        "num_experts": num_experts,
+        **_window(stored, num_layers),
+    }
+    if num_experts:
+        config["num_experts_per_tok"] = stored.count("expert_used_count", most=num_experts)
+        config["norm_topk_prob"] = True
+        size = stored.get("expert_feed_forward_length") or stored.count("feed_forward_length")
+        config["moe_intermediate_size"] = size
+    else:
+        config["intermediate_size"] = stored.count("feed_forward_length")
+    config |= {key: stored.number(k) for k, key in _OPTIONAL_NUMBERS.items() if stored.get(k)}
+    if family is not GEMMA3:
+        config["rope_local_base_freq"] = None
+    filled = Fields(source, config).with_defaults(family.defaults)
+    return MIXTRAL if num_experts and architecture == "llama" else family, filled
+
+
+def _window(stored: Fields, num_layers: int) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    if stored.get("attention.sliding_window") is not None:
+        config["sliding_window"] = stored.count("attention.sliding_window", least=0)
+    key = "attention.sliding_window_pattern"
+    if isinstance(stored.get(key), list):
+        slides = stored.items(key, int, num_layers)
+        config["layer_types"] = ["sliding_attention" if s else "full_attention" for s in slides]
+    elif stored.get(key) is not None:
+        config["sliding_window_pattern"] = stored.count(key, least=0) or num_layers + 1
+    return config
+
+
+def _rope(
+    stored: Fields, tensors: Mapping[str, Tensor], head_size: int, family: Family
+) -> dict[str, Any]:
+    factor = stored.number_if_set("rope.scaling.factor") or stored.number_if_set(
+        "rope.scale_linear"
+    )
+    kind = stored.text("rope.scaling.type", "linear" if factor else "none")
+    if kind not in _SCALINGS:
+        raise stored.unsupported("RoPE type", kind, _SCALINGS)
+    width = stored.count("rope.dimension_count", head_size, head_size)
+    if family.gguf_pairs_rope and width != head_size:
+        raise stored.invalid("rope.dimension_count", f"the head size, {head_size}", width)
+    rope = {
+        "rope_type": _SCALINGS[kind],
+        "rope_theta": stored.number("rope.freq_base", 10000),
+        "partial_rotary_factor": (width + 0.5) / head_size,  # the half survives rounding down
+        "factor": factor or 1,
+        "original_max_position_embeddings": stored.get("rope.scaling.original_context_length"),
+        "beta_fast": stored.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": stored.get("rope.scaling.yarn_beta_slow"),
+        "attention_factor": (stored.number_if_set("rope.scaling.attn_factor") or 1)
+        * (yarn_scale(factor or 1) if kind == "yarn" else 1),
+    }
+    for name, key in ROPE_TENSORS.items():
+        if name in tensors:
+            if tensors[name].shape != (width // 2,) or not tensors[name].type.is_float:
+                raise damaged(stored.source, f"{name} should hold {width // 2} floats")
+            rope[key] = tensors[name].read_floats().tolist()
+    if "long_factor" in rope:
+        rope["rope_type"] = "longrope"
+    return rope

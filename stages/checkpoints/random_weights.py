@@ -1,0 +1,93 @@
+"""Random weights from a spec alone, so that a model of any size can be timed with no download."""
+
+import functools
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.files import Files, read_fields
+from stages.checkpoints.hf_config import find_family, read_spec
+from stages.checkpoints.source import ModelSource
+from stages.checkpoints.tensor import Tensor
+from stages.checkpoints.weight_types import BF16, F16, F32, TYPE_NUMBERS, WeightType, decode, encode
+from stages.errors import StagelineError
+from stages.model.spec import ModelSpec
+
+_POOL_WEIGHTS = 1 << 20
+# Where a block keeps its float16 scale and min, and the ratio of the two that centres it.
+_HALVES = {
+    "Q4_1": (0, 2, -7.5),
+    "Q5_1": (0, 2, -15.5),
+    "Q4_K": (0, 2, 7.5),
+    "Q5_K": (0, 2, 15.5),
+    "Q6_K": (208, None, 0),
+}
+
+
+@dataclass(frozen=True)
+class RandomTensor(Tensor):
+    """`path` is only its name. Each row is a run out of one pool, so reading costs one copy."""
+
+    def read_floats(self) -> np.ndarray:
+        return np.full(self.shape, not self.path.endswith(".bias"), np.float32)
+
+    def _read_rows(self, start: int, count: int) -> np.ndarray:
+        runs = _runs(self.stored_type, self.shape[1])
+        rows = np.arange(start, start + count, dtype=np.uint64) + zlib.crc32(self.path.encode())
+        return runs[(rows * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % len(runs)]
+
+
+@functools.lru_cache(maxsize=8)
+def _runs(weight_type: WeightType, width: int) -> np.ndarray:
+    """Every row-long run of a pool whose spread keeps a product's output near its input."""
+    rng, spread = np.random.default_rng(width), width**-0.5
+    num_blocks = (_POOL_WEIGHTS + width) // weight_type.block_size
+    if weight_type.is_float:
+        pool = encode(rng.standard_normal((1, num_blocks), np.float32) * spread, weight_type)
+    else:
+        pool = rng.integers(0, 256, (num_blocks, weight_type.block_bytes), np.uint8)
+        _set_scales(pool, weight_type, 1)
+        _set_scales(pool, weight_type, spread / decode(pool[:64], weight_type).std())
+    runs = np.lib.stride_tricks.sliding_window_view(pool.ravel(), weight_type.row_bytes(width))
+    return runs[:: weight_type.block_bytes]
+
+
+def _set_scales(blocks: np.ndarray, weight_type: WeightType, scale: float) -> None:
+    scale_at, min_at, ratio = _HALVES.get(weight_type.name, (0, None, 0))
+    for at, value in ((scale_at, scale), (min_at, scale * ratio)):
+        if at is not None:
+            blocks[:, at : at + 2] = np.array([value], np.float16).view(np.uint8)
+
+
+def random_checkpoint(spec: ModelSpec, weight_type: WeightType, is_tied: bool) -> Checkpoint:
+    """A matrix whose rows are not whole blocks of the type is float16."""
+    tensors: dict[str, Tensor] = {}
+    for name, shape in spec.shapes():
+        own = F16 if shape[-1] % weight_type.block_size else weight_type
+        is_plain = len(shape) == 1 or name.endswith("router")
+        tensors[name] = RandomTensor(name, 0, shape, F32 if is_plain else own)
+    if is_tied:
+        tensors["head"] = tensors["embedding"]
+    return Checkpoint(spec, tensors)
+
+
+def open_random(files: Files, config_name: str | None, type_name: str) -> ModelSource:
+    """`type_name` is a weight type's name, or "auto" for the one that the config gives."""
+    config_name = config_name if config_name and config_name.endswith(".json") else "config.json"
+    if config_name not in files.names:
+        raise StagelineError(f"{files.label} has no config.json, which random weights need.")
+    whole = read_fields(files, config_name)
+    family, config = find_family(whole)
+    types = {"float32": F32, "float16": F16, "bfloat16": BF16}
+    types["auto"] = types.get(str(whole.get("dtype", whole.get("torch_dtype"))), BF16)
+    types |= {t.name.lower(): t for t in TYPE_NUMBERS if not t.is_float}
+    if type_name not in types:
+        raise StagelineError(
+            f"random_weights={type_name!r} is no weight type; use {', '.join(types)}."
+        )
+    is_tied = bool(config.get("tie_word_embeddings"))
+    return ModelSource(
+        random_checkpoint(read_spec(family, config), types[type_name], is_tied), files
+    )

@@ -1,0 +1,115 @@
+"""The model families. Each entry says only what differs from Llama.
+
+Settings that a config states, such as sizes, soft caps, experts and RoPE scaling, need no entry.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # model_type in config.json
+    gguf_name: str | None = None  # general.architecture; None where GGUF calls it "llama"
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a config leaves out
+    # Which layers use sliding_window, unless layer_types says. "late" is from max_window_layers
+    # on, and "pattern" is all but every sliding_window_pattern-th.
+    sliding: Literal["none", "all", "late", "pattern"] = "none"
+    has_head_norms: bool = False
+    has_post_norms: bool = False
+    is_gemma: bool = False  # GELU, embeddings times sqrt(hidden), norm weights stored less 1
+    gguf_pairs_rope: bool = False  # GGUF keeps a head's rows i and i + half side by side
+
+    def variant(self, name: str, gguf_name: str | None, **changes: Any) -> "Family":
+        defaults = {**self.defaults, **changes.pop("defaults", {})}
+        return replace(self, name=name, gguf_name=gguf_name, defaults=defaults, **changes)
+
+
+def _sizes(vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv: int | None) -> dict:
+    return {
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv,
+    }
+
+
+LLAMA = Family(
+    "llama",
+    "llama",
+    _sizes(32000, 4096, 11008, 32, 32, None)
+    | {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 10000},
+    gguf_pairs_rope=True,
+)
+GRANITE = LLAMA.variant("granite", "granite", defaults={"attention_multiplier": 1})
+MISTRAL = LLAMA.variant(
+    "mistral",
+    None,
+    defaults=_sizes(32000, 4096, 14336, 32, 32, 8)
+    | {"max_position_embeddings": 131072, "sliding_window": 4096},
+    sliding="all",
+)
+MIXTRAL = MISTRAL.variant(
+    "mixtral",
+    None,
+    defaults={"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    | {"num_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True},
+)
+PHI3 = LLAMA.variant(
+    "phi3",
+    "phi3",
+    defaults=_sizes(32064, 3072, 8192, 32, 32, None)
+    | {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5},
+    sliding="all",
+    gguf_pairs_rope=False,
+)
+QWEN2 = LLAMA.variant(
+    "qwen2",
+    "qwen2",
+    defaults=_sizes(151936, 4096, 22016, 32, 32, 32)
+    | {"max_position_embeddings": 32768}
+    | {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
+    sliding="late",
+    gguf_pairs_rope=False,
+)
+QWEN3 = QWEN2.variant("qwen3", "qwen3", defaults={"head_dim": 128}, has_head_norms=True)
+QWEN3_MOE = QWEN2.variant(
+    "qwen3_moe",
+    "qwen3moe",
+    defaults=_sizes(151936, 2048, 6144, 24, 32, 4)
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    sliding="all",
+    has_head_norms=True,
+)
+GEMMA = LLAMA.variant(
+    "gemma",
+    "gemma",
+    defaults=_sizes(256000, 3072, 24576, 28, 16, 16)
+    | {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True},
+    is_gemma=True,
+    gguf_pairs_rope=False,
+)
+GEMMA2 = GEMMA.variant(
+    "gemma2",
+    "gemma2",
+    defaults=_sizes(256000, 2304, 9216, 26, 8, 4)
+    | {"query_pre_attn_scalar": 256, "sliding_window": 4096, "sliding_window_pattern": 2}
+    | {"attn_logit_softcapping": 50, "final_logit_softcapping": 30},
+    sliding="pattern",
+    has_post_norms=True,
+)
+GEMMA3 = GEMMA2.variant(
+    "gemma3_text",
+    "gemma3",
+    defaults={"vocab_size": 262208, "max_position_embeddings": 131072}
+    | {"sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 10000}
+    | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
+    has_head_norms=True,
+)
+
+FAMILIES = (LLAMA, MISTRAL, MIXTRAL, GRANITE, PHI3, QWEN2, QWEN3, QWEN3_MOE, GEMMA, GEMMA2, GEMMA3)
+# Models with a vision tower, and the family of their text part.
+WRAPPERS = {"gemma3": GEMMA3, "mistral3": MISTRAL}
