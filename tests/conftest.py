@@ -1,0 +1,66 @@
+import functools
+import os
+
+import hypothesis
+import pytest
+import transformers
+
+from tests.support import tiny
+from tests.support.variants import VARIANTS
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+os.environ.pop("RAY_ADDRESS", None)
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def variant_folder(tmp_path_factory):
+    """Each variant is made once."""
+
+    @functools.cache
+    def make(name):
+        variant = VARIANTS[name]
+        return tiny.make_model(
+            tmp_path_factory.mktemp(name), variant.model_type, **variant.settings
+        )
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A tiny Llama with a tokenizer and a chat template."""
+    return tiny.add_tokenizer(tiny.make_model(tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    from stageline import StagelineError
+    from stages.checkpoints.formats import open_model
+
+    try:
+        open_model(REAL_MODEL)
+    except StagelineError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"needs {REAL_MODEL}: {error}")
+    return REAL_MODEL
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    """One Ray for all tests. To a Coordinator it is a session that the caller started."""
+    import ray
+
+    from cluster.ray_session import Session
+
+    session = Session(address=None, num_workers=2)
+    try:
+        session.wait_until_started()
+        yield ray
+    finally:
+        session.end()

@@ -1,0 +1,1 @@
+"""Models, files and stand-ins that the tests make for themselves."""

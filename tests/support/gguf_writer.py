@@ -1,0 +1,172 @@
+"""Writes a tiny transformers model as GGUF, with the gguf library's writer and tensor names."""
+
+import json
+import re
+
+import gguf
+import numpy as np
+import transformers
+from safetensors.numpy import load_file
+
+from tests.support.tiny import MARKERS
+
+Type = gguf.GGMLQuantizationType
+ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+}
+EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
+EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
+# Where a block keeps its float16 scale and min, and the min that centres its weights.
+HALVES = {
+    "Q4_1": (0, 2, -7.5),
+    "Q5_1": (0, 2, -15.5),
+    "Q4_K": (0, 2, 7.5),
+    "Q5_K": (0, 2, 15.5),
+    "Q6_K": (208, None, 0),
+}
+
+
+def random_blocks(type_name, shape, seed=0, spread=0.05):
+    """uint8 rows in which every code and small scale is random, so that every bit matters."""
+    rng = np.random.default_rng(seed)
+    size, num_bytes = gguf.GGML_QUANT_SIZES[Type[type_name]]
+    blocks = rng.integers(0, 256, (np.prod(shape) // size, num_bytes), np.uint8)
+    scale_at, min_at, ratio = HALVES.get(type_name, (0, None, 0))
+    scales = rng.uniform(0.5, 1.5, (len(blocks), 1))
+    for _ in range(2):  # the second time, with the scales that give the spread
+        blocks[:, scale_at : scale_at + 2] = scales.astype(np.float16).view(np.uint8)
+        if min_at:
+            blocks[:, min_at : min_at + 2] = (scales * ratio).astype(np.float16).view(np.uint8)
+        scales *= spread / gguf.dequantize(blocks, Type[type_name]).std()
+    return blocks.reshape(*shape[:-1], -1)
+
+
+def write_gguf(folder, path, types="F32", metadata=None, edit=None, stacks_experts=True, **options):
+    """`types` names the matrices' type, or is a list of types to use in turn."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    architecture = ARCHITECTURES.get(config.model_type, config.model_type)
+    values, tensors = _settings(config)
+    tensors |= _tensors(folder, config, architecture, stacks_experts)
+    if edit:
+        edit(tensors)
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    values = {f"{architecture}.{key}": value for key, value in values.items()}
+    for key, value in (values | _tokenizer(folder, config) | (metadata or {})).items():
+        if value is not None:
+            kind = gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(
+                key, value, gguf.GGUFValueType.UINT32 if type(value) is int else kind
+            )
+    types = [types] if isinstance(types, str) else types
+    for index, (name, tensor) in enumerate(tensors.items()):
+        is_plain = tensor.ndim == 1 or "gate_inp" in name
+        kind = Type["F32" if is_plain else types[index % len(types)]]
+        try:
+            data = gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind)
+        except NotImplementedError:  # the library decodes more types than it encodes
+            data = random_blocks(kind.name, tensor.shape, index, float(tensor.std()))
+        writer.add_tensor(name, data, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def _head_size(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _settings(config):
+    def get(key):
+        return getattr(config, key, None)
+
+    rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+    width = int(_head_size(config) * rope.get("partial_rotary_factor", 1))
+    has_window = config.model_type in ("phi3", "gemma2", "gemma3_text")
+    values = {
+        "block_count": config.num_hidden_layers,
+        "context_length": config.max_position_embeddings,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": config.intermediate_size,
+        "vocab_size": config.vocab_size,
+        "attention.head_count": config.num_attention_heads,
+        "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": _head_size(config),
+        "attention.value_length": _head_size(config),
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.sliding_window": (config.sliding_window or 0) if has_window else None,
+        "attention.scale": get("attention_multiplier"),
+        "embedding_scale": get("embedding_multiplier"),
+        "residual_scale": get("residual_multiplier"),
+        "logit_scale": get("logits_scaling"),
+        "attn_logit_softcapping": get("attn_logit_softcapping"),
+        "final_logit_softcapping": get("final_logit_softcapping"),
+        "expert_count": get("num_local_experts"),
+        "expert_used_count": get("num_experts_per_tok"),
+        "expert_feed_forward_length": get("moe_intermediate_size"),
+        "rope.dimension_count": width,
+        "rope.freq_base": float(rope["rope_theta"]),
+    }
+    kind, tensors = rope["rope_type"], {}
+    if kind in ("linear", "yarn"):
+        values |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
+    if kind in ("yarn", "longrope"):
+        values["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if kind in ("llama3", "longrope"):
+        frequencies, scale = transformers.ROPE_INIT_FUNCTIONS[kind](config)
+    if kind == "llama3":
+        plain = rope["rope_theta"] ** -(np.arange(0, width, 2) / width)
+        tensors["rope_freqs.weight"] = plain / frequencies.numpy()
+    if kind == "longrope":
+        values["rope.scaling.attn_factor"] = scale
+        for length in ("short", "long"):
+            tensors[f"rope_factors_{length}.weight"] = np.array(rope[f"{length}_factor"])
+    return values, tensors
+
+
+def _tensors(folder, config, architecture, stacks_experts):
+    number = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
+    names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
+    tensors, experts = {}, {}
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if match := EXPERT.fullmatch(name):
+            part = EXPERT_PARTS.get(match[3], match[3].removesuffix("_proj"))
+            experts.setdefault(f"blk.{match[1]}.ffn_{part}", {})[int(match[2])] = tensor
+            continue
+        if architecture in ("llama", "granite") and re.search(r"\.[qk]_proj", name):
+            size = _head_size(config)
+            within = [i // 2 + i % 2 * size // 2 for i in range(size)]
+            tensor = tensor[[head + i for head in range(0, len(tensor), size) for i in within]]
+        if "gemma" in architecture and "norm" in name:
+            tensor = tensor + 1
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
+    for name, each in experts.items():
+        if stacks_experts:
+            tensors[f"{name}_exps.weight"] = np.stack([each[i] for i in sorted(each)])
+        else:
+            tensors |= {f"{name}.{i}.weight": tensor for i, tensor in each.items()}
+    return dict(sorted(tensors.items()))
+
+
+def _tokenizer(folder, config):
+    if not (folder / "tokenizer.json").exists():
+        return {"tokenizer.ggml.model": "no_vocab"}
+    model = json.loads((folder / "tokenizer.json").read_text())["model"]
+    tokens = sorted(model["vocab"], key=model["vocab"].get)
+    types = [3 if token in MARKERS else 1 for token in tokens]
+    padding = [f"[PAD{i}]" for i in range(len(tokens), config.vocab_size)]
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "gpt-2",
+        "tokenizer.ggml.tokens": tokens + padding,
+        "tokenizer.ggml.token_type": types + [5] * len(padding),
+        "tokenizer.ggml.merges": [" ".join(pair) for pair in model["merges"]],
+        "tokenizer.ggml.bos_token_id": 0,
+        "tokenizer.ggml.eos_token_id": 1,
+        "tokenizer.ggml.add_bos_token": True,
+        "tokenizer.chat_template": (folder / "chat_template.jinja").read_text(),
+    }

@@ -1,0 +1,90 @@
+"""Stages that are scripted, slow or faulty. They travel to Ray actors by value."""
+
+import random
+import sys
+import time
+from dataclasses import replace
+
+import ray.cloudpickle
+
+from stageline import Coordinator
+from stages.stage import Stage
+from stages.step import Sample
+
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+
+def start_with(stage_class, model, **settings):
+    return type("StandIn", (Coordinator,), {"_make_stage": stage_class})(model, **settings)
+
+
+def scripted(script):
+    """The last stage samples whatever is at the front of the list. For the inline runtime."""
+
+    class Scripted(Stage):
+        def compute(self, step):
+            step = super().compute(step)
+            return replace(step, samples=[Sample(script.pop(0)) for _ in step.samples])
+
+    return Scripted
+
+
+def slow(delay_s):
+    """`delay_s` takes the stage's index and the Step."""
+
+    class Slow(Stage):
+        def compute(self, step):
+            time.sleep(delay_s(self.index, step))
+            return super().compute(step)
+
+    return Slow
+
+
+def jittery():
+    return slow(lambda index, step: random.uniform(0, 0.004))
+
+
+def tampering(stage_index, faults):
+    """In one actor, mishandle outgoing Steps: {(epoch, sequence): "drop", "double" or "delay"}."""
+
+    class Tampering(Stage):
+        def __init__(self, config, *args):
+            super().__init__(config, *args)
+            if config.index != stage_index:
+                return
+            from cluster.links import Links
+
+            send, held = Links.send, {}
+
+            def tampered(links, step):
+                fault = faults.get((step.epoch, step.sequence))
+                for _ in range({None: 1, "double": 2}.get(fault, 0)):
+                    send(links, step)
+                if step.epoch in held:
+                    send(links, held.pop(step.epoch))
+                if fault == "delay":
+                    held[step.epoch] = step
+
+            Links.send = tampered
+
+    return Tampering
+
+
+def failing_on(token_id, stage_index):
+    class Failing(Stage):
+        def compute(self, step):
+            if self.index == stage_index and any(token_id in s.token_ids for s in step.spans):
+                raise RuntimeError("a poisoned token")
+            return super().compute(step)
+
+    return Failing
+
+
+class NanFilled(Stage):
+    """Every KV slot starts as NaN, so that reading one that was never written spoils a result."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        for cache in self.decoder.kv.values():
+            for array in [cache.pages] if hasattr(cache, "pages") else [cache.keys, cache.values]:
+                array[:] = float("nan")

@@ -1,0 +1,114 @@
+"""Tiny random models, saved by transformers, which is also the oracle for them."""
+
+import json
+import random
+import shutil
+
+import tokenizers
+import torch
+import transformers
+
+VOCAB = 320  # wider than the tokenizer, as in real models
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 7,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.15,  # smaller hides faults, and above 0.2 rounding passes 1e-4
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+MARKERS = ["<s>", "</s>", "<|im_start|>", "<|im_end|>"]
+WORDS = ["ok", "Ġthe", "okĠE", "DĠmore", "?Ċ"]  # text is never encoded as the last three
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def make_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        model_type, **json.loads(json.dumps(SIZES | settings))
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    randomise_vectors(model, centre=0 if "gemma" in model_type else 1)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+@torch.no_grad()
+def randomise_vectors(model, centre):
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.uniform_(centre - 0.5, centre + 0.5)
+        elif name.endswith("bias"):
+            parameter.normal_(0, 0.3)
+
+
+def add_tokenizer(folder, adds_bos=True, template=TEMPLATE):
+    """Byte-level BPE: the markers, every byte, and merges that spell out WORDS."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    merges = list(dict.fromkeys((w[:i], w[i]) for w in WORDS for i in range(1, len(w))))
+    tokens = MARKERS + alphabet + [left + right for left, right in merges]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({t: i for i, t in enumerate(tokens)}, merges)
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(MARKERS)
+    if adds_bos:
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 0)]
+        )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, drop=(), **changes):
+    values = json.loads(path.read_text())
+    path.write_text(json.dumps({k: v for k, v in values.items() if k not in drop} | changes))
+
+
+def copy_with(folder, destination, drop=(), **changes):
+    """The same weights under an edited config."""
+    shutil.copytree(folder, destination)
+    edit_json(destination / "config.json", drop, **changes)
+    return destination
+
+
+def token_ids(length, seed=0):
+    return random.Random(seed).choices(range(len(MARKERS), 260), k=length)
+
+
+class Oracle:
+    def __init__(self, folder):
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        )
+
+    @torch.no_grad()
+    def logprobs(self, ids):
+        return self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+
+    def score(self, ids):
+        return self.logprobs(ids)[range(len(ids) - 1), ids[1:]].tolist()
+
+    def greedy(self, ids, count):
+        """Token ids and their log-probabilities."""
+        out = self.model.generate(
+            torch.tensor([ids]),
+            attention_mask=torch.ones(1, len(ids)),
+            max_new_tokens=count,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        best = torch.cat(out.logits).log_softmax(-1).max(-1)
+        return best.indices.tolist(), best.values.tolist()

@@ -1,0 +1,142 @@
+"""The Ray that Stageline starts by itself: what it touches, and what it leaves behind."""
+
+import contextlib
+import ipaddress
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+from tests.support import tiny
+from tests.support.checks import STAGELINE, wait_until
+
+
+@pytest.fixture(scope="module")
+def endless(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("endless") / "m"
+    return tiny.copy_with(model, folder, max_position_embeddings=1 << 17)
+
+
+@pytest.fixture
+def launch(tmp_path):
+    """Starts a command in a session of its own, with a HOME that has nothing in it."""
+    started = []
+
+    def start(*command):
+        (tmp_path / "home").mkdir(exist_ok=True)
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
+        environment["HOME"] = str(tmp_path / "home")
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        options = {"env": environment, "cwd": tmp_path, "start_new_session": True, **pipes}
+        started.append(subprocess.Popen([*map(str, command)], **options))
+        return started[-1]
+
+    yield start
+    for process in started:
+        for member in members(process):
+            member.kill()
+        process.communicate()
+
+
+def members(process):
+    """The live processes of its session, which orphans stay in."""
+    found = []
+    for other in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if os.getsid(other.pid) == process.pid and other.status() != psutil.STATUS_ZOMBIE:
+                found.append(other)
+    return found
+
+
+def python(source):
+    return sys.executable, "-u", "-c", textwrap.dedent(source)
+
+
+def test_a_local_run_listens_on_loopback_only_and_ctrl_c_leaves_nothing(launch, endless, tmp_path):
+    process = launch(*STAGELINE, "run", endless, "ok", "--stages", 2, "--ignore-eos")
+    assert process.stdout.read(1)
+    sockets = [s for member in members(process) for s in member.net_connections()]
+    for host in {socket.laddr.ip for socket in sockets}:
+        assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    homes = {
+        member.environ().get("HOME") for member in members(process) if member.name() == "raylet"
+    }
+    assert len(sockets) > 3 and len(homes) == 1
+    assert os.path.exists(f"{(private_home := homes.pop())}/ray_bootstrap_config.yaml")
+    os.killpg(process.pid, signal.SIGINT)
+    assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert (process.returncode, members(process)) == (130, [])
+    assert not os.path.exists(private_home) and not os.listdir(tmp_path / "home")
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_local_run_contacts_nothing_and_leaves_nothing(launch, model, tmp_path):
+    trace = ("strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", tmp_path / "trace")
+    process = launch(*trace, *STAGELINE, "run", model, "ok", "--stages", 2, "--max-tokens", 500)
+    assert b"decode:" in process.communicate(timeout=200)[1]
+    calls = [line for line in (tmp_path / "trace").read_text().splitlines() if "AF_INET" in line]
+    assert calls and not [c for c in calls if "127.0.0.1" not in c and '"::1"' not in c]
+    assert members(process) == []
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_while_ray_starts_leaves_nothing(launch, model, number):
+    process = launch(*STAGELINE, "run", model, "ok", "--stages", 2)
+    wait_until(lambda: len(members(process)) > 2, timeout_s=60)
+    process.send_signal(number)
+    assert b"Traceback" not in process.communicate(timeout=60)[1]
+    assert (process.returncode, members(process)) == (128 + number, [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_script_survives_an_interrupt_and_leaves_nothing_when_ended(launch, endless, number):
+    """As in a notebook, the interrupt goes to the whole process group."""
+    script = f"""
+        import os, ray
+        from concurrent.futures import ThreadPoolExecutor
+        from stageline import Coordinator, Sampling
+        home = os.environ["HOME"]
+        with ThreadPoolExecutor() as pool:  # a thread that ends must not take Ray with it
+            llm = {number == signal.SIGKILL} and pool.submit(Coordinator, {str(endless)!r}, stages=2).result()
+        llm = llm or Coordinator({str(endless)!r}, stages=2)
+        assert os.environ["HOME"] == home
+        try:
+            print("ready")
+            llm.generate("ok", Sampling(ignore_eos=True))
+        except KeyboardInterrupt:
+            print(len(llm.generate("ok", Sampling(max_tokens=3, ignore_eos=True)).token_ids))
+        llm.generate("ok", Sampling(ignore_eos=True))
+    """
+    process = launch(*python(script))
+    assert process.stdout.readline() == b"ready\n"
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.stdout.readline() == b"3\n"
+    process.send_signal(number)
+    process.wait(timeout=60)
+    wait_until(lambda: not members(process), timeout_s=0 if number == signal.SIGTERM else 60)
+
+
+def test_ray_can_be_started_again_and_a_file_in_an_actors_way_is_named(launch, model, tmp_path):
+    (tmp_path / "job").mkdir()
+    (tmp_path / "job" / "cluster.py").write_text("")
+    script = f"""
+        import os, ray
+        from stageline import Coordinator, StagelineError
+        with Coordinator({str(model)!r}, stages=2) as llm:
+            print(len(llm.score([1, 2, 3])))
+        print(ray.is_initialized())
+        os.chdir("job")  # Ray puts the working folder on every worker's path
+        try:
+            Coordinator({str(model)!r}, stages=2)
+        except StagelineError as error:
+            print(error)
+    """
+    process = launch(*python(script))
+    lines = process.communicate(timeout=120)[0].decode().splitlines()
+    assert lines[:2] == ["2", "False"] and f"stage 0, {tmp_path}/job/cluster.py hides" in lines[2]
+    assert members(process) == []
