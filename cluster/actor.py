@@ -17,7 +17,7 @@ def _actor_class() -> type:
             specs = {
                 name: find_spec(name) for name in ("stageline", "cluster", "coordinator", "stages")
             }
-            return {name: spec and spec.origin for name, spec in specs.items()}
+            return {name: spec.origin if spec else None for name, spec in specs.items()}
 
         def start(self) -> None:
             from cluster.worker import Worker

@@ -96,7 +96,7 @@ class RayPipeline:
 
     def receive(self, timeout_s: float | None) -> Step | None:
         assert self._links is not None
-        ready = dict(self._poller.poll(None if timeout_s is None else timeout_s * 1000))
+        ready = dict(self._poller.poll(None if timeout_s is None else int(timeout_s * 1000) + 1))
         if self._death is not None:
             raise self._death
         if self._bell.fileno() in ready:

@@ -21,7 +21,7 @@ class Job:
         self.future: Future[Completion] = Future()
         self.on_delta: Callable[[Delta], None] | None = None
         self._sampling = sampling
-        self._reply = tokenizer and ReplyText(tokenizer, request.token_ids, sampling.stop)
+        self._reply = ReplyText(tokenizer, request.token_ids, sampling.stop) if tokenizer else None
         self._echo = self._reply.echo() if self._reply and sampling.echo else ""
         self._pieces: list[str] = []
         self._scores: list[Sample] = []

@@ -18,25 +18,38 @@ class Sampling(Validated):
     overhang: ClassVar[int] = 0  # 1 allows a last token past the context, which is never read
 
     max_tokens: int | None = Field(
-        None, ge=0, description="Most tokens to generate. Default: until the context is full."
+        default=None,
+        ge=0,
+        description="Most tokens to generate. Default: until the context is full.",
     )
-    temperature: float = Field(1.0, ge=0, le=1e6, description="0 takes the likeliest token.")
+    temperature: float = Field(
+        default=1.0, ge=0, le=1e6, description="0 takes the likeliest token."
+    )
     top_p: float = Field(
-        1.0, ge=0, le=1, description="Keep the likeliest tokens up to this mass. 0 or 1 is off."
+        default=1.0,
+        ge=0,
+        le=1,
+        description="Keep the likeliest tokens up to this mass. 0 or 1 is off.",
     )
-    top_k: int = Field(0, ge=0, description="Keep this many tokens. 0 is off.")
+    top_k: int = Field(default=0, ge=0, description="Keep this many tokens. 0 is off.")
     min_p: float = Field(
-        0.0, ge=0, le=1, description="Drop tokens below this share of the likeliest one."
+        default=0.0, ge=0, le=1, description="Drop tokens below this share of the likeliest one."
     )
-    seed: int | None = Field(None, description="The same seed gives the same tokens.")
+    seed: int | None = Field(default=None, description="The same seed gives the same tokens.")
     stop: tuple[_StopString, ...] = Field(
-        (), max_length=256, description="Text that ends the reply and is left out of it."
+        default=(), max_length=256, description="Text that ends the reply and is left out of it."
     )
-    stop_token_ids: tuple[int, ...] = Field((), description="More tokens that end the reply.")
-    ignore_eos: bool = Field(False, description="Go on past the model's own stop tokens.")
-    echo: bool = Field(False, description="Begin the text with the prompt.")
-    logprobs: bool = Field(False, description="Report log-probabilities, before temperature.")
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP, description="Report this many alternatives too.")
+    stop_token_ids: tuple[int, ...] = Field(
+        default=(), description="More tokens that end the reply."
+    )
+    ignore_eos: bool = Field(default=False, description="Go on past the model's own stop tokens.")
+    echo: bool = Field(default=False, description="Begin the text with the prompt.")
+    logprobs: bool = Field(
+        default=False, description="Report log-probabilities, before temperature."
+    )
+    top_logprobs: int = Field(
+        default=0, ge=0, le=MAX_TOP, description="Report this many alternatives too."
+    )
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -14,54 +14,73 @@ PathText = Annotated[
 
 
 class Settings(Validated):
-    stages: int | None = Field(None, ge=1, description="Stages. Default: one per GPU, or one.")
+    stages: int | None = Field(
+        default=None, ge=1, description="Stages. Default: one per GPU, or one."
+    )
     layers: tuple[int, ...] | None = Field(
-        None, min_length=1, description="Layers on each stage, such as 17,15. Default: balanced."
+        default=None,
+        min_length=1,
+        description="Layers on each stage, such as 17,15. Default: balanced.",
     )
     runtime: Literal["auto", "ray", "inline"] = Field(
-        "auto", description="auto, ray or inline. auto uses Ray for more than one stage."
+        default="auto", description="auto, ray or inline. auto uses Ray for more than one stage."
     )
     address: str | None = Field(
-        None, description="A running Ray to join, or auto. Default: start a local one."
+        default=None, description="A running Ray to join, or auto. Default: start a local one."
     )
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     threads: int | None = Field(
-        None, ge=1, le=1024, description="Threads per stage. Default: the cores, shared out."
+        default=None,
+        ge=1,
+        le=1024,
+        description="Threads per stage. Default: the cores, shared out.",
     )
     kernels: Literal["auto", "reference", "cpu", "cuda"] = Field(
-        "auto", description="auto, cpu, cuda or reference."
+        default="auto", description="auto, cpu, cuda or reference."
     )
-    exact: bool = Field(False, description="Fail unless the output is the same for every split.")
+    exact: bool = Field(
+        default=False, description="Fail unless the output is the same for every split."
+    )
     quantize: Literal["q8_0", "q4_0"] | None = Field(
-        None, description="q8_0 or q4_0 quantises float weights as they load."
+        default=None, description="q8_0 or q4_0 quantises float weights as they load."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
-        "auto", description="float32, float16 or bfloat16 for float weights. auto keeps the file's."
+        default="auto",
+        description="float32, float16 or bfloat16 for float weights. auto keeps the file's.",
     )
     context: int | None = Field(
-        None, ge=2, description="Most tokens in one sequence. Default: the model's, if it fits."
+        default=None,
+        ge=2,
+        description="Most tokens in one sequence. Default: the model's, if it fits.",
     )
     kv_tokens: int | None = Field(
-        None,
+        default=None,
         ge=BLOCK_SIZE,
         description="Tokens of KV, shared by all requests and the prefix cache.",
     )
-    chunk: int | None = Field(None, ge=1, le=1 << 16, description="Most prompt tokens in one Step.")
-    max_running: int = Field(256, ge=1, le=4096, description="Most requests generating at once.")
-    prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
+    chunk: int | None = Field(
+        default=None, ge=1, le=1 << 16, description="Most prompt tokens in one Step."
+    )
+    max_running: int = Field(
+        default=256, ge=1, le=4096, description="Most requests generating at once."
+    )
+    prefix_cache: bool = Field(default=True, description="Reuse the KV of prompts seen before.")
     tokenizer: PathText | None = Field(
-        None, description="A tokenizer's folder, file or Hub id. Default: the model's own."
+        default=None, description="A tokenizer's folder, file or Hub id. Default: the model's own."
     )
     chat_template: PathText | None = Field(
-        None, description="A file with a Jinja chat template. Default: the model's own."
+        default=None, description="A file with a Jinja chat template. Default: the model's own."
     )
-    revision: str | None = Field(None, description="The Hub branch, tag or commit.")
+    revision: str | None = Field(default=None, description="The Hub branch, tag or commit.")
     random_weights: str | None = Field(
-        None,
+        default=None,
         description="Time a config.json with no weights: auto, bfloat16, q4_k or another type.",
     )
     rope_theta: float | None = Field(
-        None, gt=1, lt=1e30, description="RoPE's base for a llama2.c checkpoint. Default: 10000."
+        default=None,
+        gt=1,
+        lt=1e30,
+        description="RoPE's base for a llama2.c checkpoint. Default: 10000.",
     )
 
     @field_validator("layers", mode="before")

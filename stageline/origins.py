@@ -13,6 +13,8 @@ def check_origins() -> None:
     root = Path(__file__).resolve().parent.parent
     for name in ("cluster", "coordinator", "stages"):
         spec = find_spec(name)
-        origin = spec and (spec.origin or next(iter(spec.submodule_search_locations or []), None))
+        if spec is None:
+            continue
+        origin = spec.origin or next(iter(spec.submodule_search_locations or []), None)
         if origin is not None and Path(origin).resolve().parent.parent != root:
             raise ShadowedError(f"{origin} hides Stageline's own {name!r} package. Rename it.")

@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -11,6 +12,7 @@ from tests.support.variants import VARIANTS
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 os.environ.pop("RAY_ADDRESS", None)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

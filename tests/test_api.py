@@ -262,10 +262,18 @@ def test_a_bad_prompt_is_refused_and_other_requests_go_on(llm, prompt, fragments
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("temperature", -1), ("temperature", float("nan")), ("top_p", 1.5), ("top_k", -2), ("min_p", 2),
-        ("max_tokens", -1), ("max_tokens", 1.5), ("stop", [""]), ("seed", "x"), ("top_logprobs", 101),
+        ("temperature", -1),
+        ("temperature", float("nan")),
+        ("top_p", 1.5),
+        ("top_k", -2),
+        ("min_p", 2),
+        ("max_tokens", -1),
+        ("max_tokens", 1.5),
+        ("stop", [""]),
+        ("seed", "x"),
+        ("top_logprobs", 101),
     ],
-)  # fmt: skip
+)
 def test_an_invalid_sampling_value_is_named(name, value):
     with refused(f"{name}={value!r}", "should"):
         Sampling(**{name: value})

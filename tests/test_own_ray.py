@@ -101,9 +101,9 @@ def test_a_script_survives_an_interrupt_and_leaves_nothing_when_ended(launch, en
         from concurrent.futures import ThreadPoolExecutor
         from stageline import Coordinator, Sampling
         home = os.environ["HOME"]
+        start = lambda: Coordinator({str(endless)!r}, stages=2)
         with ThreadPoolExecutor() as pool:  # a thread that ends must not take Ray with it
-            llm = {number == signal.SIGKILL} and pool.submit(Coordinator, {str(endless)!r}, stages=2).result()
-        llm = llm or Coordinator({str(endless)!r}, stages=2)
+            llm = pool.submit(start).result() if {number == signal.SIGKILL} else start()
         assert os.environ["HOME"] == home
         try:
             print("ready")

@@ -37,7 +37,7 @@ def run(
     text = _read_stdin() if prompt == "-" else prompt
     if system is not None and (raw or ids):
         raise StagelineError("--system needs the chat template; drop --raw and --ids.")
-    given = _parse_ids(text) if ids else text
+    given: Prompt = _parse_ids(text) if ids else text
     with open_coordinator(model, settings) as llm:
         if isinstance(given, str) and not raw:
             given = _apply_template(llm, given, system)

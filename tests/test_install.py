@@ -1,0 +1,76 @@
+"""Installs outside the checkout: from a wheel, from a git URL, and with no compiler."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, **options):
+    result = subprocess.run([*map(str, command)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of the project with nothing built."""
+    folder = tmp_path_factory.mktemp("source") / "stageline"
+    built = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
+    return shutil.copytree(ROOT, folder, ignore=built)
+
+
+def install(folder, requirement, **environment):
+    """Into a new environment that borrows this one's dependencies, but not its Stageline."""
+    venv.create(folder)
+    python = folder / "bin" / "python"
+    packages = Path(
+        run(python, "-c", "import site; print(site.getsitepackages()[0])").stdout.strip()
+    )
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    options = (
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+        "--no-cache-dir",
+        "--ignore-installed",
+    )
+    run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        *options,
+        requirement,
+        env=os.environ | environment,
+        cwd=folder,
+    )
+    where = run(python, "-c", "import stages; print(stages.__file__)", cwd=folder).stdout
+    assert where.startswith(str(packages))
+    return folder / "bin" / "stageline"
+
+
+def test_a_wheel_built_from_the_source_archive_runs_on_ray(source, model, tmp_path):
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source)
+    command = install(tmp_path / "env", *tmp_path.glob("*.whl"))
+    result = run(
+        command, "run", model, "ok", "--stages", 2, "--max-tokens", 3, "--exact", cwd=tmp_path
+    )
+    assert "cpu kernels" in result.stderr and "decode:" in result.stderr
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_a_git_url_installs_with_no_compiler_and_says_that_it_is_slow(source, model, tmp_path):
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
+    for words in (("init",), ("add", "."), (*identity, "commit", "--no-gpg-sign", "-m", "Test")):
+        run("git", *words, cwd=source)
+    command = install(tmp_path / "env", f"git+{source.as_uri()}", CC="/no/such/compiler")
+    result = run(command, "run", model, "ok", "--max-tokens", 3, "--device", "cpu", cwd=tmp_path)
+    assert result.stderr.count("slow path") == 1 and "decode:" in result.stderr
