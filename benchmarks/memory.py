@@ -1,5 +1,9 @@
-"""Each stage's peak memory above an empty stage, with its KV filled. Linux only."""
+"""Each stage's peak memory with its KV filled: above an empty stage, and against the plan.
 
+Linux only.
+"""
+
+import os
 import re
 from pathlib import Path
 
@@ -27,19 +31,20 @@ def main(model: str, stages: int = 2, kv_tokens: int = 1024) -> None:
     with Coordinator(
         model, stages=stages, runtime="ray", kv_tokens=kv_tokens, progress=empty
     ) as llm:
-        llm.score(random_prompts(llm, [kv_tokens // 2], seed=0)[0])
-        prompts = random_prompts(llm, [kv_tokens // 32 - 4] * 32, seed=1)
+        llm.score(random_prompts(llm, [kv_tokens - 16], seed=0)[0])
+        prompts = random_prompts(llm, [4] * 32, seed=1)
         llm.generate_batch(prompts, Sampling(max_tokens=8, top_p=0.9, ignore_eos=True))
-        print("| stage | weights | KV | peak above empty | (peak - KV) / weights | whole process |")
+        print("| stage | weights | KV | (peak - empty - KV) / weights | peak | planned / peak |")
         print("|---|---|---|---|---|---|")
         for stage, baseline in zip(llm.status().stages, empty.resident):
             peak = read_bytes(stage.pid, "VmHWM")
             ratio = (peak - baseline - stage.kv_bytes) / stage.weight_bytes
+            planned = stage.weight_bytes + stage.kv_bytes + stage.working_bytes
+            sizes = f"{stage.weight_bytes / MIB:.0f} MiB | {stage.kv_bytes / MIB:.0f} MiB"
             print(
-                f"| {stage.index} | {stage.weight_bytes / MIB:.0f} MiB "
-                f"| {stage.kv_bytes / MIB:.0f} MiB "
-                f"| {(peak - baseline) / MIB:.0f} MiB | {ratio:.2f}x | {peak / MIB:.0f} MiB |"
+                f"| {stage.index} | {sizes} | {ratio:.2f}x | {peak / MIB:.0f} MiB | {planned / peak:.2f}x |"
             )
+    print(f"The coordinator's peak: {read_bytes(os.getpid(), 'VmHWM') / MIB:.0f} MiB")
 
 
 if __name__ == "__main__":

@@ -1,25 +1,51 @@
-"""The Ray actor: a thin shell around a Worker."""
+"""The Ray actor, a thin shell around a Worker, and the coordinator's way of calling it."""
 
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 
+from cluster.pipeline import Node
 from stages.errors import StagelineError, first_line
 
+START_S = 120
 
-def _actor_class() -> type:
+
+def actor_class() -> type:
     # Ray ships a local class by value. So the actor starts even where our packages are
-    # shadowed or missing, and can say so.
+    # shadowed, missing or of another version, and can say so.
     class StageActor:
-        def origins(self) -> dict[str, str | None]:
-            from importlib.util import find_spec
+        def identify(self) -> tuple[dict[str, str | None], dict[str, str | None]]:
+            """Where each of our packages would be imported from, and the versions."""
+            import importlib.metadata
+            import importlib.util
+            import platform
 
             specs = {
-                name: find_spec(name) for name in ("stageline", "cluster", "coordinator", "stages")
+                name: importlib.util.find_spec(name)
+                for name in ("stageline", "cluster", "coordinator", "stages")
             }
-            return {name: spec.origin if spec else None for name, spec in specs.items()}
+            versions: dict[str, str | None] = {
+                "stageline": None,
+                "Python": platform.python_version(),
+            }
+            if specs["stageline"]:
+                versions["stageline"] = getattr(
+                    importlib.import_module("stageline"), "__version__", None
+                )
+            for name in ("ray", "torch"):
+                found = importlib.metadata.distributions(name=name)
+                versions[name] = next((package.version for package in found), None)
+            return {name: spec.origin if spec else None for name, spec in specs.items()}, versions
 
-        def start(self) -> None:
+        def start(self, environment: dict[str, str]) -> None:
+            import os
+
+            os.environ.update(environment)
             from cluster.worker import Worker
 
             self._worker = Worker()
@@ -30,25 +56,83 @@ def _actor_class() -> type:
     return StageActor
 
 
-def start_actor(group: Any, num_gpus: float) -> Any:
-    from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+@dataclass(eq=False)
+class Remote:
+    """A Worker in an actor."""
 
-    options = {
-        "num_cpus": 0,  # the placement group holds the cores
-        "num_gpus": num_gpus,
-        "max_concurrency": 4,
-        "scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0),
-    }
-    return ray.remote(_actor_class()).options(**options).remote()
+    name: str  # for messages
+    node: Node
+    actor: Any
+
+    @classmethod
+    def launch(cls, name: str, node: Node, strategy: Any, num_gpus: float = 0) -> "Remote":
+        options = {"num_cpus": 0, "num_gpus": num_gpus, "scheduling_strategy": strategy}
+        actor: Any = ray.remote(actor_class()).options(max_concurrency=6, **options).remote()
+        return cls(name, node, actor)
+
+    def call(self, method: str, *args: Any) -> Future:
+        return self.actor.call.remote(method, *args).future()
+
+    def kill(self) -> None:
+        # Any Ray call would start a new Ray if the caller has already ended theirs.
+        if ray.is_initialized():
+            with contextlib.suppress(Exception):  # a handle from a session that has ended
+                ray.kill(self.actor)
 
 
-def explain(stage: str, error: BaseException) -> StagelineError:
-    """One line for a failed call to an actor."""
-    cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else None
+@dataclass(eq=False)
+class Local:
+    """An object in the coordinator's own process, called in the same way."""
+
+    name: str
+    node: Node
+    target: Any
+
+    def call(self, method: str, *args: Any) -> Future:
+        pool = ThreadPoolExecutor(1)
+        try:
+            return pool.submit(getattr(self.target, method), *args)
+        finally:
+            pool.shutdown(wait=False)
+
+
+Callee = Remote | Local
+
+
+def gather(
+    callees: Sequence[Callee],
+    calls: Sequence[Future],
+    timeout_s: float | None = None,
+    meanwhile: Callable[[], None] = lambda: None,
+) -> list[Any]:
+    """Wait for one call to each callee. The first failure ends the wait."""
+    began_s = time.monotonic()
+    while True:
+        done, pending = wait(calls, 0.1, FIRST_EXCEPTION)
+        for callee, call in zip(callees, calls):
+            if call in done and (error := call.exception()):
+                raise explain(callee.name, error) from None
+            if call in pending and timeout_s is not None and time.monotonic() - began_s > timeout_s:
+                raise StagelineError(
+                    f"{callee.name} did not answer within {timeout_s} s. "
+                    "Check `ray status`, that node's free memory, and that Ray's ports are open."
+                )
+        if not pending:
+            return [call.result() for call in calls]
+        meanwhile()
+
+
+def call_all(callees: Sequence[Callee], method: str, *args: Any) -> list[Any]:
+    return gather(callees, [callee.call(method, *args) for callee in callees])
+
+
+def explain(name: str, error: BaseException) -> StagelineError:
+    """One line for a failed call."""
+    cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
     if isinstance(cause, StagelineError):
-        return StagelineError(str(cause))
-    if cause is not None:
-        return StagelineError(f"{stage} failed with {type(cause).__name__}: {first_line(cause)}.")
-    return StagelineError(
-        f"{stage} died. Check whether it was killed or ran out of memory, then start again."
-    )
+        return StagelineError(f"{name}: {cause}")
+    if isinstance(cause, ray.exceptions.RayError):
+        return StagelineError(
+            f"{name} died. Check whether it was killed or ran out of memory, then start again."
+        )
+    return StagelineError(f"{name} failed with {type(cause).__name__}: {first_line(cause)}.")

@@ -3,42 +3,76 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
-from cluster.pipeline import Host, Seat, StageFactory
-from stages.kernels.choice import open_kernels
-from stages.machine import count_gpus, free_memory
+from cluster.node import inspect_node, open_seat, time_seat
+from cluster.pipeline import Host, LoadProgress, Node, Seat, StageFactory
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.machine import count_cores, count_gpus, free_memory
 from stages.stage import Stage, StageConfig
 from stages.step import Step
+
+
+class InlineSite:
+    runtime = "inline"
+    is_shared = False
+
+    def __init__(self, uses_gpus: bool, kernels: str) -> None:
+        self._num_gpus, self._kernels = count_gpus() if uses_gpus else 0, kernels
+
+    def survey(self, only: Sequence[str] = (), is_thorough: bool = False) -> list[Node]:
+        here = Node("local", "local", count_cores(), 0, (0,) * self._num_gpus, self._num_gpus)
+        return [inspect_node(here, (), False)]
+
+    def measure(self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint) -> list[Node]:
+        (node,) = nodes
+        speed = time_seat(Seat(node, device, node.cores, self._kernels), checkpoint)
+        return [replace(node, speeds={**node.speeds, device: speed})]
+
+    def wait_for(self, count: int, device: str, timeout_s: float) -> None:
+        """This machine will not grow."""
+
+    def open(self, seats: Sequence[Seat]) -> "InlinePipeline":
+        return InlinePipeline(seats)
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 class InlinePipeline:
     num_parallel = 1
 
-    def __init__(self, num_stages: int, seat: Seat) -> None:
-        devices = [seat.device] * num_stages
-        if seat.device == "cuda":
-            num_gpus = min(count_gpus(), num_stages)
-            devices = [f"cuda:{i * num_gpus // num_stages}" for i in range(num_stages)]
+    def __init__(self, seats: Sequence[Seat]) -> None:
         # Stages on one device share their kernels, and so one thread pool.
-        kernels = {d: open_kernels(seat.kernels, d, seat.threads) for d in set(devices)}
-        self._kernels = [kernels[device] for device in devices]
+        opened = {device: open_seat(seat) for device, seat in {s.device: s for s in seats}.items()}
+        self._kernels = [opened[seat.device] for seat in seats]
         self.hosts: Sequence[Host] = [
-            Host("local", os.getpid(), d, free_memory(d), kernels[d].is_exact) for d in devices
+            Host(os.getpid(), seat.device, kernels.name, kernels.is_exact)
+            for seat, kernels in zip(seats, self._kernels)
         ]
         self._stages: list[Stage] = []
         self._sent: deque[Step] = deque()
         self._woken = threading.Event()
 
     def load(
-        self,
-        configs: Sequence[StageConfig],
-        make_stage: StageFactory,
-        on_progress: Callable[[int, int], None],
+        self, configs: Sequence[StageConfig], make_stage: StageFactory, progress: LoadProgress
     ) -> None:
         for config, kernels in zip(configs, self._kernels):
-            self._stages.append(make_stage(config, kernels, partial(on_progress, config.index)))
+            self._stages.append(
+                make_stage(config, kernels, partial(progress.loading, config.index))
+            )
+
+    def rehearse(self, context: int) -> list[int]:
+        for stage, host in zip(self._stages, self.hosts):
+            if host.device != "cpu":
+                stage.rehearse(context)
+        return [free_memory(host.device) for host in self.hosts]
+
+    def resize(self, num_blocks: int) -> None:
+        for stage in self._stages:
+            stage.resize(num_blocks)
 
     def begin_epoch(self, epoch: int) -> None:
         self._sent.clear()

@@ -1,64 +1,89 @@
-"""One placement group for each stage, on the coordinator's node."""
+"""What Ray has free, and one placement group for each stage."""
 
+import contextlib
 import logging
 import math
+import time
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from cluster.pipeline import Seat
-from stages.errors import StagelineError
+from cluster.pipeline import Node, Seat
 
 logger = logging.getLogger("stageline")
-_WAIT_S = 10
+_WAIT_S = 3
 
 
-def make_bundle(num_stages: int, seat: Seat, reserves_cores: bool) -> dict[str, float]:
-    """What one stage reserves. Fractions allow more stages than cores or GPUs."""
-    node_id = ray.get_runtime_context().get_node_id()
-    here = next(node for node in ray.nodes() if node["NodeID"] == node_id)
-    free = ray.available_resources()
-
-    def free_here(resource: str) -> float:
-        return min(free.get(resource, 0), here["Resources"].get(resource, 0))
-
-    bundle = {f"node:{here['NodeManagerAddress']}": 0.0001}
-    if seat.device == "cuda":
-        if free_here("GPU") < 1:
-            raise StagelineError(
-                "Ray has no free GPU here. End the job that holds it, or use device='cpu'."
-            )
-        stages_per_gpu = math.ceil(num_stages / int(free_here("GPU")))
-        bundle["GPU"] = _round_down(1 / stages_per_gpu)
-    if reserves_cores:
-        if cores := _round_down(min(seat.threads, free_here("CPU") / num_stages)):
-            bundle["CPU"] = cores if cores < 1 else math.floor(cores)
-        else:
-            logger.warning("Ray has no free cores, so the stages share theirs with other work.")
-    return bundle
-
-
-def _round_down(amount: float) -> float:
-    return math.floor(amount * 1000) / 1000
+def list_nodes() -> list[Node]:
+    """The live nodes by address, with Ray's counts alone. Each free GPU has 0 bytes for now."""
+    free = ray._private.state.available_resources_per_node()
+    nodes = []
+    for entry in ray.nodes():
+        if entry["Alive"]:
+            total, own = entry["Resources"], free.get(entry["NodeID"], {})
+            cores = int(own.get("CPU", 0)) or math.ceil(total.get("CPU", 0))  # else they are shared
+            gpus = (0,) * int(own.get("GPU", 0))
+            address = entry["NodeManagerAddress"]
+            nodes.append(Node(entry["NodeID"], address, cores, 0, gpus, int(total.get("GPU", 0))))
+    return sorted(nodes, key=lambda node: (len(node.address), node.address, node.id))
 
 
 class Reservation:
-    """A group cannot be resized, so each stage has its own. They are released together."""
+    """A group cannot be resized, so each stage has its own. They are held all or none.
+
+    Nobody waits while holding a part, so Coordinators that start at once cannot deadlock.
+    """
 
     def __init__(self) -> None:
         self.groups: list[Any] = []
 
-    def reserve(self, num_stages: int, bundle: dict[str, float]) -> None:
-        for _ in range(num_stages):
-            self.groups.append(placement_group([bundle]))
-        for index, group in enumerate(self.groups):
-            if not group.wait(_WAIT_S):
-                raise StagelineError(
-                    f"Ray could not reserve {bundle} for stage {index} within {_WAIT_S} s. "
-                    "End other work on this machine, or use fewer threads."
-                )
+    def reserve(self, seats: Sequence[Seat], holds_cores: bool) -> bool:
+        free = ray._private.state.available_resources_per_node()
+        num_seats = Counter(seat.node.id for seat in seats)
+        bundles = []
+        for seat in seats:
+            # Ray refuses an empty bundle. Fractions allow more stages than cores or GPUs.
+            cores = min(
+                seat.threads, free.get(seat.node.id, {}).get("CPU", 0) / num_seats[seat.node.id]
+            )
+            cores = _round_down(cores) if holds_cores and seat.device == "cpu" else 0
+            amounts = {"CPU": cores, "GPU": seat.gpu_share, f"node:{seat.node.address}": 0.0001}
+            bundles.append({name: amount for name, amount in amounts.items() if amount})
+            where = [{"ray.io/node-id": seat.node.id}]
+            self.groups.append(placement_group([bundles[-1]], bundle_label_selector=where))
+        deadline_s = time.monotonic() + _WAIT_S
+        if not all(group.wait(max(0.1, deadline_s - time.monotonic())) for group in self.groups):
+            self.release()
+            return False
+        if holds_cores and any(
+            len(bundle) == 1 and s.device == "cpu" for bundle, s in zip(bundles, seats)
+        ):
+            logger.warning("Ray has too few free cores, so stages share theirs with other work.")
+        return True
 
     def release(self) -> None:
-        while self.groups:
-            remove_placement_group(self.groups.pop())
+        while self.groups and ray.is_initialized():
+            with contextlib.suppress(Exception):  # a handle from a session that has ended
+                remove_placement_group(self.groups.pop())
+
+
+def wait_for_devices(count: int, device: str, timeout_s: float) -> None:
+    """A pending group is the demand that an autoscaler acts on."""
+    if device == "cpu":
+        group = placement_group([{"CPU": 1.0} for _ in range(count)], "STRICT_SPREAD")
+    else:
+        group = placement_group([{"GPU": 1.0} for _ in range(count)], "PACK")
+    try:
+        deadline_s = time.monotonic() + timeout_s
+        while not group.wait(0.5) and time.monotonic() < deadline_s:
+            pass
+    finally:
+        remove_placement_group(group)
+    time.sleep(0.5)  # until Ray counts the devices as free again
+
+
+def _round_down(amount: float) -> float:
+    return math.floor(amount) if amount >= 1 else math.floor(amount * 1000) / 1000

@@ -11,8 +11,8 @@ import secrets
 import shutil
 import signal
 import site
+import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
@@ -22,17 +22,12 @@ from types import FrameType
 import psutil
 import ray
 
+from cluster.folders import private_folder
+from cluster.ray_join import join_ray
 from stages.errors import StagelineError, first_line
 
-_LONGEST_TEMP_PATH = 16  # Ray's socket paths add about 90 bytes, and the limit is 107
 _lock = threading.Lock()
 _session: "Session | None" = None
-
-
-def private_folder() -> str:
-    """A new folder that only this user can enter, with a path short enough for sockets."""
-    is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
-    return tempfile.mkdtemp(prefix="sl-", dir=None if is_short else "/tmp")
 
 
 class Session:
@@ -54,13 +49,12 @@ class Session:
 
     def wait_until_started(self) -> None:
         wait([self._started])
-        if error := self._started.exception():
-            action = (
-                "start a local Ray" if self.address is None else f"join Ray at {self.address!r}"
-            )
+        error = self._started.exception()
+        if isinstance(error, StagelineError):
+            raise error
+        if error is not None:
             raise StagelineError(
-                f"Cannot {action}: {first_line(error)}. "
-                "Check `ray status`, or use runtime='inline'."
+                f"Cannot start a local Ray: {first_line(error)}. Try runtime='inline'."
             )
 
     def end(self) -> None:
@@ -68,12 +62,13 @@ class Session:
         self._ended.wait()
 
     def _keep(self, num_workers: int) -> None:
-        folder = private_folder()
+        folder, janitor = private_folder(), None
         try:
             if self.address is None:
                 _start_local_ray(folder, num_workers)
+                janitor = _start_janitor(folder)
             else:
-                ray.init(self.address, logging_level=logging.ERROR, log_to_driver=False)
+                join_ray(self.address)
             self._started.set_result(None)
             self._ending.wait()
         except BaseException as error:
@@ -81,6 +76,9 @@ class Session:
         finally:
             try:
                 _end_ray(folder)
+                if janitor is not None:
+                    janitor.kill()
+                    janitor.communicate()
             finally:
                 self._ended.set()
 
@@ -95,7 +93,7 @@ def ray_session(address: str | None, num_workers: int) -> Iterator[Session | Non
             _session = Session(address, num_workers)
         session = _session
         if session is not None:
-            if address != session.address:
+            if address not in (None, session.address):
                 raise StagelineError(
                     f"This process uses the Ray at {session.address or 'localhost'!r}, so it "
                     f"cannot use address={address!r}. Close the other Coordinators first."
@@ -157,13 +155,29 @@ def _start_local_ray(folder: str, num_workers: int) -> None:
                 os.environ[name] = value
 
 
-def _end_ray(folder: str) -> None:
-    """`ray.shutdown` returns while agents and workers still run, so end those by their ids."""
-    ours = []
+def _ray_processes(folder: str) -> list[psutil.Process]:
+    found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error):
-            if any(folder in word for word in child.cmdline()):
-                ours += [child, *child.children(recursive=True)]
+            if any(f"{folder}/" in word for word in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def _start_janitor(folder: str) -> subprocess.Popen:
+    command = [sys.executable, str(Path(__file__).with_name("janitor.py")), folder]
+    for process in _ray_processes(folder):
+        with contextlib.suppress(psutil.Error):
+            command.append(f"{process.pid}:{process.create_time()}")
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
+
+
+def _end_ray(folder: str) -> None:
+    """`ray.shutdown` returns while agents and workers still run, so end those by their ids."""
+    ours = _ray_processes(folder)
     try:
         ray.shutdown()
     finally:

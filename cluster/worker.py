@@ -1,51 +1,83 @@
-"""What runs inside a stage's actor."""
+"""What runs inside an actor."""
 
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import zmq
 
 from cluster.links import Links
+from cluster.member import Member
+from cluster.node import captured_warnings, inspect_node, open_seat, time_seat
 from cluster.pipeline import Host, Seat, StageFactory
-from stages.kernels.choice import open_kernels
+from stages.checkpoints.range_cache import Piece
+from stages.checkpoints.shared_file import SharedFile, StageFiles
 from stages.machine import free_memory
 from stages.stage import StageConfig
 
 
-class Worker:
+class Worker(Member):
     """Each method runs on a thread of the actor, so control calls are answered during `serve`."""
 
-    def __init__(self) -> None:
-        self._loaded_bytes = 0
-        self._links: Links | None = None
+    inspect_node = staticmethod(inspect_node)
+    time_seat = staticmethod(time_seat)
 
-    def take_seat(self, seat: Seat, node: str, environment: dict[str, str]) -> Host:
-        os.environ.update(environment)
-        self._kernels = open_kernels(seat.kernels, seat.device, seat.threads)
-        device = seat.device
+    def __init__(self) -> None:
+        super().__init__()
+        self._fetched_bytes = self._missing_bytes = self._loaded_bytes = 0
+
+    def take_seat(self, seat: Seat) -> tuple[Host, list[str]]:
+        """With the host come the warnings for the coordinator to show."""
+        with captured_warnings() as warnings:
+            self._kernels = open_seat(seat)
+        self._device = device = seat.device
         if device == "cuda":  # Ray shows the actor its own GPU alone; report which that is
             device = f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
-        return Host(node, os.getpid(), device, free_memory(seat.device), self._kernels.is_exact)
+        return Host(os.getpid(), device, self._kernels.name, self._kernels.is_exact), warnings
 
-    def load(self, config: StageConfig, make_stage: StageFactory) -> None:
-        self._stage = make_stage(config, self._kernels, self._note_progress)
+    def fetch(self, config: StageConfig, files: Sequence[SharedFile]) -> list[tuple[int, Piece]]:
+        """Get this stage's bytes from the Hub. Returns those that the coordinator must `store`."""
+        self._config = config
+        self._files = StageFiles(config.checkpoint, config.layers, files)
+        self._missing_bytes = sum(stop - start for _, (start, stop) in self._files.missing)
+        self._files.fetch_from_hub(self._note_fetched)
+        return self._files.missing
 
-    def progress(self) -> int:
-        return self._loaded_bytes
+    def store(self, index: int, piece: Piece, data: bytes) -> None:
+        self._note_fetched(self._files.store(index, piece, data))
 
-    def listen(self, epoch: int, folder: str) -> str:
-        """End the last epoch's `serve`, and return the address of this one's inbox."""
-        if self._links is not None:
-            self._links.terminate()
+    def load(self, make_stage: StageFactory) -> None:
+        config = replace(self._config, checkpoint=self._files.checkpoint())
+        self._stage = make_stage(config, self._kernels, self._note_loaded)
+
+    def progress(self) -> tuple[int, int, int]:
+        return self._fetched_bytes, self._missing_bytes, self._loaded_bytes
+
+    def rehearse(self, context: int) -> None:
+        if self._device != "cpu":
+            self._stage.rehearse(context)
+
+    def free_memory(self) -> int:
+        return free_memory(self._device)
+
+    def resize(self, num_blocks: int) -> None:
+        self._stage.resize(num_blocks)
+
+    def serve(self, epoch: int, address: str) -> None:
+        """Pass Steps on from the inbox at this address, until the next `listen`.
+
+        While idle it blocks and uses no CPU.
+        """
+        with self._lock:
+            links = self.links
+            if links is None or links.address != address:
+                return
+            self._served = links
         self._stage.begin_epoch(epoch)
-        self._links = Links(folder, f"{epoch}-{self._stage.index}")
-        return self._links.address
-
-    def serve(self, next_address: str) -> None:
-        """Pass Steps on until the next `listen`. While idle it blocks and uses no CPU."""
-        links = self._links
-        assert links is not None
         try:
-            links.connect(next_address)
+            if self._device != "cpu":
+                self._serve_overlapped(links)
             while True:
                 links.send(self._stage.process(links.receive()))
         except zmq.ContextTerminated:
@@ -53,5 +85,17 @@ class Worker:
         finally:
             links.close_sockets()
 
-    def _note_progress(self, loaded_bytes: int) -> None:
+    def _serve_overlapped(self, links: Links) -> None:
+        """The next Step starts while another thread waits for a hidden state to leave the GPU."""
+        with ThreadPoolExecutor(1) as sender:
+            sending = sender.submit(lambda: None)
+            while True:
+                step = self._stage.process(links.receive())
+                sending.result()
+                sending = sender.submit(links.send, step)
+
+    def _note_fetched(self, count: int) -> None:
+        self._fetched_bytes += count
+
+    def _note_loaded(self, loaded_bytes: int) -> None:
         self._loaded_bytes = loaded_bytes

@@ -18,7 +18,7 @@ class Meter:
         for index, (began_s, ended_s) in enumerate(timings):
             self.busy_s[index] += ended_s - began_s
             if self._free_since_s[index] <= sent_s:  # otherwise the Step also stood in a queue
-                self._hops_s[index] += began_s - sent_s
+                self._hops_s[index] += max(0.0, began_s - sent_s)
                 self._num_hops[index] += 1
             self._free_since_s[index] = sent_s = ended_s
 

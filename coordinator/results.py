@@ -40,6 +40,7 @@ class StageStatus:
     threads: int
     weight_bytes: int
     kv_bytes: int
+    working_bytes: int  # an estimate of everything else
     busy_s: float = 0.0  # time spent computing
     hop_s: float = 0.0  # the mean time that a Step takes to reach this stage when it is free
 

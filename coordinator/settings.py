@@ -1,11 +1,14 @@
 """A pipeline's settings. A keyword and its command-line flag share a name."""
 
 import os
+import re
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, field_validator
 
 from coordinator.validated import Validated
+from stages.errors import StagelineError
 from stages.step import BLOCK_SIZE
 
 PathText = Annotated[
@@ -13,9 +16,17 @@ PathText = Annotated[
 ]
 
 
+def _items(value: Any) -> list[str]:
+    """A list, or text with commas, or a list of such texts."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    return [
+        word.strip() for item in (value if is_list else [value]) for word in str(item).split(",")
+    ]
+
+
 class Settings(Validated):
     stages: int | None = Field(
-        default=None, ge=1, description="Stages. Default: one per GPU, or one."
+        default=None, ge=1, description="Stages. Default: one per GPU, or else one per node."
     )
     layers: tuple[int, ...] | None = Field(
         default=None,
@@ -28,7 +39,32 @@ class Settings(Validated):
     address: str | None = Field(
         default=None, description="A running Ray to join, or auto. Default: start a local one."
     )
-    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(
+        default="auto", description="auto, cpu, cuda or cuda:N, or one for each stage: cuda,cpu."
+    )
+    nodes: tuple[str, ...] = Field(
+        default=(), description="The node address for each stage, in order. Default: planned."
+    )
+    memory: tuple[Annotated[ByteSize, Field(gt=0)], ...] = Field(
+        default=(), description="The most that each stage may use: 24GiB,12GiB or 8x80GiB."
+    )
+    goal: Literal["throughput", "latency"] = Field(
+        default="throughput",
+        description="What the split is for: throughput, or one stream's latency.",
+    )
+    share_gpus: bool | None = Field(
+        default=None, description="Let stages share a GPU. Default: yes locally, no on a cluster."
+    )
+    wait_s: float = Field(
+        default=0, ge=0, description="Seconds to wait for an autoscaler to add devices."
+    )
+    link_security: Literal["curve", "off"] = Field(
+        default="curve",
+        description="curve encrypts links between nodes. off is for trusted networks.",
+    )
+    link_ports: tuple[int, int] | None = Field(
+        default=None, description="TCP ports for links between nodes: 7000-7099. Default: any."
+    )
     threads: int | None = Field(
         default=None,
         ge=1,
@@ -83,22 +119,80 @@ class Settings(Validated):
         description="RoPE's base for a llama2.c checkpoint. Default: 10000.",
     )
 
-    @field_validator("layers", mode="before")
+    @field_validator("layers", "nodes", mode="before")
     @classmethod
-    def _split_counts(cls, value: Any) -> Any:
-        return value.replace(",", " ").split() if isinstance(value, str) else value
+    def _split_list(cls, value: Any) -> Any:
+        return [word for item in _items(value) for word in item.split()]
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _expand_sizes(cls, value: Any) -> Any:
+        sizes = []
+        for item in _items(value):
+            match = re.fullmatch(r"(?:(\d{1,4}) *x *)?([\d.]+ *[a-zA-Z]*)", item)
+            if match is None:
+                raise ValueError("it should be sizes such as 24GiB,12GiB or 8x80GiB")
+            count, size = match.groups()
+            sizes += [re.sub(r"(?i)(?<=[\d ])([kmgt])$", r"\1iB", size)] * int(count or 1)
+        return sizes
+
+    @field_validator("link_ports", mode="before")
+    @classmethod
+    def _read_ports(cls, value: Any) -> Any:
+        ends = [*map(int, re.findall(r"\d+", str(value)))]
+        if not (1 <= len(ends) <= 2 and 0 < ends[0] <= ends[-1] < 65536):
+            raise ValueError("it should be a range of ports such as 7000-7099")
+        return ends[0], ends[-1]
 
     @field_validator(
-        "runtime", "device", "kernels", "quantize", "dtype", "random_weights", mode="before"
+        "runtime",
+        "kernels",
+        "quantize",
+        "dtype",
+        "random_weights",
+        "goal",
+        "link_security",
+        mode="before",
     )
     @classmethod
     def _ignore_case(cls, value: Any) -> Any:
         return str(value).removeprefix("torch.").lower()
 
-    @field_validator("device")
+    @field_validator("device", mode="before")
     @classmethod
-    def _check_device(cls, value: str) -> str:
-        kind, _, index = value.partition(":")
-        if value not in ("auto", "cpu", "cuda") and not (kind == "cuda" and index.isdecimal()):
+    def _check_devices(cls, value: Any) -> str:
+        devices = [device.lower() for device in _items(value)]
+        if not devices or not all(re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", d) for d in devices):
             raise ValueError("it should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
-        return value
+        return ",".join(devices)
+
+    def model_post_init(self, context: Any) -> None:
+        counts = self._stage_counts()
+        if len(set(counts.values())) > 1:
+            given = " and ".join(f"{name} gives {count}" for name, count in counts.items())
+            raise StagelineError(f"The number of stages is unclear: {given}. Make them agree.")
+        if self.runtime == "inline" and (self.address or self.nodes):
+            raise StagelineError(
+                "address and nodes need Ray, but runtime='inline'; drop one of them."
+            )
+        if self.kernels == "cpu" and "cuda" in self.device:
+            raise StagelineError(f"kernels='cpu' cannot run on {self.device!r}; use device='cpu'.")
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(self.device.split(","))
+
+    @property
+    def num_stages(self) -> int | None:
+        """As any of the settings fixes it."""
+        return next(iter(self._stage_counts().values()), None)
+
+    @property
+    def is_by_hand(self) -> bool:
+        return bool(self.nodes) or len(self.devices) > 1 or ":" in self.device
+
+    def _stage_counts(self) -> dict[str, int]:
+        lists = {"device": self.devices, "nodes": self.nodes, "memory": self.memory}
+        counts = {name: len(values) for name, values in lists.items() if len(values) > 1}
+        counts |= {"layers": len(self.layers)} if self.layers else {}
+        return counts | ({f"stages={self.stages}": self.stages} if self.stages else {})

@@ -1,24 +1,29 @@
 """From a model's name and the settings to a running engine."""
 
 import contextlib
-import os
+import logging
 import time
 from dataclasses import dataclass
 
-from cluster.inline import InlinePipeline
 from cluster.pipeline import Pipeline, StageFactory
+from coordinator.arranging import arrange, may_span_nodes, open_site, read_model
 from coordinator.block_pool import BlockPool
 from coordinator.engine import Engine
 from coordinator.intake import Intake
-from coordinator.kv_size import size_kv
-from coordinator.planner import Plan, make_plan, token_cost
+from coordinator.planning.needs import token_cost
+from coordinator.planning.planner import Plan, size_kv, with_free_memory
 from coordinator.results import StageStatus, Status
 from coordinator.scheduler import Limits, Scheduler
 from coordinator.settings import Settings
 from coordinator.text.loading import tokenizer_for
-from stages.checkpoints.formats import open_model
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.errors import StagelineError
+from stages.model.spec import ModelSpec
 from stages.stage import StageConfig
-from stages.step import BLOCK_SIZE
+
+logger = logging.getLogger("stageline")
+
+_FULL_CHUNKS_UNTIL = 4096  # past this position attention costs enough that chunks shrink
 
 
 class Progress:
@@ -26,6 +31,9 @@ class Progress:
 
     def placed(self, status: Status) -> None:
         """The stages have their places, and are about to load."""
+
+    def fetching(self, stage: int, fetched_bytes: int, total_bytes: int) -> None:
+        """A stage's node has received this much of the weights that it lacked."""
 
     def loading(self, stage: int, loaded_bytes: int) -> None:
         """A stage has loaded this much of its `weight_bytes`."""
@@ -40,66 +48,95 @@ class Started:
 
 
 def start(model: str, settings: Settings, make_stage: StageFactory, progress: Progress) -> Started:
-    """Whatever can be refused is refused before Ray starts. A failure leaves nothing behind."""
-    source = open_model(model, settings.revision, settings.rope_theta, settings.random_weights)
-    plan = make_plan(source.checkpoint, settings)
+    """What headers can refuse is refused before Ray starts. A failure leaves nothing behind."""
+    source, checkpoint = read_model(model, settings, is_lazy=may_span_nodes(settings))
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
     with contextlib.ExitStack() as cleanup:
-        pipeline = _open_pipeline(plan, settings.address)
+        site = cleanup.enter_context(open_site(source, settings))
+        plan, pipeline = arrange(site, checkpoint, settings)
         cleanup.callback(pipeline.close)
-        num_blocks, context = size_kv(plan, pipeline.hosts, settings)
-        status = _describe(model, plan, pipeline, num_blocks * BLOCK_SIZE, context)
+        for line in plan.notes:
+            logger.warning("%s", line)
+        status = _describe(model, site.runtime, plan, pipeline)
+        if settings.exact and not status.exact:
+            raise StagelineError(
+                "exact=True holds on one kind of device, and these stages have several. "
+                "Choose like devices with nodes and device."
+            )
         progress.placed(status)
-        configs = [
-            StageConfig(index, plan.checkpoint, layers, num_blocks, plan.max_rows)
-            for index, layers in enumerate(plan.layers)
-        ]
-        pipeline.load(configs, make_stage, progress.loading)
+        plan = _load(pipeline, plan, checkpoint, settings, make_stage, progress)
 
-        limits = Limits(
-            num_parallel=pipeline.num_parallel,
-            # One more than the stages, so that the first has a prompt chunk waiting.
-            max_in_flight=pipeline.num_parallel + (pipeline.num_parallel > 1),
-            max_running=settings.max_running,
-            chunk=plan.chunk,
-            budget=plan.budget,
-            prefix_cache=settings.prefix_cache,
-        )
-        spec = plan.checkpoint.spec
-        scheduler = Scheduler(BlockPool(num_blocks), limits, token_cost(spec), time.monotonic)
-        engine = Engine(pipeline, scheduler)
+        spec = checkpoint.spec
+        engine = Engine(pipeline, _scheduler(spec, plan, settings, pipeline.num_parallel))
         engine.start()
         cleanup.callback(engine.stop, "This Coordinator is closed; make a new one.")
         stop_ids = source.stop_token_ids.union(tokenizer.stop_token_ids if tokenizer else ())
         intake = Intake(
-            tokenizer, spec.vocab_size, stop_ids, context, status.kv_tokens, spec.rope_switch
+            tokenizer, spec.vocab_size, stop_ids, plan.context, plan.kv_tokens, spec.rope_switch
         )
+        status = _describe(model, site.runtime, plan, pipeline)
         return Started(engine, intake, status, cleanup.pop_all())
 
 
-def _open_pipeline(plan: Plan, address: str | None) -> Pipeline:
-    if plan.runtime == "inline":
-        return InlinePipeline(len(plan.layers), plan.seat)
-    from cluster.ray_pipeline import RayPipeline  # the inline runtime works without Ray
+def _load(
+    pipeline: Pipeline,
+    plan: Plan,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    make_stage: StageFactory,
+    progress: Progress,
+) -> Plan:
+    """On GPUs, KV gets what is really free after the weights and a worst-case Step."""
+    has_gpu = any(slot.kind == "cuda" for slot, _ in plan.split)
+    num_blocks = 1 if has_gpu else plan.num_blocks
+    configs = [
+        StageConfig(index, checkpoint, layers, num_blocks, plan.chunk, plan.max_rows)
+        for index, (_, layers) in enumerate(plan.split)
+    ]
+    pipeline.load(configs, make_stage, progress)
+    if not has_gpu:
+        return plan
+    measured = with_free_memory(plan, pipeline.rehearse(min(plan.context, plan.kv_tokens)))
+    final = size_kv(measured, settings, checkpoint.spec.context)
+    for line in set(final.notes).difference(plan.notes):
+        logger.warning("%s", line)
+    pipeline.resize(final.num_blocks)
+    return final
 
-    address = address or os.environ.get("RAY_ADDRESS") or "local"
-    return RayPipeline(len(plan.layers), plan.seat, None if address == "local" else address)
 
-
-def _describe(model: str, plan: Plan, pipeline: Pipeline, kv_tokens: int, context: int) -> Status:
-    stages = tuple(
-        StageStatus(
-            index=index,
-            node=host.node,
-            pid=host.pid,
-            layers=layers,
-            device=host.device,
-            kernels=plan.seat.kernels,
-            threads=plan.seat.threads,
-            weight_bytes=plan.checkpoint.weight_bytes(layers),
-            kv_bytes=plan.checkpoint.kv_bytes_per_token(layers) * kv_tokens,
-        )
-        for index, (layers, host) in enumerate(zip(plan.layers, pipeline.hosts))
+def _scheduler(spec: ModelSpec, plan: Plan, settings: Settings, num_parallel: int) -> Scheduler:
+    cost = token_cost(spec)
+    limits = Limits(
+        num_parallel=num_parallel,
+        # One more than the stages, so that the first has a prompt chunk waiting.
+        max_in_flight=num_parallel + (num_parallel > 1),
+        max_running=settings.max_running,
+        chunk=plan.chunk,
+        budget=float("inf") if settings.chunk else cost(plan.chunk, _FULL_CHUNKS_UNTIL),
+        prefix_cache=settings.prefix_cache,
     )
-    exact = all(host.is_exact for host in pipeline.hosts)
-    return Status(model, plan.runtime, exact, context, plan.chunk, kv_tokens, kv_tokens, stages)
+    return Scheduler(BlockPool(plan.num_blocks), limits, cost, time.monotonic)
+
+
+def _describe(model: str, runtime: str, plan: Plan, pipeline: Pipeline) -> Status:
+    stages, kinds = [], set()
+    for index, ((slot, layers), host) in enumerate(zip(plan.split, pipeline.hosts)):
+        seat, (weight_bytes, kv_bytes, working_bytes) = slot.seat, plan.memory(index)
+        kinds.add(seat.node.gpu_name if slot.kind == "cuda" else seat.node.processor)
+        stages.append(
+            StageStatus(
+                index=index,
+                node=seat.node.address,
+                pid=host.pid,
+                layers=layers,
+                device=host.device,
+                kernels=host.kernels,
+                threads=seat.threads,
+                weight_bytes=weight_bytes,
+                kv_bytes=kv_bytes,
+                working_bytes=working_bytes,
+            )
+        )
+    exact = len(kinds) == 1 and all(host.is_exact for host in pipeline.hosts)
+    sizes = (plan.context, plan.chunk, plan.kv_tokens, plan.kv_tokens)
+    return Status(model, runtime, exact, *sizes, tuple(stages))

@@ -18,6 +18,11 @@ def _cgroup_numbers(name: str) -> list[int] | None:
         return None
 
 
+def cache_folder() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stageline")
+    return Path(os.environ.get("STAGELINE_CACHE") or usual).absolute()
+
+
 def count_cores() -> int:
     """Physical cores, within the affinity mask and a container's quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1

@@ -1,16 +1,19 @@
 """A stage: an ordinary object that takes a Step and returns it one stage further on."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.errors import first_line
 from stages.kernels.interface import Kernels
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
-from stages.step import Fault, Step, Timing
+from stages.step import Fault, Pick, Span, Step, Timing, blocks_for
 
 logger = logging.getLogger("stageline")
 
@@ -21,6 +24,7 @@ class StageConfig:
     checkpoint: Checkpoint
     layers: range
     num_blocks: int
+    chunk: int
     max_rows: int  # the most tokens that a Step may hold
 
 
@@ -30,19 +34,35 @@ class Stage:
     def __init__(
         self, config: StageConfig, kernels: Kernels, on_progress: Callable[[int], None]
     ) -> None:
-        checkpoint = config.checkpoint
-        weights = load_weights(checkpoint, config.layers, kernels, on_progress)
+        self._config, self._kernels = config, kernels
+        self._weights = load_weights(config.checkpoint, config.layers, kernels, on_progress)
         self.index = config.index
-        self.is_last = weights.head is not None
-        self.decoder = Decoder(
-            checkpoint.spec,
-            weights,
-            kernels,
-            checkpoint.kv_type,
-            config.num_blocks,
-            config.max_rows,
-        )
+        self.is_last = self._weights.head is not None
+        self.resize(config.num_blocks)
         self.begin_epoch(0)
+
+    def resize(self, num_blocks: int) -> None:
+        """Start again with an empty KV shard of this size."""
+        checkpoint, max_rows = self._config.checkpoint, self._config.max_rows
+        if self.__dict__.pop("decoder", None):
+            gc.collect()  # a decoder and its recordings refer to each other
+        self.decoder = Decoder(
+            checkpoint.spec, self._weights, self._kernels, checkpoint.kv_type, num_blocks, max_rows
+        )
+
+    def rehearse(self, context: int) -> None:
+        """Run the Step that needs the most working memory. All of its KV falls into block 0."""
+        config = self._config
+        count = min(config.chunk, context)
+        spans = [Span([0] * count, context - count, [0] * blocks_for(context))]
+        spans += [Span([0], 0, [0])] * (config.max_rows - count)
+        picks = [
+            Pick(row, temperature=1, top_p=0.9, logprobs=True) for row in range(config.max_rows)
+        ]
+        shape = (config.max_rows, config.checkpoint.spec.hidden_size)
+        hidden = None if config.layers.start == 0 else np.zeros(shape, np.float32)
+        done = Stage.compute(self, Step(0, 0, spans, picks, hidden))
+        np.asarray(done.hidden)
 
     def begin_epoch(self, epoch: int) -> None:
         self._expected = (epoch, 0)

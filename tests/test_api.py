@@ -13,7 +13,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from cluster import inline
 from stageline import Coordinator, Sampling
 from stages.kernels import choice
 from stages.kernels.cpu.library import LibraryMissingError
@@ -297,23 +296,9 @@ def test_an_invalid_sampling_value_is_named(name, value):
     ],
 )
 def test_bad_settings_are_refused_before_ray_starts(model, monkeypatch, settings, fragments):
-    monkeypatch.setattr("cluster.ray_pipeline.RayPipeline", None)
+    monkeypatch.setattr("cluster.ray_site.RaySite", None)
     with refused(*fragments):
         Coordinator(model, **settings)
-
-
-def test_the_context_and_the_model_must_fit_in_memory(model, tmp_path, monkeypatch, caplog):
-    folder = tiny.copy_with(model, tmp_path / "m", max_position_embeddings=131072)
-    with Coordinator(folder, kv_tokens=16) as llm:
-        (stage,) = llm.status().stages
-    monkeypatch.setattr(inline, "free_memory", lambda _: stage.weight_bytes + 512 * stage.kv_bytes)
-    with Coordinator(folder) as llm:
-        assert llm.status().context == 4096 and "4096" in caplog.text
-    with refused("context=131072", "context=8192"):
-        Coordinator(folder, context=131072)
-    monkeypatch.setattr(inline, "free_memory", lambda _: 1024)
-    with refused("1.0 KiB is free", "quantize"):
-        Coordinator(folder)
 
 
 def test_without_the_c_library_start_up_says_so_in_one_line(model, monkeypatch, caplog):

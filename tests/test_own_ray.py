@@ -138,5 +138,8 @@ def test_ray_can_be_started_again_and_a_file_in_an_actors_way_is_named(launch, m
     """
     process = launch(*python(script))
     lines = process.communicate(timeout=120)[0].decode().splitlines()
-    assert lines[:2] == ["2", "False"] and f"stage 0, {tmp_path}/job/cluster.py hides" in lines[2]
+    assert (
+        lines[:2] == ["2", "False"]
+        and f"Stage 0 on 127.0.0.1: {tmp_path}/job/cluster.py hides" in lines[2]
+    )
     assert members(process) == []

@@ -9,9 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from coordinator import planner
 from stageline import Coordinator, Progress
-from stages.checkpoints.formats import open_model
 from stages.stage import Stage
 from tests.support import tiny
 from tests.support.checks import assert_idle, bits, close_to, greedy, refused, seeded, wait_until
@@ -35,17 +33,6 @@ def test_each_stage_is_a_process_in_its_own_placement_group(model, shared_ray):
         states = [group["state"] for group in shared_ray.util.placement_group_table().values()]
         assert (len(pids - {os.getpid()}), states.count("CREATED")) == (4, 4)
     wait_until(lambda: not any(map(psutil.pid_exists, pids)))
-
-
-@pytest.mark.parametrize(
-    ("stages", "asked", "threads"), [(1, None, 2), (2, None, 1), (4, None, 1), (2, 3, 3)]
-)
-def test_two_cores_are_shared_out_among_the_stages(model, monkeypatch, stages, asked, threads):
-    from stageline import Settings
-
-    monkeypatch.setattr(planner, "count_cores", lambda: 2)
-    settings = Settings(stages=stages, threads=asked, runtime="ray")
-    assert planner.make_plan(open_model(str(model)).checkpoint, settings).seat.threads == threads
 
 
 def test_a_stage_that_takes_15_s_is_not_taken_for_dead_and_the_others_idle(model, alone):
@@ -167,7 +154,7 @@ def test_resources_come_back_and_the_callers_ray_stays_up(model, tmp_path, share
 
     def wait_for_release():
         total = shared_ray.cluster_resources()
-        wait_until(lambda: shared_ray.available_resources()["CPU"] == total["CPU"])
+        wait_until(lambda: shared_ray.available_resources().get("CPU") == total["CPU"])
         groups = shared_ray.util.placement_group_table
         wait_until(lambda: all(group["state"] == "REMOVED" for group in groups().values()))
 

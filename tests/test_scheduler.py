@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from coordinator.block_pool import BlockPool
 from coordinator.request import Request
 from coordinator.scheduler import Limits, Scheduler
-from coordinator.split import balanced_counts, layer_ranges
 from stages.step import BLOCK_SIZE, Sample
 
 VOCAB, STOP = 40, 0
@@ -192,18 +191,3 @@ def test_the_newest_request_is_preempted_first():
     pipeline.drain()
     assert pipeline.scheduler.num_preemptions > 0
     assert (oldest.generation, newest.generation > 1) == (1, True)  # finishing counts once
-
-
-@pytest.mark.parametrize("head_cost", [0, 4.8, 1000])
-def test_each_layer_is_on_exactly_one_stage_in_order(head_cost):
-    for num_layers in range(1, 41):
-        for num_stages in range(1, num_layers + 1):
-            ranges = layer_ranges(balanced_counts(num_layers, num_stages, head_cost))
-            assert len(ranges) == num_stages and all(ranges)
-            assert [layer for layers in ranges for layer in layers] == list(range(num_layers))
-
-
-def test_the_default_split_balances_prefill_against_the_head():
-    assert balanced_counts(32, 2, 0) == [16, 16]
-    assert balanced_counts(32, 2, 4.8) == [17, 15]
-    assert balanced_counts(8, 3, 50) == [3, 4, 1]

@@ -68,8 +68,8 @@ def _from_folder(files: Files) -> Tokenizer | None:
 def _from_file(files: Files, name: str) -> Tokenizer | None:
     """The file's own tokenizer, or for a file of weights the one beside it."""
     if is_gguf(files, name):
-        path = files.fetch(part_names(files, name)[0])
-        return read_gguf_tokenizer(str(path), read_gguf(path).metadata)
+        header = read_gguf(*files.peek(part_names(files, name)[0]))
+        return read_gguf_tokenizer(f"{files.label}/{name}", header.metadata)
     if name.endswith(".json") and not name.endswith(("config.json", ".index.json")):
         return read_hf_tokenizer(files, name)
     if name.endswith(".bin") and not is_checkpoint(files.fetch(name)):

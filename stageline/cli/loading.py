@@ -34,7 +34,7 @@ class _Display(Progress):
 
     def __init__(self) -> None:
         self._bars: rich.progress.Progress | None = None
-        self._unfinished: dict[int, int] = {}
+        self._reported: set[str] = set()
 
     def placed(self, status: Status) -> None:
         note(
@@ -43,25 +43,35 @@ class _Display(Progress):
         )
         for stage in status.stages:
             note(_describe(stage))
-        self._unfinished = {stage.index: stage.weight_bytes for stage in status.stages}
+        self._weight_bytes = [stage.weight_bytes for stage in status.stages]
         if sys.stderr.isatty():
             self._bars = rich.progress.Progress(
-                rich.progress.TextColumn("  loading stage {task.description}"),
+                rich.progress.TextColumn("  {task.description}"),
                 rich.progress.BarColumn(),
                 rich.progress.DownloadColumn(binary_units=True),
                 console=rich.console.Console(stderr=True),
                 transient=True,
                 redirect_stdout=False,
             )
-            for index, total in self._unfinished.items():
-                self._bars.add_task(str(index), total=total)
+            for index, total in enumerate(self._weight_bytes):
+                self._bars.add_task(f"stage {index}", total=total)
             self._bars.start()
 
+    def fetching(self, stage: int, fetched_bytes: int, total_bytes: int) -> None:
+        self._show(stage, "fetched", fetched_bytes, total_bytes)
+
     def loading(self, stage: int, loaded_bytes: int) -> None:
+        if loaded_bytes:
+            self._show(stage, "loaded", loaded_bytes, self._weight_bytes[stage])
+
+    def _show(self, stage: int, verb: str, done: int, total: int) -> None:
+        label = f"stage {stage} {verb}"
         if self._bars is not None:
-            self._bars.update(self._bars.task_ids[stage], completed=loaded_bytes)
-        elif self._unfinished.get(stage) == loaded_bytes:
-            note(f"  stage {stage} loaded {describe_bytes(self._unfinished.pop(stage))}")
+            task = self._bars.task_ids[stage]
+            self._bars.update(task, completed=done, total=total, description=label)
+        elif done == total and label not in self._reported:
+            self._reported.add(label)
+            note(f"  {label} {describe_bytes(total)}")
 
     def stop(self) -> None:
         if self._bars is not None:
@@ -70,7 +80,7 @@ class _Display(Progress):
 
 def _describe(stage: StageStatus) -> str:
     return (
-        f"  stage {stage.index}: layers {stage.layers[0]}-{stage.layers[-1]} on {stage.device}, "
-        f"{plural(stage.threads, 'thread')}, {stage.kernels} kernels, "
+        f"  stage {stage.index}: layers {stage.layers[0]}-{stage.layers[-1]} on {stage.node}, "
+        f"{stage.device}, {plural(stage.threads, 'thread')}, {stage.kernels} kernels, "
         f"{describe_bytes(stage.weight_bytes)} of weights, pid {stage.pid}"
     )

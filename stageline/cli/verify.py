@@ -28,7 +28,7 @@ def verify(
     in chunks of 7, first cold and then from the prefix cache.
     """
     split = settings.replace(chunk=settings.chunk or 7)
-    if settings.stages is None and settings.layers is None:
+    if settings.num_stages is None:
         split = split.replace(stages=2)
     samplings = [
         Sampling(max_tokens=max_tokens, temperature=i % 2, seed=i, ignore_eos=True, logprobs=True)
@@ -39,7 +39,8 @@ def verify(
         longest = max(1, min(status.context, status.kv_tokens) - max_tokens)
         prompts = random_prompts(llm, [min(length, longest) for length in _LENGTHS], seed=0)
         runs = {name: llm.generate_batch(prompts, samplings) for name in ("cold", "cached")}
-    whole = settings.replace(stages=1, layers=None, chunk=max(_LENGTHS), prefix_cache=False)
+    one = {"device": settings.devices[0], "nodes": settings.nodes[:1], "memory": None}
+    whole = settings.replace(**one, stages=1, layers=None, chunk=max(_LENGTHS), prefix_cache=False)
     with open_coordinator(model, whole) as llm:
         expected = [llm.generate(*request) for request in zip(prompts, samplings)]
 

@@ -29,11 +29,8 @@ class Checkpoint:
             owners |= {"final_norm", "head"}
         return {name: t for name, t in self.tensors.items() if name.partition(".")[0] in owners}
 
-    def weight_bytes(self, layers: range) -> int:
-        return sum(tensor.num_bytes for tensor in set(self.tensors_of(layers).values()))
-
-    def kv_bytes_per_token(self, layers: range) -> int:
-        return sum(self.kv_type.row_bytes(2 * self.spec.attention[i].kv_width) for i in layers)
+    def kv_bytes_per_token(self, layer: int) -> int:
+        return self.kv_type.row_bytes(2 * self.spec.attention[layer].kv_width)
 
     def converted(self, weight_type: WeightType) -> "Checkpoint":
         """Hold the float matrices as `weight_type`, where their rows are whole blocks.

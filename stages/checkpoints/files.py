@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Protocol
 
 from stages.checkpoints.fields import Fields, read_json
-from stages.checkpoints.tensor import unreadable
+from stages.checkpoints.hub_file import HubFile
+from stages.checkpoints.tensor import Ensure, already_there, unreadable
 from stages.errors import StagelineError
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -19,6 +20,12 @@ class Files(Protocol):
     def fetch(self, name: str) -> Path:
         """The absolute path of one of `names`, downloaded if need be."""
 
+    def peek(self, name: str) -> tuple[Path, Ensure]:
+        """Like `fetch`, but a byte may be read only after the function has been asked for it."""
+
+    def on_hub(self, path: str) -> HubFile | None:
+        """Where a path that was given out comes from."""
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
@@ -31,11 +38,20 @@ class Folder:
     def fetch(self, name: str) -> Path:
         return self._path / name
 
+    def peek(self, name: str) -> tuple[Path, Ensure]:
+        return self.fetch(name), already_there
 
-def locate(name: str, revision: str | None) -> tuple[Files, str | None, str | None]:
+    def on_hub(self, path: str) -> None:
+        return None
+
+
+def locate(
+    name: str, revision: str | None, is_lazy: bool = True
+) -> tuple[Files, str | None, str | None]:
     """Find a folder, a file or a Hub id.
 
-    With the files come the one that was named and the tag after a colon, if any.
+    With the files come the one that was named and the tag after a colon, if any. `is_lazy`
+    leaves weights on the Hub, and downloads only their headers.
     """
     place, _, tag = name.partition(":")
     try:
@@ -57,7 +73,7 @@ def locate(name: str, revision: str | None) -> tuple[Files, str | None, str | No
         )
     from stages.checkpoints.hub import HubRepo
 
-    repo = HubRepo(place, revision)
+    repo = HubRepo(place, revision, is_lazy)
     return (repo, tag, None) if tag in repo.names else (repo, None, tag or None)
 
 

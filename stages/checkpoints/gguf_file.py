@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from stages.checkpoints.fields import Fields, refuse_lfs_pointer
-from stages.checkpoints.tensor import Tensor, damaged, truncated, unreadable
+from stages.checkpoints.tensor import Ensure, Tensor, damaged, truncated, unreadable
 from stages.checkpoints.weight_types import NATIVE_TYPES, WeightType, decode
 from stages.errors import StagelineError
 
@@ -20,6 +20,7 @@ MAGIC = b"GGUF"
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd"))
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
+_READ_AHEAD = 1 << 16
 _MAX_ENTRIES = 1 << 17
 _MAX_ITEMS = 1 << 22
 _MAX_STRING_BYTES = 1 << 26
@@ -31,7 +32,7 @@ class GgufFile:
     tensors: dict[str, Tensor]
 
 
-def read_gguf(path: Path) -> GgufFile:
+def read_gguf(path: Path, ensure: Ensure) -> GgufFile:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -39,13 +40,18 @@ def read_gguf(path: Path) -> GgufFile:
             if not start.startswith(MAGIC):
                 raise damaged(path, "it does not begin as a GGUF file does")
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).parse()
+                gguf = _Parser(path, data, ensure).parse()
     except OSError as error:
         raise unreadable(path, error) from None
+    for name, tensor in gguf.tensors.items():
+        if name.startswith("rope_") and len(tensor.shape) == 1:  # settings, though kept as tensors
+            ensure(tensor.offset, tensor.offset + tensor.stored_bytes)
+    return gguf
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: mmap.mmap, ensure: Ensure) -> None:
+        self._ensure, self._ensured = ensure, 0
         self._path, self._data, self._at = path, data, len(MAGIC)
 
     def parse(self) -> GgufFile:
@@ -124,4 +130,7 @@ class _Parser:
         start, self._at = self._at, self._at + count
         if self._at > len(self._data):
             raise truncated(self._path, self._at)
+        if self._at > self._ensured:
+            self._ensured = self._at + max(_READ_AHEAD, self._at // 4)
+            self._ensure(start, self._ensured)
         return self._data[start : self._at]

@@ -60,7 +60,7 @@ def part_names(files: Files, name: str) -> list[str]:
 
 def read_parts(files: Files, name: str) -> GgufFile:
     """The first part has the metadata, and each has some of the tensors."""
-    parts = [read_gguf(files.fetch(part)) for part in part_names(files, name)]
+    parts = [read_gguf(*files.peek(part)) for part in part_names(files, name)]
     count = parts[0].metadata.get("split.count") or 1
     if count != len(parts) and count != 1:
         raise StagelineError(

@@ -95,4 +95,4 @@ def _read_headers(files: Files, named: str) -> dict[str, Tensor]:
             raise StagelineError(
                 f"{files.label} lacks {shard}, which {_INDEX} lists. Download that part."
             )
-    return {name: t for shard in shards for name, t in read_header(files.fetch(shard)).items()}
+    return {name: t for shard in shards for name, t in read_header(*files.peek(shard)).items()}

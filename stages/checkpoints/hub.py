@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 
 import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 
+from stages.checkpoints.hub_file import HubFile, gated, repo_folder
+from stages.checkpoints.tensor import Ensure, already_there
 from stages.errors import StagelineError, first_line
 
 _TIMEOUT_S = 10
@@ -19,22 +21,40 @@ class HubRepo:
     The default branch is looked up once and remembered. Naming a revision asks the Hub again.
     """
 
-    def __init__(self, repo_id: str, revision: str | None) -> None:
-        self.label = repo_id
-        self._folder = Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
+    def __init__(self, repo_id: str, revision: str | None, is_lazy: bool) -> None:
+        self.label, self._is_lazy = repo_id, is_lazy
+        self._given: dict[str, HubFile] = {}
+        self._folder = repo_folder(repo_id)
         self._memo = self._folder / "stageline-listing.json"
         known = self._recall() if revision is None else None
         self._commit, self.names = known or self._look_up(revision)
 
     def fetch(self, name: str) -> Path:
-        cached = self._folder / "snapshots" / self._commit / name
-        if cached.is_file():
-            return cached.absolute()
+        if whole := self._file(name).downloaded():
+            return whole
         try:
             path = huggingface_hub.hf_hub_download(self.label, name, revision=self._commit)
         except Exception as error:
             raise self._explain(error, f"download {name} of") from None
         return Path(path).absolute()
+
+    def peek(self, name: str) -> tuple[Path, Ensure]:
+        file = self._file(name)
+        if self._is_lazy and not file.downloaded():
+            file.ensure(0, 64)
+            path, ensure = file.cache.path, file.ensure
+            self._given[str(path)] = file
+            return path, ensure
+        whole = self.fetch(name)
+        self._given[str(whole)] = file
+        return whole, already_there
+
+    def on_hub(self, path: str) -> HubFile | None:
+        return self._given.get(path)
+
+    def _file(self, name: str) -> HubFile:
+        url = huggingface_hub.hf_hub_url(self.label, name, revision=self._commit)
+        return HubFile(self.label, self._commit, name, url, huggingface_hub.get_token())
 
     def _recall(self) -> tuple[str, list[str]] | None:
         try:
@@ -73,10 +93,7 @@ class HubRepo:
     def _explain(self, error: Exception, action: str) -> StagelineError:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if isinstance(error, errors.GatedRepoError):
-            return StagelineError(
-                f"{self.label} is gated. Accept its terms at https://huggingface.co/{self.label}, "
-                "then run `hf auth login` or set HF_TOKEN."
-            )
+            return gated(self.label)
         if isinstance(error, errors.RevisionNotFoundError):
             return StagelineError(
                 f"{self.label} has no such revision ({first_line(error)}). "

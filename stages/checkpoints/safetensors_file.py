@@ -8,18 +8,18 @@ import math
 from pathlib import Path
 
 from stages.checkpoints.fields import refuse_lfs_pointer
-from stages.checkpoints.tensor import Tensor, damaged, truncated, unreadable
+from stages.checkpoints.tensor import Ensure, Tensor, damaged, truncated, unreadable
 from stages.checkpoints.weight_types import BF16, F16, F32, WeightType
 
 _TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-def read_header(path: Path) -> dict[str, Tensor]:
+def read_header(path: Path, ensure: Ensure) -> dict[str, Tensor]:
     """A type that no kernel reads keeps its name, so that the caller can refuse or skip it."""
     try:
         size = path.stat().st_size
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             start = file.read(64)
             refuse_lfs_pointer(path, start)
             length = int.from_bytes(start[:8], "little")
@@ -27,6 +27,7 @@ def read_header(path: Path) -> dict[str, Tensor]:
                 raise damaged(path, f"its header claims {length:,} bytes")
             if 8 + length > size:
                 raise truncated(path, 8 + length)
+            ensure(8, 8 + length)
             file.seek(8)
             header = json.loads(file.read(length))
         header.pop("__metadata__", None)

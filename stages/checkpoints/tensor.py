@@ -1,7 +1,7 @@
 """Where one tensor is, and how to read it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,12 @@ from stages.errors import StagelineError
 
 SLAB_ROW_MULTIPLE = 16  # kernels repack rows in groups of this many
 _SLAB_WEIGHTS = 1 << 17  # small enough that a conversion stays in the CPU's cache
+
+Ensure = Callable[[int, int], None]  # makes a file's bytes from start to stop readable
+
+
+def already_there(start: int, stop: int) -> None:
+    """The Ensure of a whole file."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,13 @@ from stages.kernels.interface import Kernels
 logger = logging.getLogger("stageline")
 
 
+def check_device(device: str) -> None:
+    from stages.machine import count_gpus
+
+    if device != "cpu" and int(device.partition(":")[2] or 0) >= count_gpus():
+        raise StagelineError(f"device={device!r} is not there. Use device='cpu'.")
+
+
 def choose_kernels(asked: str, device: str, must_be_exact: bool) -> str:
     """Resolve "auto". A choice that cannot be met is an error, never a silent fallback."""
     if asked == "reference" or device != "cpu":

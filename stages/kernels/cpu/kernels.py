@@ -8,7 +8,7 @@ from numpy import ndarray as Array
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import F32, TYPE_NUMBERS, WeightType
 from stages.kernels.cpu.batch import TILE_TOKENS, CpuBatch
-from stages.kernels.cpu.library import Pool, Program, Struct, load_library
+from stages.kernels.cpu.library import Pool, Program, Struct, load_library, uses_avx2
 from stages.kernels.cpu.matrix import PackedMatrix
 from stages.kernels.cpu.memory import Arena, zeros
 from stages.kernels.cpu.sampler import CpuSampler
@@ -46,7 +46,7 @@ class CpuKernels:
 
     def __init__(self, threads: int, is_portable: bool = False) -> None:
         self._library = load_library()
-        self._pool = Pool(threads, use_avx2=not is_portable and bool(self._library.sl_has_avx2()))
+        self._pool = Pool(threads, use_avx2=not is_portable and uses_avx2())
         self._arena = Arena()
         self._spares: dict[tuple[object, ...], Array] = {}
 

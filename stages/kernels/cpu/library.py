@@ -1,7 +1,10 @@
 """Loads the C library, and wraps its thread pool and its recorded programs."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import platform
 import struct
 import weakref
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
@@ -47,6 +50,17 @@ def load_library() -> ctypes.CDLL:
     if library.sl_source_hash().decode() != source_hash():
         raise LibraryMissingError("were built from other sources")
     return library
+
+
+def uses_avx2() -> bool:
+    return os.environ.get("STAGELINE_PORTABLE") != "1" and bool(load_library().sl_has_avx2())
+
+
+def processor_kind() -> str:
+    with contextlib.suppress(LibraryMissingError):
+        if uses_avx2():
+            return "AVX2"
+    return platform.machine()
 
 
 class Struct:

@@ -1,0 +1,54 @@
+"""Joins a running Ray, or says within seconds why that cannot be done."""
+
+import logging
+import socket
+
+import ray
+
+from stages.errors import StagelineError
+
+_CONNECT_S = 3
+
+
+def join_ray(address: str) -> None:
+    if "://" in address:
+        raise StagelineError(
+            f"address={address!r} is not a head's HOST:PORT. The coordinator must run on one of "
+            "the cluster's nodes; send the script there with `ray job submit` or `ray submit`."
+        )
+    if address == "auto":
+        try:
+            address = ray._private.services.get_ray_address_from_environment("auto", None)
+        except ConnectionError:
+            raise StagelineError(
+                "address='auto' finds no Ray on this machine. Run `ray start --head` here, or "
+                "`ray start --address HEAD:6379` to join one."
+            ) from None
+    _check_reachable(address)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        if "Authentication" in type(error).__name__ or "token" in reason.lower():
+            raise StagelineError(
+                f"The Ray at {address} refused this machine's token. Copy ~/.ray/auth_token from "
+                "its head, or set RAY_AUTH_TOKEN to the same value."
+            ) from None
+        raise StagelineError(
+            f"Cannot join the Ray at {address}: {reason.rstrip('.')}. Run this on one of its "
+            "nodes, with the versions of Python and Ray that it was started with."
+        ) from None
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself goes on trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 65536):
+        raise StagelineError(f"address={address!r} is neither auto nor HOST:PORT, as in head:6379.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise StagelineError(
+            f"Cannot reach Ray's head at {address}: {getattr(error, 'strerror', None) or error}. "
+            "Check that `ray start --head` runs there and that the port is open."
+        ) from None

@@ -1,0 +1,143 @@
+"""Finds the machines, surveys them, and plans on what they have."""
+
+import contextlib
+import logging
+import os
+import random
+import sys
+import time
+from collections.abc import Iterator, Sequence
+
+from cluster.inline import InlineSite
+from cluster.pipeline import Node, Pipeline, Site
+from coordinator.planning.planner import DoesNotFitError, Plan, can_add_cpus, make_plan
+from coordinator.planning.slots import default_kind, find_places
+from coordinator.planning.split import check_counts
+from coordinator.settings import Settings
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.formats import open_model
+from stages.checkpoints.shared_file import share_files
+from stages.checkpoints.source import ModelSource
+from stages.checkpoints.weight_types import BF16, F16, F32, Q4_0, Q8_0
+from stages.errors import StagelineError
+from stages.kernels.choice import check_device
+from stages.machine import count_gpus
+
+logger = logging.getLogger("stageline")
+
+_WEIGHT_TYPES = {"q8_0": Q8_0, "q4_0": Q4_0, "float32": F32, "float16": F16, "bfloat16": BF16}
+_CONTENTION_S = 8
+
+
+def read_model(model: str, settings: Settings, is_lazy: bool) -> tuple[ModelSource, Checkpoint]:
+    """With the source comes its checkpoint as the stages will hold it."""
+    source = open_model(
+        model, settings.revision, settings.rope_theta, settings.random_weights, is_lazy
+    )
+    checkpoint, spec = source.checkpoint, source.checkpoint.spec
+    check_counts(settings.layers, settings.num_stages, spec.num_layers)
+    if settings.context is not None and settings.context > spec.context:
+        raise StagelineError(
+            f"context={settings.context} is more than the {spec.context} tokens that this model "
+            f"was trained for; use {spec.context} or less."
+        )
+    if settings.quantize is not None:
+        checkpoint = checkpoint.converted(_WEIGHT_TYPES[settings.quantize])
+        if checkpoint == source.checkpoint:
+            logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
+    if settings.dtype != "auto":
+        checkpoint = checkpoint.converted(_WEIGHT_TYPES[settings.dtype])
+    return source, checkpoint
+
+
+def uses_ray(settings: Settings) -> bool:
+    if settings.runtime != "auto":
+        return settings.runtime == "ray"
+    if settings.address or settings.nodes:
+        return True
+    return (settings.num_stages or (count_gpus() if _uses_gpus(settings) else 1)) > 1
+
+
+def may_span_nodes(settings: Settings) -> bool:
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return uses_ray(settings) and (_address(settings) is not None or is_connected)
+
+
+@contextlib.contextmanager
+def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
+    site: Site
+    if not may_span_nodes(settings):
+        for device in set(settings.devices) - {"auto", "cpu"}:
+            check_device(device)
+    if uses_ray(settings):
+        # Imported here, because the inline runtime works without Ray and ZeroMQ.
+        from cluster.ray_site import RaySite
+        from cluster.ring import Network
+
+        ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
+        network = Network(settings.link_security != "off", ports or None)
+        needs = (share_files(source), network, _uses_gpus(settings), settings.kernels)
+        site = RaySite(_address(settings), settings.num_stages or 1, *needs)
+    else:
+        site = InlineSite(_uses_gpus(settings), settings.kernels)
+    with contextlib.closing(site):
+        yield site
+
+
+def plan_on(site: Site, checkpoint: Checkpoint, settings: Settings) -> Plan:
+    """Survey and plan. With wait_s, first give an autoscaler that long to bring what is missing."""
+    nodes = site.survey(settings.nodes)
+    kind = default_kind(nodes, settings)
+    supply = sum(len(node.gpus) if kind == "cuda" else node.cores > 0 for node in nodes)
+    if settings.wait_s and not settings.nodes and supply < (settings.num_stages or 1):
+        logger.warning("Waiting up to %g s for the cluster to grow.", settings.wait_s)
+        site.wait_for(settings.num_stages or 1, kind, settings.wait_s)
+        nodes = site.survey()
+    return plan_for(site, nodes, checkpoint, settings)
+
+
+def plan_for(site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings: Settings) -> Plan:
+    if problems := [
+        f"{n.address}: {n.problem}" for n in nodes if n.problem and (n.cores or n.gpus)
+    ]:
+        raise StagelineError(" ".join(f"Node {problem}" for problem in problems))
+    shares_gpus = not site.is_shared if settings.share_gpus is None else settings.share_gpus
+    kinds = {(node.id, gpu is None) for node, gpu in find_places(nodes, settings, shares_gpus)}
+    if len(kinds) > 1 and settings.layers is None:  # else there is nothing to weigh up
+        for is_cpu in {is_cpu for _, is_cpu in kinds}:
+            nodes = site.measure(nodes, "cpu" if is_cpu else "cuda", checkpoint)
+    try:
+        return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus)
+    except DoesNotFitError:
+        if not can_add_cpus(nodes, settings):
+            raise
+    nodes = site.measure(site.measure(nodes, "cuda", checkpoint), "cpu", checkpoint)
+    return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus, adds_cpus=True)
+
+
+def arrange(site: Site, checkpoint: Checkpoint, settings: Settings) -> tuple[Plan, Pipeline]:
+    """Plan and take the devices. If another job gets one first, plan again on what is left."""
+    deadline_s = None
+    while True:
+        plan = plan_on(site, checkpoint, settings)
+        if pipeline := site.open([slot.seat for slot, _ in plan.split]):
+            return plan, pipeline
+        deadline_s = deadline_s or time.monotonic() + _CONTENTION_S + settings.wait_s
+        if time.monotonic() > deadline_s:
+            places = ", ".join(f"{slot.kind} on {slot.seat.node.address}" for slot, _ in plan.split)
+            raise StagelineError(
+                f"Ray cannot reserve {places}, because other jobs hold them. End those, or set "
+                "wait_s to wait longer."
+            )
+        time.sleep(random.uniform(0.1, 1))  # so that two rivals do not collide again
+
+
+def _uses_gpus(settings: Settings) -> bool:
+    return settings.kernels != "cpu" and set(settings.devices) != {"cpu"}
+
+
+def _address(settings: Settings) -> str | None:
+    address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
+    if settings.address is None and address.startswith("http"):  # meant for `ray job submit`
+        return None
+    return None if address == "local" else address

@@ -1,0 +1,1 @@
+"""Which layers go on which device. Pure functions of headers, settings and a survey."""

@@ -1,0 +1,155 @@
+"""The best way to cut the layers over a row of slots, by dynamic programming."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from coordinator.planning.needs import Needs
+from coordinator.planning.slots import Slot
+from stages.errors import StagelineError
+
+Split = list[tuple[Slot, range]]
+
+
+def best_split(
+    needs: Needs,
+    slots: Sequence[Slot],
+    kv_tokens: int,
+    goal: str,
+    count: int | None,
+    may_reorder: bool,
+) -> Split | None:
+    """The split that fits and best meets the goal, on `count` of the slots or on any number."""
+    needed = needs.total_bytes(kv_tokens)
+    is_empty = np.tri(needs.num_layers + 1, dtype=bool)
+    cost_of = _throughput_cost(needs, slots) if goal == "throughput" else _latency_cost(needs)
+    combine = np.maximum if goal == "throughput" else np.add
+    best, best_cost = None, math.inf
+    # Stages that share a device's memory first try an equal part each, then lean on each other.
+    for is_strict in (True, False):
+        for order in _orders(slots) if may_reorder else [list(slots)]:
+            costs = []
+            for slot in order:
+                room = slot.pool_bytes / (slot.num_sharers if is_strict else 1) - slot.process_bytes
+                costs.append(np.where(is_empty | (needed > room), np.inf, cost_of(slot)))
+            cost, cuts = _cheapest(costs, count, combine)
+            if cost >= best_cost * 0.98:  # another order must be clearly better
+                continue
+            if goal == "throughput":  # with the slowest stage settled, even out the others
+                squares = [np.where(c <= cost * (1 + 1e-9), c * c, np.inf) for c in costs]
+                _, cuts = _cheapest(squares, count, np.add)
+            split = [(order[index], layers) for index, layers in cuts]
+            if min(room for room, _ in kv_room(needs, split).values()) >= kv_tokens:
+                best, best_cost = split, cost
+        if best is not None or all(slot.num_sharers == 1 for slot in slots):
+            break
+    return best
+
+
+def kv_room(needs: Needs, split: Split) -> dict[object, tuple[float, int]]:
+    """For each pool of memory: the tokens of KV that fit beside the rest, and its first stage."""
+    free: dict[object, float] = {}
+    per_token: dict[object, float] = {}
+    first: dict[object, int] = {}
+    for index, (slot, layers) in enumerate(split):
+        cell = (layers.start, layers.stop)
+        fixed = needs.weight_bytes[cell] + needs.working_bytes[cell] + slot.process_bytes
+        free[slot.pool] = free.get(slot.pool, slot.pool_bytes) - fixed
+        per_token[slot.pool] = per_token.get(slot.pool, 0) + needs.kv_bytes_per_token[cell]
+        first.setdefault(slot.pool, index)
+    return {pool: (free[pool] / per_token[pool], first[pool]) for pool in free}
+
+
+def _throughput_cost(needs: Needs, slots: Sequence[Slot]) -> Callable[[Slot], np.ndarray]:
+    """A stage's time against that of a perfect split, in prefill or decode, whichever is worse.
+
+    Decode runs the head for every token and prefill almost never does, so they want different
+    splits.
+    """
+    layers, head = needs.layer_work[0, -1], needs.head_work[0, -1]
+    perfect_prefill = layers / sum(1 / slot.speed.prefill for slot in slots)
+    head_share = slots[-1].speed.head_batch / slots[-1].speed.batch
+    perfect_decode = (layers + head * head_share) / sum(1 / slot.speed.batch for slot in slots)
+
+    def cost(slot: Slot) -> np.ndarray:
+        prefill = needs.layer_work * slot.speed.prefill
+        decode = needs.layer_work * slot.speed.batch + needs.head_work * slot.speed.head_batch
+        worse = np.maximum(prefill / perfect_prefill, decode / perfect_decode)
+        worse[0] *= 1 + 1e-10  # in a tie, spare the stage that also holds the embedding
+        return worse
+
+    return cost
+
+
+def _latency_cost(needs: Needs) -> Callable[[Slot], np.ndarray]:
+    def cost(slot: Slot) -> np.ndarray:
+        link = slot.seat.node.link
+        seconds = needs.layer_work * slot.speed.single + needs.head_work * slot.speed.head_single
+        return seconds + (link.delay_s if link else 1e-4)
+
+    return cost
+
+
+def _orders(slots: Sequence[Slot]) -> list[list[Slot]]:
+    """Which node ends the row matters, because of the head. A node's slots stay together."""
+    groups: dict[tuple[str, str], list[Slot]] = {}
+    for slot in slots:
+        groups.setdefault((slot.seat.node.id, slot.kind), []).append(slot)
+    given = list(groups.values())
+    by_speed = sorted(given, key=lambda group: -group[0].speed.batch)
+    by_memory = sorted(given, key=lambda group: round(2 * math.log2(1 + group[0].pool_bytes)))
+    orders: list[list[Slot]] = []
+    for rows in (given, by_speed, by_speed[::-1], by_memory):
+        if (order := [slot for group in rows for slot in group]) not in orders:
+            orders.append(order)
+    return orders
+
+
+def _cheapest(
+    costs: Sequence[np.ndarray], count: int | None, combine: np.ufunc
+) -> tuple[float, list[tuple[int, range]]]:
+    """Each slot takes the next run of layers, or none. Returns the cost and the runs by slot."""
+    size = len(costs[0])
+    rows = 1 if count is None else count + 1  # by the number of slots used, where that is fixed
+    shift = rows > 1
+    best = np.full((rows, size), np.inf)  # of covering the first so many layers
+    best[0, 0] = 0
+    starts = []  # for each slot and state: where its run began, or -1 if it was left out
+    for cost in costs:
+        options = combine(best[: rows - shift, :, None], cost[None])
+        taking, start = np.full_like(best, np.inf), np.full((rows, size), -1)
+        taking[shift:], start[shift:] = options.min(axis=1), options.argmin(axis=1)
+        starts.append(np.where(taking < best, start, -1))
+        best = np.minimum(best, taking)
+    cuts, row, stop = [], rows - 1, size - 1
+    for index in reversed(range(len(costs))):
+        if (first := int(starts[index][row, stop])) >= 0:
+            cuts.append((index, range(first, stop)))
+            row, stop = row - shift, first
+    return float(best[-1, -1]), cuts[::-1]
+
+
+def check_counts(counts: Sequence[int] | None, num_stages: int | None, num_layers: int) -> None:
+    if num_stages is not None and counts is None and num_stages > num_layers:
+        raise StagelineError(
+            f"Cannot split {num_layers} layers over {num_stages} stages; "
+            f"use {num_layers} stages or fewer."
+        )
+    if counts is None:
+        return
+    given = f"layers={','.join(map(str, counts))}"
+    if min(counts) < 1:
+        raise StagelineError(
+            f"{given} leaves a stage with {min(counts)} layers; give each 1 or more."
+        )
+    if sum(counts) != num_layers:
+        raise StagelineError(
+            f"{given} adds up to {sum(counts)}, but the model has {num_layers} layers; make the "
+            f"counts add up to {num_layers}."
+        )
+
+
+def layer_ranges(counts: Sequence[int]) -> list[range]:
+    return [range(start, stop) for start, stop in pairwise([0, *accumulate(counts)])]

@@ -1,0 +1,95 @@
+"""stageline plan and stageline doctor"""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from cluster.pipeline import Node
+from coordinator.planning.planner import Plan
+from coordinator.planning.split import kv_room
+from coordinator.previewing import examine, preview_plan
+from coordinator.settings import Settings
+from stageline.cli.loading import plural
+from stageline.cli.options import Model, with_flags
+from stageline.cli.terminal import show
+from stages.errors import StagelineError, describe_bytes
+
+
+@with_flags()
+def plan(
+    model: Model,
+    *,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    settings: Settings,
+) -> None:
+    """Show how a model would be split, from its headers alone.
+
+    It plans for this machine, for the cluster at --address, or for the devices in --memory.
+    """
+    made = preview_plan(model, settings)
+    if not as_json:
+        show(_plan_text(made))
+        return
+    stages = [
+        {"node": slot.seat.node.address, "device": slot.kind, "threads": slot.seat.threads}
+        | {"layers": [layers.start, layers.stop]}
+        | dict(zip(("weight_bytes", "kv_bytes", "working_bytes"), made.memory(index)))
+        for index, (slot, layers) in enumerate(made.split)
+    ]
+    sizes = {"context": made.context, "kv_tokens": made.kv_tokens}
+    show(json.dumps({"stages": stages, **sizes, "notes": made.notes}) + "\n")
+
+
+@with_flags()
+def doctor(model: Model, *, settings: Settings) -> None:
+    """Check each node: its devices, memory, versions, link and way to the weights."""
+    nodes, outcome = examine(model, settings)
+    header = ["node", "devices", "free memory", "weights from", "link", "versions"]
+    show(_table([header, *map(_node_row, nodes)]) + "\n")
+    if isinstance(outcome, StagelineError):
+        raise outcome
+    for node in nodes:
+        if node.problem:
+            show(f"Node {node.address} takes no stage, but: {node.problem}\n")
+    show(_plan_text(outcome))
+
+
+def _node_row(node: Node) -> list[str]:
+    devices = plural(node.cores, "core")
+    if node.total_gpus:
+        devices += f", {len(node.gpus)} of {node.total_gpus} {node.gpu_name or 'GPUs'} free"
+    memory = (
+        " + ".join(map(describe_bytes, (node.free_bytes, *node.gpus))) if node.free_bytes else "?"
+    )
+    link = "-"
+    if node.link:
+        link = f"{node.link.delay_s * 1e3:.2f} ms, {describe_bytes(node.link.bytes_per_s)}/s"
+    return [node.address, devices, memory, node.route or "-", link, node.versions]
+
+
+def _plan_text(made: Plan) -> str:
+    rows = [["stage", "node", "device", "layers", "weights", "KV", "working", "total", "available"]]
+    for index, (slot, layers) in enumerate(made.split):
+        device = (
+            f"cpu, {plural(slot.seat.threads, 'thread')}"
+            if slot.kind == "cpu"
+            else slot.seat.device
+        )
+        sizes = (*made.memory(index), sum(made.memory(index)), slot.pool_bytes)
+        row = [str(index), slot.seat.node.address, device, f"{layers[0]}-{layers[-1]}"]
+        rows.append([*row, *map(describe_bytes, sizes)])
+        rows[-1][-1] += " (shared)" * (slot.num_sharers > 1)
+    room, limiting = min(kv_room(made.needs, made.split).values())
+    summary = (
+        f"Context {made.context:,}, with KV for {made.kv_tokens:,} tokens. "
+        f"Stage {limiting} is the tightest, and has room for {int(room):,}."
+    )
+    return _table(rows) + "".join(f"{line}\n" for line in (summary, *made.notes))
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "".join(f"{line}\n" for line in lines)

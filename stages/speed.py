@@ -1,0 +1,106 @@
+"""Times a model's layers and head on a device, with random weights of the same types."""
+
+import contextlib
+import hashlib
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.random_weights import RandomTensor
+from stages.checkpoints.tensor import Tensor
+from stages.kernels.interface import Kernels
+from stages.machine import cache_folder
+from stages.model.decoder import Decoder
+from stages.model.weights import load_weights
+from stages.step import Pick, Span, blocks_for
+
+_SAMPLE_BYTES = 64 << 20  # more than a processor's cache holds
+_WINDOW_S = 0.2  # long enough to feel a container's CPU quota
+_CHUNK, _STREAMS = 64, 16
+_NOISE = 1.35
+
+
+class Speed(NamedTuple):
+    """Seconds for one multiplication of one token."""
+
+    prefill: float = 1e-11
+    batch: float = 1e-11  # decoding many streams
+    single: float = 1e-11  # decoding one
+    head_batch: float = 1e-11
+    head_single: float = 1e-11
+
+
+def measure_speed(checkpoint: Checkpoint, kernels: Kernels, device_name: str) -> Speed:
+    """A result close to this node's last one gives way to it.
+
+    Otherwise noise would move a layer at every start, and its weights would be fetched again.
+    """
+    sample = _sample_of(checkpoint)
+    fresh = _time(sample, kernels)
+    key = hashlib.sha256(repr((sample, kernels.name, device_name)).encode()).hexdigest()[:32]
+    path = cache_folder() / "speeds-v1" / key
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        known = Speed(*json.loads(path.read_bytes()))
+        if 1 / _NOISE < statistics.geometric_mean(np.divide(fresh, known).tolist()) < _NOISE:
+            return known
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(fresh))
+        draft.replace(path)
+    return fresh
+
+
+def _sample_of(checkpoint: Checkpoint) -> Checkpoint:
+    """The first few layers, and part of the head."""
+    spec, head = checkpoint.spec, checkpoint.tensors["head"]
+    layer_bytes = sum(t.num_bytes for name, t in checkpoint.tensors.items() if name[:2] == "0.")
+    count = -(-_SAMPLE_BYTES // layer_bytes)
+    vocab_size = min(spec.vocab_size, _SAMPLE_BYTES // head.type.row_bytes(spec.hidden_size))
+    spec = replace(
+        spec, vocab_size=vocab_size, attention=spec.attention[:count], mlps=spec.mlps[:count]
+    )
+    tensors: dict[str, Tensor] = {
+        name: RandomTensor(name, 0, shape, checkpoint.tensors[name].type)
+        for name, shape in spec.shapes()
+    }
+    return Checkpoint(spec, tensors | {"embedding": tensors["head"]})
+
+
+def _time(sample: Checkpoint, kernels: Kernels) -> Speed:
+    spec, layers = sample.spec, range(sample.spec.num_layers)
+    weights = load_weights(sample, layers, kernels, lambda _: None)
+    decoder = Decoder(spec, weights, kernels, sample.kv_type, _STREAMS, _CHUNK)
+    token_ids = [i % spec.vocab_size for i in range(_CHUNK)]
+
+    def layers_s(spans: list[Span]) -> float:
+        def run() -> None:
+            decoder.forward(spans, None)
+            np.asarray(decoder.read_hidden())
+
+        work = sum(map(spec.layer_work, layers)) * sum(len(span.token_ids) for span in spans)
+        return _mean_s(run) / work
+
+    def head_s(count: int) -> float:
+        picks = [Pick(row) for row in range(count)]
+        return _mean_s(lambda: decoder.sample(picks)) / (count * spec.vocab_size * spec.hidden_size)
+
+    streams = [Span(token_ids[i : i + 1], 0, [i]) for i in range(_STREAMS)]
+    prefill = layers_s([Span(token_ids, 0, list(range(blocks_for(_CHUNK))))])
+    return Speed(prefill, layers_s(streams), layers_s(streams[:1]), head_s(_STREAMS), head_s(1))
+
+
+def _mean_s(run: Callable[[], object]) -> float:
+    run()
+    began_s, count = time.perf_counter(), 0
+    while (elapsed_s := time.perf_counter() - began_s) < _WINDOW_S or not count:
+        run()
+        count += 1
+    return elapsed_s / count

@@ -1,0 +1,68 @@
+"""A small Hugging Face Hub, which counts the bytes of weights that each address fetches."""
+
+import contextlib
+import hashlib
+import json
+import re
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+COMMIT = "c0" * 20
+TOKEN = "hf_dummyTokenForTests"
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Each folder in the root is the repository "org/NAME". Those named "gated..." need TOKEN."""
+
+    def do_GET(self):
+        listing = re.fullmatch(r"/api/models/org/([^/?]+)(?:/revision/([^?]+))?.*", self.path)
+        file = re.fullmatch(r"/org/([^/]+)/resolve/\w+/(.+)", self.path)
+        folder = (listing or file) and self.server.root / (listing or file)[1]
+        self.server.requests.append(self.path)
+        if not (folder and folder.is_dir()):
+            return self.answer(404, {"X-Error-Code": "RepoNotFound"})
+        if listing and listing[2] not in (None, "main"):
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if listing:
+            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
+            info = {"id": "org/x", "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}
+            return self.answer(200, {}, json.dumps(info).encode())
+        if folder.name.startswith("gated") and self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        data = (folder / unquote(file[2])).read_bytes()
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            headers["Content-Range"] = f"bytes {wanted[1]}-{wanted[2]}/{len(data)}"
+            data = data[int(wanted[1]) : int(wanted[2]) + 1]
+        if self.command == "GET" and file[2].endswith((".safetensors", ".gguf")):
+            self.server.fetched[self.client_address[0]] += len(data)
+        return self.answer(206 if wanted else 200, headers, data)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *args):
+        pass
+
+
+def make_server(root, host="127.0.0.1"):
+    server = ThreadingHTTPServer((host, 0), Handler)
+    server.root, server.requests, server.fetched = root, [], Counter()
+    server.url = f"http://{host}:{server.server_port}"
+    return server
+
+
+@contextlib.contextmanager
+def serving(server):
+    threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+    with server:
+        yield server
+        server.shutdown()

@@ -1,0 +1,201 @@
+"""A real Ray cluster: a head with no devices and three workers, each a host of its own."""
+
+import shutil
+import sys
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from stageline import Coordinator
+from tests.support import tiny
+from tests.support.checks import seeded
+from tests.support.fake_hub import TOKEN, make_server, serving
+from tests.support.gguf_writer import write_gguf
+from tests.support.hosts import ROOT, joined_hosts, need_namespaces, start_cluster
+
+HEAD, *WORKERS = (f"10.77.0.{i}" for i in range(1, 5))
+PRELUDE = """
+        import json, ray
+        from stageline import Coordinator, Sampling, StagelineError
+        def sample(model, **settings):
+            with Coordinator(model, **settings) as llm:
+                done = llm.generate(list(range(5, 90)), Sampling(max_tokens=20, seed=1, logprobs=True, ignore_eos=True))
+                stages = [{"node": s.node, "bytes": s.weight_bytes, "hop_s": s.hop_s} for s in llm.status().stages]
+                return {"logprobs": done.logprobs, "stages": stages, "exact": llm.status().exact}
+        def error(model, **settings):
+            try:
+                Coordinator(model, **settings).close()
+            except StagelineError as error:
+                return str(error)
+"""  # noqa: E501
+
+
+@pytest.fixture(scope="module")
+def hosts(tmp_path_factory):
+    need_namespaces()
+    with joined_hosts(tmp_path_factory.mktemp("cluster"), 4) as hosts:
+        start_cluster(hosts, "--num-cpus 0 --include-dashboard false")
+        yield hosts
+
+
+def alone(path):
+    with Coordinator(path, device="cpu") as llm:
+        return llm.generate(list(range(5, 90)), seeded(20, 1)).logprobs
+
+
+def on_disk(host, source, name):
+    """Put a model on one host only. Returns the path that it has there."""
+    shutil.copytree(source, host.disk / name)
+    return host.disk.parents[1] / "disk" / name
+
+
+def cached(host):
+    """The pieces of weights in a host's cache, and when each arrived."""
+    marks = (host.home / ".cache" / "stageline").glob("weights-v1/*/*-*")
+    return {mark: mark.stat().st_mtime_ns for mark in marks}
+
+
+def stageline(host, *arguments, **environment):
+    return host.run(sys.executable, "-m", "stageline", *arguments, **environment)
+
+
+def test_three_hosts_give_the_bits_of_one_stage_from_a_file_that_only_the_head_has(hosts, tmp_path):
+    folder = tiny.make_model(tmp_path, shard_size="200KB")
+    path = on_disk(hosts[0], folder, "sharded")
+    script = f"""{PRELUDE}
+        import os, socket
+        ray.init("auto")
+        socket.gethostname = socket.gethostbyname = socket.getfqdn = None
+        os.chdir({str(path.parent)!r})
+        print(json.dumps(sample("sharded", address="auto", layers=[2, 3, 2], chunk=7)))
+    """
+    result = hosts[0].python(script)
+    assert (result["logprobs"], result["exact"]) == (alone(folder), True)
+    assert [stage["node"] for stage in result["stages"]] == WORKERS
+    before = [cached(host) for host in hosts]
+    for marks, stage in zip(before[1:], result["stages"]):
+        ranges = [mark.name.split("-") for mark in marks]
+        assert sum(int(stop) - int(start) for start, stop in ranges) == stage["bytes"]
+    assert hosts[0].python(script)["logprobs"] == result["logprobs"]
+    assert [cached(host) for host in hosts] == before and not before[0]
+
+
+def test_each_node_fetches_only_its_own_bytes_from_the_hub_and_only_once(hosts, tmp_path):
+    folder = tiny.make_model(tmp_path / "original")
+    (tmp_path / "hub" / "gated").mkdir(parents=True)
+    write_gguf(folder, tmp_path / "hub" / "gated" / "m.gguf")
+    script = f"""{PRELUDE}
+        print(json.dumps(sample("org/gated", address="auto", layers=[2, 3, 2])))
+    """
+    with serving(hosts[0].inside(lambda: make_server(tmp_path / "hub", HEAD))) as hub:
+        result = hosts[0].python(script, HF_ENDPOINT=hub.url, HF_TOKEN=TOKEN)
+        assert result["logprobs"] == alone(folder)
+        for stage in result["stages"]:
+            assert stage["bytes"] <= hub.fetched[stage["node"]] <= 1.1 * stage["bytes"]
+        assert hub.fetched[HEAD] < 100_000  # the header
+        hub.requests.clear()
+        assert hosts[0].python(script, HF_ENDPOINT=hub.url, HF_TOKEN=TOKEN) != {}
+        assert hub.requests == []
+    written = [p for p in hosts[0].home.parents[1].rglob("*") if p.is_file()]
+    assert not [path for path in written if TOKEN.encode() in path.read_bytes()]
+
+
+def test_by_default_each_node_is_measured_and_a_coordinator_can_live_in_an_actor(hosts, model):
+    script = f"""{PRELUDE}
+        ray.init("auto")
+        @ray.remote(num_cpus=0, resources={{"node:{WORKERS[1]}": 0.01}})
+        class Owner:
+            def run(self):
+                return sample({str(model)!r}, runtime="ray", link_security="off")
+        print(json.dumps(ray.get(Owner.remote().run.remote())))
+    """
+    result = hosts[0].python(script)
+    assert result["logprobs"] == alone(model)
+    assert len(result["stages"]) > 1 and HEAD not in [stage["node"] for stage in result["stages"]]
+    assert all(list((host.home / ".cache/stageline/speeds-v1").iterdir()) for host in hosts[1:])
+
+
+def test_doctor_shows_every_node_and_names_a_different_file_and_version(hosts, model, tmp_path):
+    path = on_disk(hosts[0], model, "shared")
+    on_disk(hosts[1], model, "shared")
+    result = stageline(hosts[0], "doctor", path, "--address", "auto", "--layers", "3,4")
+    rows = {line.split()[0]: line for line in result.stdout.splitlines()[1:5]}
+    assert result.returncode == 0 and list(rows) == [HEAD, *WORKERS], result.stderr
+    assert "own copy" in rows[WORKERS[0]] and "coordinator" in rows[WORKERS[1]]
+    assert all(" ms, " in row and "GiB" in row and "stageline 0." in row for row in rows.values())
+
+    other = tiny.copy_with(model, tmp_path / "other")
+    tensors = load_file(other / "model.safetensors")
+    tensors["model.layers.3.self_attn.q_proj.weight"] *= 2
+    save_file(tensors, other / "model.safetensors", {"format": "pt"})
+    on_disk(hosts[2], other, "shared")
+    (tmp_path / "older" / "stageline").mkdir(parents=True)
+    (tmp_path / "older" / "stageline" / "__init__.py").write_text("__version__ = '0.0.1'")
+    hosts[3].sh(f"mount --bind {tmp_path}/older/stageline {ROOT}/stageline")
+    try:
+        result = stageline(hosts[0], "run", path, "ok", "--address", "auto")
+    finally:
+        hosts[3].sh(f"umount {ROOT}/stageline")
+    (line,) = result.stderr.splitlines()
+    assert f"Node {WORKERS[1]}: {path}/model.safetensors is not the same file" in line
+    assert f"Node {WORKERS[2]}: Stageline is version 0.0.1" in line
+
+
+def test_what_cannot_be_had_is_named_and_nothing_stays_reserved(hosts, model):
+    block = f"to {WORKERS[2]} ipproto tcp dport 7000-7009 blackhole"
+    hosts[2].sh(f"ip rule add {block}")
+    script = f"""{PRELUDE}
+        import time
+        ray.init("auto")
+        model = {str(model)!r}
+        errors = [
+            error(model, device="cuda", stages=2),
+            error(model, device="cuda", stages=2, wait_s=1),
+            error(model, nodes="10.77.0.9"),
+            error(model, nodes={WORKERS[0]!r}, memory="100KiB"),
+            error(model, nodes={WORKERS[1:]!r}, link_ports="7000-7009"),
+        ]
+        for _ in range(100):
+            states = {{group["state"] for group in ray.util.placement_group_table().values()}}
+            if states <= {{"REMOVED"}} and ray.available_resources().get("CPU") == 3:
+                break
+            time.sleep(0.1)
+        print(json.dumps([*errors, [*states - {{"REMOVED"}}], ray.available_resources().get("CPU")]))
+    """
+    try:
+        devices, waited, unknown, memory, blocked, groups, cores = hosts[0].python(script)
+    finally:
+        hosts[2].sh(f"ip rule del {block}")
+    assert devices == waited and "2 GPUs are needed" in devices
+    assert all(f"{address} has 0 of 0 free" in devices for address in WORKERS)
+    assert "no node at 10.77.0.9" in unknown and WORKERS[0] in memory and "short" in memory
+    assert f"{WORKERS[1]} cannot reach node {WORKERS[2]} at tcp://{WORKERS[2]}:700" in blocked
+    assert (groups, cores) == ([], 3)
+
+
+@pytest.mark.parametrize(
+    ("address", "environment", "fragment"),
+    [
+        (f"{HEAD}:1", {}, f"Cannot reach Ray's head at {HEAD}:1"),
+        ("10.77.0.200:6379", {}, "Cannot reach Ray's head at 10.77.0.200:6379"),
+        (f"ray://{HEAD}:10001", {}, "ray job submit"),
+        ("auto", {"RAY_AUTH_TOKEN": "f" * 64}, f"{HEAD}:6379 refused this machine's token"),
+    ],
+)
+def test_a_cluster_that_cannot_be_joined_gets_one_line(
+    hosts, model, address, environment, fragment
+):
+    result = stageline(
+        hosts[0], "run", model, "ok", "--address", address, timeout_s=40, **environment
+    )
+    assert result.returncode == 1 and fragment in result.stderr.splitlines()[-1], result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_coordinators_that_start_at_once_all_get_going(hosts, model):
+    script = f"""{PRELUDE}
+        ray.init("auto")
+        rival = ray.remote(num_cpus=0)(lambda: sample({str(model)!r}, nodes={WORKERS[:2]!r}, layers=[3, 4]))
+        print(json.dumps(ray.get([rival.remote() for _ in range(2)])))
+    """  # noqa: E501
+    assert [result["logprobs"] for result in hosts[0].python(script)] == [alone(model)] * 2
