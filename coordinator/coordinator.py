@@ -5,6 +5,7 @@ import contextlib
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +58,22 @@ class Coordinator:
     ) -> list[Completion]:
         """Continue all the prompts together. A bad one is refused before any starts."""
         return self._run(self._intake.jobs(prompts, sampling))
+
+    def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Future[Completion]:
+        """Start a request without waiting for it. Cancelling the future cancels the request.
+
+        The future's callbacks run on the engine's thread, and must not call this Coordinator.
+        """
+        job = self._intake.job(prompt, sampling)
+        engine, find_job = self._engine, weakref.ref(job)  # a cycle would keep finished jobs
+
+        def drop_if_cancelled(future: Future[Completion]) -> None:
+            if future.cancelled() and (cancelled := find_job()):
+                engine.cancel(cancelled)
+
+        job.future.add_done_callback(drop_if_cancelled)
+        with self._submitted([job]):
+            return job.future
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Stream:
         """Yield a Delta for each token. Closing the stream cancels the request."""

@@ -196,3 +196,10 @@ class Settings(Validated):
         counts = {name: len(values) for name, values in lists.items() if len(values) > 1}
         counts |= {"layers": len(self.layers)} if self.layers else {}
         return counts | ({f"stages={self.stages}": self.stages} if self.stages else {})
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str], /, **overrides: Any) -> "Settings":
+        """Read a file whose keys are these names. The keywords win over the file."""
+        from coordinator.config_file import read_config
+
+        return read_config(cls, path, overrides)

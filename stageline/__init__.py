@@ -26,15 +26,20 @@ if TYPE_CHECKING:
     from coordinator.streams import Stream as Stream
     from coordinator.text.loading import load_tokenizer as load_tokenizer
     from coordinator.text.tokenizer import Tokenizer as Tokenizer
+    from stageline.batch.job import BatchResult as BatchResult
+    from stageline.batch.job import run_batch as run_batch
+    from stageline.batch.predictor import Predictor as Predictor
     from stages.errors import StagelineError as StagelineError
 
 __version__ = "0.1.0"
 
 _MODULE_OF = {
     "AsyncStream": "coordinator.streams",
+    "BatchResult": "stageline.batch.job",
     "Completion": "coordinator.results",
     "Coordinator": "coordinator.coordinator",
     "Delta": "coordinator.results",
+    "Predictor": "stageline.batch.predictor",
     "Progress": "coordinator.startup",
     "Sampling": "coordinator.sampling",
     "Settings": "coordinator.settings",
@@ -44,6 +49,7 @@ _MODULE_OF = {
     "Stream": "coordinator.streams",
     "Tokenizer": "coordinator.text.tokenizer",
     "load_tokenizer": "coordinator.text.loading",
+    "run_batch": "stageline.batch.job",
 }
 __all__ = [*_MODULE_OF]
 

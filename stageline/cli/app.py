@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import stageline
+from stageline.cli.batch import batch
 from stageline.cli.bench import bench
 from stageline.cli.chat import chat
 from stageline.cli.llama2c import llama2c
@@ -20,7 +21,7 @@ from stageline.cli.verify import verify
 from stages.errors import StagelineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, chat, plan, doctor, verify, bench, llama2c):
+for command in (run, chat, batch, plan, doctor, verify, bench, llama2c):
     app.command()(command)
 
 

@@ -16,6 +16,12 @@ Model = Annotated[str, typer.Argument(help="A Hub id, a folder or a model file."
 # Small models ramble at 1.0, and repeat themselves at 0.
 _COMMAND_DEFAULTS = {"temperature": 0.6}
 _GROUPS: dict[str, type[Settings] | type[Sampling]] = {"sampling": Sampling, "settings": Settings}
+_CONFIG = typer.Option(
+    "--config",
+    metavar="FILE",
+    help="A YAML file of these settings. Flags win over it.",
+    rich_help_panel="Settings",
+)
 
 
 def with_flags(*hidden: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -30,13 +36,21 @@ def with_flags(*hidden: str) -> Callable[[Callable[..., None]], Callable[..., No
         }
 
         @functools.wraps(command)
-        def wrapper(**values: Any) -> None:
+        def wrapper(invocation: typer.Context, config: str | None = None, **values: Any) -> None:
             for group, fields in groups.items():
-                values[group] = _GROUPS[group](**{name: values.pop(name) for name in fields})
+                flags = {name: values.pop(name) for name in fields}
+                if group == "settings" and config is not None:
+                    typed = {name: v for name, v in flags.items() if _was_typed(invocation, name)}
+                    values[group] = Settings.from_yaml(config, **typed)
+                else:
+                    values[group] = _GROUPS[group](**flags)
             command(**values)
 
         hints = get_type_hints(command, include_extras=True)
         parameters = [p.replace(annotation=hints[n]) for n, p in own.items() if n not in groups]
+        parameters.append(_keyword("invocation", typer.Context, None))
+        if "settings" in groups:
+            parameters.append(_keyword("config", Annotated[str | None, _CONFIG], None))
         for group, fields in groups.items():
             parameters += [_flag(name, field, group.title()) for name, field in fields.items()]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -46,13 +60,20 @@ def with_flags(*hidden: str) -> Callable[[Callable[..., None]], Callable[..., No
     return decorate
 
 
+def _was_typed(invocation: typer.Context, name: str) -> bool:
+    """A flag wins over the file even where it repeats the default."""
+    source = invocation.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
 def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     """Values arrive as text. The model converts them, so that every complaint reads the same."""
     default = _COMMAND_DEFAULTS.get(name, field.default)
     flag = name.replace("_", "-")
     kind: Any = str | None
     if field.annotation is bool:
-        kind, flag = bool, f"{flag}/--no-{flag}" if default else flag
+        can_be_on = default or panel == "Settings"  # a file may have switched it on
+        kind, flag = bool, f"{flag}/--no-{flag}" if can_be_on else flag
     elif default == ():
         kind, default = list[str] | None, None
     elif default is not None:
@@ -64,6 +85,8 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
         metavar="N" if is_number else None,
         rich_help_panel=panel,
     )
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
-    )
+    return _keyword(name, Annotated[kind, option], default)
+
+
+def _keyword(name: str, kind: Any, default: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)

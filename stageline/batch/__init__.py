@@ -1,0 +1,1 @@
+"""Batch jobs: a file or a Ray Dataset of prompts, answered row by row."""

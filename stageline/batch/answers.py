@@ -1,0 +1,104 @@
+"""Keeps a pipeline full of rows, and turns each outcome into an answer."""
+
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any
+
+from coordinator.coordinator import Coordinator
+from coordinator.results import Completion
+from stageline.batch.rows import Defaults, Row
+from stages.errors import StagelineError
+
+Answer = dict[str, Any]  # has either "text" or "error"
+_LOGPROBS = ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs")
+
+
+def answer_rows(
+    llm: Coordinator, rows: Iterable[Row], defaults: Defaults
+) -> Generator[tuple[Row, Answer], None, None]:
+    """Answers in the order they finish. Closing the generator cancels the rows in flight.
+
+    A pipeline that has stopped is no row's fault, so that is raised, after the finished rows.
+    """
+    flight = _Flight(llm, defaults)
+    most = 2 * llm.settings.max_running  # so that a row is waiting whenever one ends
+    try:
+        for row in rows:
+            yield from flight.add(row)
+            yield from flight.collect(leave=most - 1)
+            if flight.failed:
+                yield from flight.settle()
+        yield from flight.settle()
+    finally:
+        flight.cancel()
+
+
+class _Flight:
+    def __init__(self, llm: Coordinator, defaults: Defaults) -> None:
+        self.failed: list[Row] = []
+        self._llm, self._defaults = llm, defaults
+        self._rows: dict[Future[Completion], Row] = {}
+        self._done: SimpleQueue[Future[Completion]] = SimpleQueue()
+
+    def add(self, row: Row) -> Iterator[tuple[Row, Answer]]:
+        """Start a row, or answer it at once if it is refused."""
+        if row.error is not None:
+            yield row, {"error": row.error}
+            return
+        try:
+            future = self._submit(row)
+        except StagelineError as error:
+            if self._llm.status().error is None:
+                yield row, {"error": str(error)}
+            else:
+                self.failed.append(row)
+        else:
+            self._rows[future] = row
+            future.add_done_callback(self._done.put)
+
+    def collect(self, leave: int) -> Iterator[tuple[Row, Answer]]:
+        """Take what is done, and wait until at most `leave` rows are in flight."""
+        while len(self._rows) > leave or not self._done.empty():
+            future = self._done.get()
+            row = self._rows.pop(future)
+            if future.exception() is None:
+                yield row, self._answer(future.result())
+            else:
+                self.failed.append(row)
+
+    def settle(self) -> Iterator[tuple[Row, Answer]]:
+        """A Step that fails takes all its rows along, so only one that fails alone is at fault."""
+        yield from self.collect(leave=0)
+        while self.failed:
+            row = self.failed.pop()
+            try:
+                future = self._submit(row)
+                self._rows[future] = row
+                answer = self._answer(future.result())
+            except StagelineError as error:
+                if reason := self._llm.status().error:
+                    raise StagelineError(reason) from None
+                answer = {"error": str(error)}
+            self._rows.clear()
+            yield row, answer
+
+    def cancel(self) -> None:
+        for future in self._rows:
+            future.cancel()
+
+    def _submit(self, row: Row) -> Future[Completion]:
+        prompt = self._defaults.prompt(self._llm, row.fields)
+        return self._llm.submit(prompt, self._defaults.sampling_for(row.fields))
+
+    def _answer(self, done: Completion) -> Answer:
+        answer: Answer = {
+            "text": done.text,
+            "finish_reason": done.finish_reason,
+            "prompt_tokens": done.prompt_tokens,
+            "completion_tokens": len(done.token_ids),
+        }
+        logprobs = {name: value for name in _LOGPROBS if (value := getattr(done, name)) is not None}
+        if logprobs or self._llm.tokenizer is None:
+            answer["token_ids"] = done.token_ids
+        return answer | logprobs
