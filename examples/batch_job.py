@@ -1,0 +1,23 @@
+"""A batch job for a running Ray cluster. The paths are those of the node that runs this script.
+
+ray submit cluster.yaml examples/batch_job.py -- MODEL /data/in.jsonl /data/out.jsonl
+ray job submit --working-dir examples -- python batch_job.py MODEL /data/in.jsonl /data/out.jsonl
+"""
+
+import argparse
+import sys
+
+from stageline import Coordinator, Sampling, StagelineError, run_batch
+
+parser = argparse.ArgumentParser(description="Answer each row of a file on a Ray cluster.")
+parser.add_argument("model", metavar="MODEL")
+parser.add_argument("in_path", metavar="IN")
+parser.add_argument("out_path", metavar="OUT")
+parser.add_argument("--stages", type=int)
+args = parser.parse_args()
+
+try:
+    with Coordinator(args.model, address="auto", stages=args.stages) as llm:
+        run_batch(llm, args.in_path, args.out_path, Sampling(max_tokens=256, temperature=0))
+except StagelineError as error:
+    sys.exit(f"error: {error}")

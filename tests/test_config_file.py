@@ -1,0 +1,29 @@
+"""Settings from YAML."""
+
+import pytest
+
+from stageline import Settings
+from tests.support.checks import refused
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_people_save_it_is_read_and_keywords_win(tmp_path, encoding):
+    text = "---\r\nKV-Tokens: 64\r\nprefix_cache: off\r\nrevision: no\r\nstages: 3\r\n"
+    (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+    expected = Settings(kv_tokens=64, prefix_cache=False, revision="no", stages=2)
+    assert Settings.from_yaml(tmp_path / "c.yaml", stages=2) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("stagse: 2", "Did you mean 'stages'?"),
+        ("Chunk: 9", "already set on line 1"),
+        ("\tstages: 2", "tab"),
+        ("stages: 0", "stages='0' is invalid"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(tmp_path, line, cause):
+    (tmp_path / "c.yaml").write_text(f"chunk: 8\n{line}\n")
+    with refused("c.yaml, line 2", cause):
+        Settings.from_yaml(tmp_path / "c.yaml")
