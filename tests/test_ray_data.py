@@ -1,9 +1,8 @@
 """Predictor, alone and as the actors of a Ray Dataset."""
 
-import gc
-
 import numpy as np
 import pytest
+from ray.util.placement_group import PlacementGroup
 
 from stageline import Coordinator, Predictor, Sampling
 from tests.support.checks import refused, wait_until
@@ -22,6 +21,19 @@ def predictor(model):
     predictor.close()
 
 
+@pytest.fixture
+def frees_cores(shared_ray):
+    """Stages can keep their cores after a Dataset has ended, and other tests need them."""
+    free_cpus = shared_ray.available_resources()["CPU"]
+    before = set(shared_ray.util.placement_group_table())
+    yield
+    for group_id in set(shared_ray.util.placement_group_table()) - before:
+        group = PlacementGroup(shared_ray.PlacementGroupID(bytes.fromhex(group_id)))
+        shared_ray.util.remove_placement_group(group)
+    wait_until(lambda: shared_ray.available_resources().get("CPU") == free_cpus)
+
+
+@pytest.mark.usefixtures("frees_cores")
 @pytest.mark.parametrize(
     ("settings", "batch_format"),
     [({"runtime": "inline"}, "numpy"), ({"stages": 2}, "pyarrow")],
@@ -33,7 +45,6 @@ def test_two_replicas_give_the_rows_of_one_coordinator(
     rows = [{"key": i, "prompt": f"ok {i}", "seed": i, "note": f"n{i}"} for i in range(24)]
     rows[5]["prompt"] = "x" * 2000
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
-    free_cpus = shared_ray.available_resources()["CPU"]
 
     source = shared_ray.data.read_parquet(str(tmp_path / "in.parquet"), num_cpus=0)
     source.repartition(6).materialize().map_batches(
@@ -53,8 +64,6 @@ def test_two_replicas_give_the_rows_of_one_coordinator(
         for row in written:
             done = llm.generate(row["prompt"], SAMPLING.replace(seed=row["seed"]))
             assert (row["text"], row["completion_tokens"], row["error"]) == (done.text, 6, None)
-    gc.collect()  # Ray Data's actors live until the Dataset is collected
-    wait_until(lambda: shared_ray.available_resources().get("CPU") == free_cpus)
 
 
 @pytest.mark.parametrize("kind", ["numpy", "pyarrow", "pandas"])

@@ -40,8 +40,11 @@ def named(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for spelling, value in pairs:
         name = field_name(spelling)
-        if value is not None and fields.setdefault(name, value) != value and name in KNOWN_FIELDS:
+        if value is None:
+            continue
+        if name in KNOWN_FIELDS and name in fields and fields[name] != value:
             raise StagelineError(f"The field {name!r} is given twice. Keep one.")
+        fields[name] = value
     return fields
 
 
