@@ -41,9 +41,8 @@ def main(model: str, stages: int = 2, kv_tokens: int = 1024) -> None:
             ratio = (peak - baseline - stage.kv_bytes) / stage.weight_bytes
             planned = stage.weight_bytes + stage.kv_bytes + stage.working_bytes
             sizes = f"{stage.weight_bytes / MIB:.0f} MiB | {stage.kv_bytes / MIB:.0f} MiB"
-            print(
-                f"| {stage.index} | {sizes} | {ratio:.2f}x | {peak / MIB:.0f} MiB | {planned / peak:.2f}x |"
-            )
+            peaks = f"{peak / MIB:.0f} MiB | {planned / peak:.2f}x"
+            print(f"| {stage.index} | {sizes} | {ratio:.2f}x | {peaks} |")
     print(f"The coordinator's peak: {read_bytes(os.getpid(), 'VmHWM') / MIB:.0f} MiB")
 
 

@@ -64,15 +64,11 @@ def main(model: str, rounds: int = 1, stride: int = 1) -> None:
         stages = planned.status().stages
         nodes, total = [stage.node for stage in stages], stages[-1].layers.stop
         print("planned:", ", ".join(f"{len(s.layers)} layers on {s.node}" for s in stages))
-        print(
-            "| layers | prefill against planned | decode of 32 streams against planned |\n|---|---|---|"
-        )
+        print("| layers | prefill | decode of 32 streams |\n|---|---|---|")
         before = rates(planned)
         for first in sorted({*range(1, total, stride), total // 2}):
             options = {"nodes": nodes, "layers": [first, total - first], "threads": 1}
-            with Coordinator(
-                model, address=HEAD, prefix_cache=False, progress=None, **options
-            ) as llm:
+            with Coordinator(model, address=HEAD, prefix_cache=False, **options) as llm:
                 ratios = []
                 for _ in range(rounds):
                     own, after = rates(llm), rates(planned)

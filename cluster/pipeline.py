@@ -28,6 +28,7 @@ class Node:
     free_bytes: int = 0
     gpus: tuple[int, ...] = ()  # free bytes on each GPU that no other job holds
     total_gpus: int = 0
+    is_busy: bool = False  # other work has its cores
     gpu_name: str = ""
     processor: str = ""  # nodes that agree in this give the same bits
     versions: str = ""

@@ -5,16 +5,19 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from cluster.keeper import start_keeper
 from cluster.pipeline import Node, Seat
 
 logger = logging.getLogger("stageline")
 _WAIT_S = 3
+_TOKEN = 0.0001  # of a node's own resource; Ray refuses an empty bundle
+_CLAIM = 0.51  # of the same, which only one pipeline can hold
 
 
 def list_nodes() -> list[Node]:
@@ -27,7 +30,9 @@ def list_nodes() -> list[Node]:
             cores = int(own.get("CPU", 0)) or math.ceil(total.get("CPU", 0))  # else they are shared
             gpus = (0,) * int(own.get("GPU", 0))
             address = entry["NodeManagerAddress"]
-            nodes.append(Node(entry["NodeID"], address, cores, 0, gpus, int(total.get("GPU", 0))))
+            is_busy = own.get("CPU", 0) < 1 or own.get(f"node:{address}", 0) < _CLAIM
+            counts = (cores, 0, gpus, int(total.get("GPU", 0)))
+            nodes.append(Node(entry["NodeID"], address, *counts, is_busy=is_busy))
     return sorted(nodes, key=lambda node: (len(node.address), node.address, node.id))
 
 
@@ -39,28 +44,18 @@ class Reservation:
 
     def __init__(self) -> None:
         self.groups: list[Any] = []
+        self._keeper: Any = None
 
-    def reserve(self, seats: Sequence[Seat], holds_cores: bool) -> bool:
-        free = ray._private.state.available_resources_per_node()
-        num_seats = Counter(seat.node.id for seat in seats)
-        bundles = []
-        for seat in seats:
-            # Ray refuses an empty bundle. Fractions allow more stages than cores or GPUs.
-            cores = min(
-                seat.threads, free.get(seat.node.id, {}).get("CPU", 0) / num_seats[seat.node.id]
-            )
-            cores = _round_down(cores) if holds_cores and seat.device == "cpu" else 0
-            amounts = {"CPU": cores, "GPU": seat.gpu_share, f"node:{seat.node.address}": 0.0001}
-            bundles.append({name: amount for name, amount in amounts.items() if amount})
+    def reserve(self, seats: Sequence[Seat], is_shared: bool) -> bool:
+        for seat, bundle in zip(seats, _bundles(seats, is_shared)):
             where = [{"ray.io/node-id": seat.node.id}]
-            self.groups.append(placement_group([bundles[-1]], bundle_label_selector=where))
+            self.groups.append(placement_group([bundle], bundle_label_selector=where))
         deadline_s = time.monotonic() + _WAIT_S
         if not all(group.wait(max(0.1, deadline_s - time.monotonic())) for group in self.groups):
             self.release()
             return False
-        if holds_cores and any(
-            len(bundle) == 1 and s.device == "cpu" for bundle, s in zip(bundles, seats)
-        ):
+        self._keeper = start_keeper(self.groups)
+        if is_shared and any(seat.device == "cpu" and seat.node.is_busy for seat in seats):
             logger.warning("Ray has too few free cores, so stages share theirs with other work.")
         return True
 
@@ -68,6 +63,30 @@ class Reservation:
         while self.groups and ray.is_initialized():
             with contextlib.suppress(Exception):  # a handle from a session that has ended
                 remove_placement_group(self.groups.pop())
+        if self._keeper is not None:
+            ray.kill(self._keeper)
+            self._keeper = None
+
+
+def _bundles(seats: Sequence[Seat], is_shared: bool) -> Iterator[dict[str, float]]:
+    """Fractions allow more stages than cores or GPUs.
+
+    In a Ray of our own there is no one to keep cores from. Inside a task or an actor, holding
+    them could starve the job's other tasks for ever, so the node is only claimed.
+    """
+    free = ray._private.state.available_resources_per_node()
+    is_in_worker = ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    num_seats = Counter(seat.node.id for seat in seats if seat.device == "cpu")
+    for seat in seats:
+        cores, claim = 0.0, _TOKEN
+        if is_shared and seat.device == "cpu":
+            if not is_in_worker:
+                each = free.get(seat.node.id, {}).get("CPU", 0) / num_seats[seat.node.id]
+                cores = _round_down(min(seat.threads, each))
+            elif not seat.node.is_busy:
+                claim = _round_down(_CLAIM / num_seats[seat.node.id])
+        amounts = {"CPU": cores, "GPU": seat.gpu_share, f"node:{seat.node.address}": claim}
+        yield {name: amount for name, amount in amounts.items() if amount}
 
 
 def wait_for_devices(count: int, device: str, timeout_s: float) -> None:

@@ -94,8 +94,7 @@ class RaySite:
         with contextlib.ExitStack() as cleanup:
             reservation = Reservation()
             cleanup.callback(reservation.release)
-            # In a Ray of our own there is no one to keep cores from.
-            if not reservation.reserve(seats, holds_cores=self.is_shared):
+            if not reservation.reserve(seats, self.is_shared):
                 return None
             self._dismiss_scouts()
             places = (self._here, self._network, self._files, self._environment)

@@ -2,12 +2,13 @@
 
 import fcntl
 import json
+import subprocess
 
 import pytest
 
 from stageline import Coordinator, Sampling, run_batch
 from tests.support import tiny
-from tests.support.checks import assert_idle, cli, refused
+from tests.support.checks import STAGELINE, assert_idle, cli, refused, wait_until
 from tests.support.stand_ins import failing_on, start_with
 
 GREEDY = Sampling(max_tokens=4, temperature=0, ignore_eos=True)
@@ -128,6 +129,28 @@ def test_a_dead_pipeline_ends_the_job_with_no_error_rows(model, paths):
     with refused("closed"):
         run_batch(llm, *paths, GREEDY)
     assert paths[1].read_text() == ""
+
+
+def test_a_job_killed_outright_goes_on_where_it_was(model, llm, paths):
+    source, out = paths
+    write(source, [{"id": i, "prompt": f"ok {i}"} for i in range(600)])
+    arguments = ["batch", model, source, out, "--max-running", 2, "--temperature", 0]
+    arguments += ["--max-tokens", 40, "--ignore-eos"]
+    with subprocess.Popen([*STAGELINE, *map(str, arguments)]) as job:
+        wait_until(lambda: out.exists() and out.stat().st_size > 1000, timeout_s=60)
+        job.kill()
+    kept = out.read_bytes().rpartition(b"\n")[0]
+    assert cli(*arguments).returncode == 0 and out.read_bytes().startswith(kept)
+    assert [row["id"] for row in read(out)] == list(range(600))
+    assert read(out)[-1]["text"] == llm.generate("ok 599", GREEDY.replace(max_tokens=40)).text
+
+
+def test_a_row_past_the_limit_is_an_error_and_the_next_is_answered(llm, paths):
+    source, out = paths
+    write(source, [{"prompt": "ok"}, {"prompt": "x" * (1 << 24)}, {"prompt": "ok"}])
+    run_batch(llm, source, out, GREEDY)
+    first, long, last = read(out)
+    assert "16,777,216" in long["error"] and first["text"] == last["text"]
 
 
 def test_the_command_reads_a_config_and_says_where_the_output_is(model, llm, tmp_path):

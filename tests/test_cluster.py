@@ -161,7 +161,7 @@ def test_what_cannot_be_had_is_named_and_nothing_stays_reserved(hosts, model):
                 break
             time.sleep(0.1)
         print(json.dumps([*errors, [*states - {{"REMOVED"}}], ray.available_resources().get("CPU")]))
-    """
+    """  # noqa: E501
     try:
         devices, waited, unknown, memory, blocked, groups, cores = hosts[0].python(script)
     finally:

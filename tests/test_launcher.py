@@ -54,9 +54,10 @@ def launched(tmp_path_factory):
             config[f"{role}_start_ray_commands"] = [f"{start} {small} {more}"]
         (laptop.home / "cluster.yaml").write_text(yaml.safe_dump(config))
         laptop.sh(
-            "ray up -y --no-config-cache --disable-usage-stats cluster.yaml >up.log 2>&1 || (cat up.log; false)"
+            "ray up -y --no-config-cache --disable-usage-stats cluster.yaml >up.log 2>&1 "
+            "|| (cat up.log; false)"
         )
-        count = "import ray; ray.init('auto'); print(len(ray.nodes()))"
+        count = "import ray; ray.init('auto', log_to_driver=False); print(len(ray.nodes()))"
         wait_until(lambda: head.python(count) == 2, timeout_s=150)
         (head.home / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
         yield laptop, head

@@ -106,6 +106,12 @@ def test_a_node_of_half_the_speed_gets_half_the_layers_and_a_head_node_none():
     assert dict(zip(places(made), counts(made))) == {("slow", "cpu"): 10, ("fast", "cpu"): 20}
 
 
+def test_nodes_that_other_work_has_are_used_only_if_the_rest_are_too_few():
+    nodes = [replace(node("busy"), is_busy=True), node("a"), node("b")]
+    assert [name for name, _ in places(plan(shaped(9), nodes, stages=2))] == ["a", "b"]
+    assert len(set(places(plan(shaped(9), nodes, stages=3)))) == 3
+
+
 def test_latency_leaves_slow_nodes_out_unless_their_memory_is_needed():
     assert places(plan(shaped(30), [node("slow", 2), node("fast")], goal="latency")) == [
         ("fast", "cpu")

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from ray.util.placement_group import PlacementGroup
 
 from stageline import Coordinator, Predictor, Sampling
 from tests.support.checks import refused, wait_until
@@ -21,19 +20,6 @@ def predictor(model):
     predictor.close()
 
 
-@pytest.fixture
-def frees_cores(shared_ray):
-    """Stages can keep their cores after a Dataset has ended, and other tests need them."""
-    free_cpus = shared_ray.available_resources()["CPU"]
-    before = set(shared_ray.util.placement_group_table())
-    yield
-    for group_id in set(shared_ray.util.placement_group_table()) - before:
-        group = PlacementGroup(shared_ray.PlacementGroupID(bytes.fromhex(group_id)))
-        shared_ray.util.remove_placement_group(group)
-    wait_until(lambda: shared_ray.available_resources().get("CPU") == free_cpus)
-
-
-@pytest.mark.usefixtures("frees_cores")
 @pytest.mark.parametrize(
     ("settings", "batch_format"),
     [({"runtime": "inline"}, "numpy"), ({"stages": 2}, "pyarrow")],
@@ -46,7 +32,7 @@ def test_two_replicas_give_the_rows_of_one_coordinator(
     rows[5]["prompt"] = "x" * 2000
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "in.parquet")
 
-    source = shared_ray.data.read_parquet(str(tmp_path / "in.parquet"), num_cpus=0)
+    source = shared_ray.data.read_parquet(str(tmp_path / "in.parquet"))
     source.repartition(6).materialize().map_batches(
         Predictor,
         fn_constructor_kwargs={"model": model, "sampling": SAMPLING, "threads": 1, **settings},
@@ -54,7 +40,9 @@ def test_two_replicas_give_the_rows_of_one_coordinator(
         batch_size=4,
         batch_format=batch_format,
         num_cpus=0,
-    ).write_parquet(str(tmp_path / "out"), ray_remote_args={"num_cpus": 0})
+    ).write_parquet(str(tmp_path / "out"))
+    groups = shared_ray.util.placement_group_table
+    wait_until(lambda: all(group["state"] == "REMOVED" for group in groups().values()), 60)
 
     written = pq.read_table(tmp_path / "out").sort_by("key").to_pylist()
     assert [{name: row[name] for name in rows[0]} for row in written] == rows

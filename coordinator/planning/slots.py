@@ -45,6 +45,9 @@ def find_places(nodes: Sequence[Node], settings: Settings, shares_gpus: bool) ->
     if settings.is_by_hand:
         return _by_hand(nodes, settings, shares_gpus)
     places = _gpu_places(nodes) if kind == "cuda" else cpu_places(nodes)
+    idle = [(node, gpu) for node, gpu in places if not node.is_busy]
+    if kind == "cpu" and len(idle) >= (count or 1):
+        places = idle
     if not places or (kind == "cuda" and (count or 0) > len(places) and not shares_gpus):
         raise _too_few(nodes, count or 1, kind)
     copies = Counter(range(len(places)))

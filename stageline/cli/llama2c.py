@@ -103,6 +103,7 @@ def llama2c(
     """Stand in for llama2.c's run. The same seed prints the same text."""
     if mode not in ("generate", "chat"):
         raise StagelineError(f"There is no mode {mode!r}; use -m generate or -m chat.")
+    tokenizer = tokenizer or settings.tokenizer
     if tokenizer is None and model.endswith(".bin") and Path("tokenizer.bin").is_file():
         tokenizer = "tokenizer.bin"
     turn = _Turn(  # llama2.c mends values that are out of range, and so do we

@@ -69,7 +69,8 @@ class Host:
             "RAY_USAGE_STATS_ENABLED": "0",
         }
         # The first process reaps orphans, and ends when this one closes its pipe or dies.
-        init = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); sys.stdin.read()"
+        init = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); "
+        init += "print(flush=True); sys.stdin.read()"
         spaces = ["unshare", "--uts", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._first = subprocess.Popen([*spaces, sys.executable, "-c", init], **pipes)
