@@ -19,6 +19,7 @@ from cluster.origins import start_workers
 from cluster.pipeline import Host, LoadProgress, Node, Seat, StageFactory
 from cluster.placement import Reservation
 from cluster.ring import Network, join_ring
+from cluster.watchdog import Watchdog
 from stages.checkpoints.shared_file import SharedFile
 from stages.errors import StagelineError
 from stages.stage import StageConfig
@@ -97,6 +98,7 @@ class RayPipeline:
             stage.call("serve", epoch, inbox).add_done_callback(partial(self._on_served, stage))
         assert self._member.links is not None
         self._links = self._member.links
+        self._watchdog, self._checked_s = Watchdog(self._stages), time.monotonic()
         self._poller = zmq.Poller()
         self._poller.register(self._links.inbox, zmq.POLLIN)
         self._poller.register(self._bell.fileno(), zmq.POLLIN)
@@ -111,7 +113,12 @@ class RayPipeline:
         if self._bell.fileno() in ready:
             self._bell.recv(4096)
         if self._links.inbox not in ready:
+            if timeout_s is not None and time.monotonic() - self._checked_s >= 1:
+                self._checked_s = time.monotonic()
+                self._watchdog.check()
             return None
+        self._checked_s = time.monotonic()
+        self._watchdog.reset()
         step = self._links.receive()
         timings = [Timing(a - s, b - s) for (a, b), s in zip(step.timings, self._clock_offsets_s)]
         return replace(step, timings=timings)

@@ -1,6 +1,8 @@
 """What runs inside an actor."""
 
+import math
 import os
+import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,6 +17,7 @@ from stages.checkpoints.range_cache import Piece
 from stages.checkpoints.shared_file import SharedFile, StageFiles
 from stages.machine import free_memory
 from stages.stage import StageConfig
+from stages.step import Step
 
 
 class Worker(Member):
@@ -26,6 +29,7 @@ class Worker(Member):
     def __init__(self) -> None:
         super().__init__()
         self._fetched_bytes = self._missing_bytes = self._loaded_bytes = 0
+        self._worked_s = 0.0  # when the last computation ended; infinite during one
 
     def take_seat(self, seat: Seat) -> tuple[Host, list[str]]:
         """With the host come the warnings for the coordinator to show."""
@@ -79,18 +83,29 @@ class Worker(Member):
             if self._device != "cpu":
                 self._serve_overlapped(links)
             while True:
-                links.send(self._stage.process(links.receive()))
+                links.send(self._process(links.receive()))
         except zmq.ContextTerminated:
             pass
         finally:
             links.close_sockets()
+
+    def idle_s(self) -> float:
+        return time.monotonic() - self._worked_s
+
+    def _process(self, step: Step) -> Step:
+        if not step.spans:
+            return self._stage.process(step)
+        self._worked_s = math.inf
+        step = self._stage.process(step)
+        self._worked_s = time.monotonic()
+        return step
 
     def _serve_overlapped(self, links: Links) -> None:
         """The next Step starts while another thread waits for a hidden state to leave the GPU."""
         with ThreadPoolExecutor(1) as sender:
             sending = sender.submit(lambda: None)
             while True:
-                step = self._stage.process(links.receive())
+                step = self._process(links.receive())
                 sending.result()
                 sending = sender.submit(links.send, step)
 

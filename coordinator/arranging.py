@@ -29,11 +29,9 @@ _WEIGHT_TYPES = {"q8_0": Q8_0, "q4_0": Q4_0, "float32": F32, "float16": F16, "bf
 _CONTENTION_S = 8
 
 
-def read_model(model: str, settings: Settings, is_lazy: bool) -> tuple[ModelSource, Checkpoint]:
+def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]:
     """With the source comes its checkpoint as the stages will hold it."""
-    source = open_model(
-        model, settings.revision, settings.rope_theta, settings.random_weights, is_lazy
-    )
+    source = open_model(model, settings.revision, settings.rope_theta, settings.random_weights)
     checkpoint, spec = source.checkpoint, source.checkpoint.spec
     check_counts(settings.layers, settings.num_stages, spec.num_layers)
     if settings.context is not None and settings.context > spec.context:
@@ -50,7 +48,7 @@ def read_model(model: str, settings: Settings, is_lazy: bool) -> tuple[ModelSour
     return source, checkpoint
 
 
-def uses_ray(settings: Settings) -> bool:
+def _uses_ray(settings: Settings) -> bool:
     if settings.runtime != "auto":
         return settings.runtime == "ray"
     if settings.address or settings.nodes:
@@ -58,18 +56,18 @@ def uses_ray(settings: Settings) -> bool:
     return (settings.num_stages or (count_gpus() if _uses_gpus(settings) else 1)) > 1
 
 
-def may_span_nodes(settings: Settings) -> bool:
+def _may_span_nodes(settings: Settings) -> bool:
     is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return uses_ray(settings) and (_address(settings) is not None or is_connected)
+    return _uses_ray(settings) and (_address(settings) is not None or is_connected)
 
 
 @contextlib.contextmanager
 def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
     site: Site
-    if not may_span_nodes(settings):
+    if not _may_span_nodes(settings):
         for device in set(settings.devices) - {"auto", "cpu"}:
             check_device(device)
-    if uses_ray(settings):
+    if _uses_ray(settings):
         # Imported here, because the inline runtime works without Ray and ZeroMQ.
         from cluster.ray_site import RaySite
         from cluster.ring import Network

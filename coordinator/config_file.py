@@ -71,7 +71,7 @@ def _entries(path: str | os.PathLike[str]) -> list[tuple[yaml.Node, yaml.Node]]:
 
 def _read(path: str | os.PathLike[str]) -> str:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with Path(os.path.expanduser(path)).open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise StagelineError(

@@ -46,7 +46,7 @@ class Coordinator:
         make_stage = type(self)._make_stage
         started = start(os.fspath(model), self.settings, make_stage, progress or Progress())
         self._engine, self._intake, self._status = started.engine, started.intake, started.status
-        self._close = weakref.finalize(self, started.cleanup.close)
+        self._close = weakref.finalize(self, started.close)
         self.tokenizer, self.vocab_size = self._intake.tokenizer, self._intake.vocab_size
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
@@ -62,7 +62,7 @@ class Coordinator:
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Future[Completion]:
         """Start a request without waiting for it. Cancelling the future cancels the request.
 
-        The future's callbacks run on the engine's thread, and must not call this Coordinator.
+        The future's callbacks run on the engine's thread, and may call nothing here but `close`.
         """
         job = self._intake.job(prompt, sampling)
         engine, find_job = self._engine, weakref.ref(job)  # a cycle would keep finished jobs
@@ -72,6 +72,7 @@ class Coordinator:
                 engine.cancel(cancelled)
 
         job.future.add_done_callback(drop_if_cancelled)
+        job.owner = self
         with self._submitted([job]):
             return job.future
 

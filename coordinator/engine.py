@@ -46,10 +46,11 @@ class Engine:
         self._num_gaps = 0
         self._heard_s = 0.0
         self._ended = threading.Event()
+        self.thread = threading.Thread(target=self._run, name="stageline-engine", daemon=True)
 
     def start(self) -> None:
         self._pipeline.begin_epoch(self.epoch)
-        threading.Thread(target=self._run, name="stageline-engine", daemon=True).start()
+        self.thread.start()
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self.lock:

@@ -8,11 +8,16 @@ from typing import Any
 from coordinator.job import Job
 from coordinator.request import Request
 from coordinator.sampling import Sampling
+from coordinator.text.reply import ReplyText
 from coordinator.text.template import Message
 from coordinator.text.tokenizer import Tokenizer
 from stages.errors import StagelineError
 
 Prompt = str | Sequence[int]
+
+
+class ChatPrompt(list[int]):
+    """Token ids whose reply is a message of its own, not the rest of their text."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,10 @@ class Intake:
             scores_prompt=sampling.echo and sampling.wants_logprobs,
             rope_switch=self.rope_switch,
         )
-        return Job(request, sampling, self.tokenizer)
+        if self.tokenizer is None:
+            return Job(request, sampling, None)
+        is_turn = isinstance(prompt, ChatPrompt) and not sampling.echo
+        return Job(request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop, is_turn))
 
     def jobs(
         self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
@@ -72,8 +80,13 @@ class Intake:
 
     def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
         tokenizer = self._need_tokenizer("Chat messages")
+        for name in variables.keys() & Sampling.model_fields:
+            raise StagelineError(
+                f"{name} would go to the chat template and change nothing; "
+                f"pass Sampling({name}={variables[name]!r:.40}) after the messages."
+            )
         text = self._within_reason(tokenizer, tokenizer.render_chat(messages, **variables))
-        return tokenizer.encode(text, special=True)  # the template writes its own BOS
+        return ChatPrompt(tokenizer.encode(text, special=True))  # the template writes its own BOS
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
@@ -121,7 +134,7 @@ class Intake:
     def _need_tokenizer(self, what: str) -> Tokenizer:
         if self.tokenizer is None:
             raise StagelineError(
-                f"{what} need a tokenizer, and this model has none. Give token ids, or name one "
-                "with the tokenizer setting."
+                f"{what} need a tokenizer, and this model has none that can be read. Give token "
+                "ids, or name a tokenizer.json or GGUF file with the tokenizer setting."
             )
         return self.tokenizer

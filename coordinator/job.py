@@ -8,7 +8,6 @@ from coordinator.request import Request
 from coordinator.results import Completion, Delta
 from coordinator.sampling import Sampling
 from coordinator.text.reply import ReplyText
-from coordinator.text.tokenizer import Tokenizer
 from stages.errors import StagelineError
 from stages.step import Sample
 
@@ -16,12 +15,13 @@ from stages.step import Sample
 class Job:
     """The engine's thread feeds it. Any thread may wait on `future`."""
 
-    def __init__(self, request: Request, sampling: Sampling, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: Request, sampling: Sampling, reply: ReplyText | None) -> None:
         self.request = request
         self.future: Future[Completion] = Future()
+        self.owner: object = None  # kept alive meanwhile: a Coordinator closes once it is dropped
         self.on_delta: Callable[[Delta], None] | None = None
         self._sampling = sampling
-        self._reply = ReplyText(tokenizer, request.token_ids, sampling.stop) if tokenizer else None
+        self._reply = reply
         self._echo = self._reply.echo() if self._reply and sampling.echo else ""
         self._pieces: list[str] = []
         self._scores: list[Sample] = []

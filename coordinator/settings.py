@@ -92,6 +92,7 @@ class Settings(Validated):
     kv_tokens: int | None = Field(
         default=None,
         ge=BLOCK_SIZE,
+        le=1 << 60,
         description="Tokens of KV, shared by all requests and the prefix cache.",
     )
     chunk: int | None = Field(

@@ -2,11 +2,12 @@
 
 import contextlib
 import logging
+import threading
 import time
 from dataclasses import dataclass
 
 from cluster.pipeline import Pipeline, StageFactory
-from coordinator.arranging import arrange, may_span_nodes, open_site, read_model
+from coordinator.arranging import arrange, open_site, read_model
 from coordinator.block_pool import BlockPool
 from coordinator.engine import Engine
 from coordinator.intake import Intake
@@ -17,6 +18,7 @@ from coordinator.scheduler import Limits, Scheduler
 from coordinator.settings import Settings
 from coordinator.text.loading import tokenizer_for
 from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.shared_file import download_whole
 from stages.errors import StagelineError
 from stages.model.spec import ModelSpec
 from stages.stage import StageConfig
@@ -46,10 +48,17 @@ class Started:
     status: Status  # before any request
     cleanup: contextlib.ExitStack
 
+    def close(self) -> None:
+        """A finaliser or a callback may run on the engine's thread, which cannot wait for itself."""
+        if threading.current_thread() is self.engine.thread:
+            threading.Thread(target=self.cleanup.close).start()
+        else:
+            self.cleanup.close()
+
 
 def start(model: str, settings: Settings, make_stage: StageFactory, progress: Progress) -> Started:
     """What headers can refuse is refused before Ray starts. A failure leaves nothing behind."""
-    source, checkpoint = read_model(model, settings, is_lazy=may_span_nodes(settings))
+    source, checkpoint = read_model(model, settings)
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
     with contextlib.ExitStack() as cleanup:
         site = cleanup.enter_context(open_site(source, settings))
@@ -63,6 +72,8 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
                 "exact=True holds on one kind of device, and these stages have several. "
                 "Choose like devices with nodes and device."
             )
+        if not site.is_shared:  # on a cluster, each node fetches its own part instead
+            checkpoint = download_whole(checkpoint, source.files)
         progress.placed(status)
         plan = _load(pipeline, plan, checkpoint, settings, make_stage, progress)
 

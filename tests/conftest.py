@@ -2,6 +2,8 @@ import functools
 import os
 import signal
 
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # before torch: test processes share cores
+
 import hypothesis
 import pytest
 import transformers
@@ -17,6 +19,14 @@ transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """In a parallel run, one process takes every test that starts or uses a Ray."""
+    for item in items:
+        uses_ray = {"shared_ray", "hosts", "launched", "launch"} & set(item.fixturenames)
+        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)

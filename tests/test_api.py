@@ -164,11 +164,23 @@ def test_closing_fails_waiting_callers_and_later_ones(slow_llm):
         slow_llm.generate(PROMPT)
 
 
+def test_a_callback_on_the_engines_own_thread_may_close_it(slow_llm):
+    slow_llm.submit(PROMPT, greedy(10)).add_done_callback(lambda _: slow_llm.close())
+    wait_until(lambda: not slow_llm._engine.thread.is_alive())
+    assert "closed" in slow_llm.status().error
+
+
+def test_sampling_fields_are_not_mistaken_for_template_variables(llm):
+    with refused("Sampling(max_tokens=3)"):
+        llm.chat(CHAT, max_tokens=3)
+
+
 def test_a_coordinator_that_is_dropped_stops_but_not_under_its_stream(model):
-    before = threading.active_count()
+    before = set(threading.enumerate())
     assert len(list(Coordinator(model).stream(PROMPT, greedy(30)))) == 30
+    assert len(Coordinator(model).submit(PROMPT, greedy(30)).result().token_ids) == 30
     gc.collect()
-    wait_until(lambda: threading.active_count() <= before)
+    wait_until(lambda: set(threading.enumerate()) <= before)
 
 
 def test_the_prefix_cache_reports_its_hits_and_changes_no_output(model):
@@ -289,6 +301,8 @@ def test_an_invalid_sampling_value_is_named(name, value):
         ({"stagse": 2}, ["'stagse'", "'stages'"]),
         ({"context": 5000}, ["context=5000", "1024"]),
         ({"kv_tokens": 10**15}, ["kv_tokens=", "or less"]),
+        ({"kv_tokens": 10**400}, ["kv_tokens="]),
+        ({"chat_template": "~nobody-here/t"}, ["~nobody-here/t"]),
         ({"device": "tpu"}, ["device='tpu'"]),
         ({"device": "cuda:99"}, ["cuda:99", "device='cpu'"]),
         ({"quantize": "q3"}, ["'q3'", "q8_0"]),

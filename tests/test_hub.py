@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from stageline import Coordinator
 from stages.checkpoints.files import Folder
 from stages.checkpoints.gguf_parts import choose_gguf
+from stages.checkpoints.hub_file import HubFile
 from stages.checkpoints.range_cache import RangeCache
 from tests.support import tiny
 from tests.support.checks import cli, greedy, refused
@@ -59,6 +60,32 @@ def test_a_tag_fetches_all_the_parts_of_one_quantisation(hub, model):
     write_gguf(model, folder.parent / "m-Q8_0.gguf", "Q8_0")
     assert_runs_like(hub.run("run", "org/m-GGUF:UD-Q4_K_XL"), folder)
     assert not any("Q8_0" in path for path in hub.requests)
+    added_later = write_gguf(model, folder.parent / "m-imatrix-Q5_1.gguf", "Q5_1")
+    assert_runs_like(hub.run("run", "org/m-GGUF:Q5_1"), added_later)
+
+
+def test_a_model_that_cannot_run_is_refused_before_it_is_downloaded(hub):
+    tiny.add_tokenizer(tiny.make_model(hub.root / "m", vocab_size=20_000))
+    assert "short" in hub.run("run", "org/m", "--memory", "1MiB").stderr
+    assert hub.fetched.total() < 100_000
+
+
+def test_a_mirror_that_sends_only_whole_files_works(hub, model):
+    shutil.copytree(model, hub.root / "m")
+    hub.has_ranges = False
+    assert_runs_like(hub.run("run", "org/m"), model)
+
+
+def test_ranges_wait_out_a_rate_limit_and_then_go_straight_to_the_file_server(hub, caplog):
+    (hub.root / "m").mkdir()
+    (hub.root / "m" / "w").write_bytes(bytes(range(100)))
+    file = HubFile("org/m", "c", "w", f"{hub.url}/org/m/resolve/c/w", None)
+    with serving(make_server(hub.root)) as cdn:
+        hub.refusals, hub.cdn = [429], cdn.url
+        assert [file.request((i, i + 1)) for i in range(9)] == [(bytes([i]), 100) for i in range(9)]
+        assert (len(hub.requests), caplog.text.count("pause of 1 s")) == (2, 1)
+        cdn.refusals = [403]  # the redirect has expired
+        assert (file.request((7, 9))[0], len(hub.requests)) == (b"\7\10", 3)
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "gguf"])

@@ -58,7 +58,7 @@ def launched(tmp_path_factory):
             "|| (cat up.log; false)"
         )
         count = "import ray; ray.init('auto', log_to_driver=False); print(len(ray.nodes()))"
-        wait_until(lambda: head.python(count) == 2, timeout_s=150)
+        wait_until(lambda: head.python(count) == 2, timeout_s=100)
         (head.home / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
         yield laptop, head
 
@@ -89,7 +89,7 @@ def test_ray_job_submit_runs_the_example_and_warns_of_a_temporary_output(launche
     job = f"python batch_job.py {model} {head.home}/in.jsonl out.jsonl --stages 2"
     place = f"--address http://{head.address}:8265 --working-dir {ROOT}/examples"
     printed = laptop.sh(f"ray job submit {place} -- {job} 2>&1")
-    assert "succeeded" in printed and "temporary" in printed
+    assert "succeeded" in printed and "which Ray deletes" in printed
     (output,) = (head.home.parent / "ray").glob(
         "session_2*/runtime_resources/working_dir_files/*/out.jsonl"
     )

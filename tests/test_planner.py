@@ -227,6 +227,13 @@ def test_plan_answers_for_a_bare_405b_config_on_32_devices():
     assert "tightest" in lines[-1]
 
 
+def test_imagined_devices_can_differ_in_kind(model):
+    made = json.loads(
+        cli("plan", model, "--memory", "1GiB", "--device", "cuda,cpu", "--json").stdout
+    )
+    assert [stage["device"] for stage in made["stages"]] == ["cuda", "cpu"]
+
+
 @pytest.mark.parametrize(
     ("settings", "fragment"),
     [

@@ -35,7 +35,10 @@ def test_each_stage_is_a_process_in_its_own_placement_group(model, shared_ray):
     wait_until(lambda: not any(map(psutil.pid_exists, pids)))
 
 
-def test_a_stage_that_takes_15_s_is_not_taken_for_dead_and_the_others_idle(model, alone):
+def test_a_stage_that_takes_15_s_is_not_taken_for_dead_and_the_others_idle(
+    model, alone, monkeypatch
+):
+    monkeypatch.setattr("cluster.watchdog.PATIENCE", 8)
     stand_in = slow(lambda index, step: 15 * (index == 1 and step.sequence == 1))
     with start_with(stand_in, model, stages=3, threads=2) as llm:
         stream = llm.stream(PROMPT, greedy(5))
@@ -137,6 +140,21 @@ def test_a_dead_stage_is_named_to_every_caller(model, is_busy):
                 list(stream)
         with refused("Stage 1", "died"):
             llm.generate(PROMPT)
+
+
+def test_a_frozen_stage_or_a_silent_link_ends_the_wait(model, monkeypatch):
+    monkeypatch.setattr("cluster.watchdog.PATIENCE", 3)
+    with Coordinator(model, stages=2) as llm:
+        pid = llm.status().stages[1].pid
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            with refused("Stage 1", pid, "not answered"):
+                llm.generate(PROMPT)
+        finally:
+            os.kill(pid, signal.SIGKILL)
+    silence = {(0, sequence): "drop" for sequence in range(1000)}
+    with start_with(tampering(0, silence), model, stages=2) as llm, refused("Stage 0", "network"):
+        llm.generate(PROMPT)
 
 
 def test_resources_come_back_and_the_callers_ray_stays_up(model, tmp_path, shared_ray):

@@ -123,6 +123,11 @@ def test_a_reply_keeps_its_leading_space_where_the_tokenizer_drops_a_first_one(m
     assert play(folder, [5, 5])[0].text == " then then"
     assert play(folder, [5, 5], echo=True)[0].text == "ok then then"
     assert play(folder, [5, 5], prompt=[BOS])[0].text == "then then"
+    with start_with(scripted([5, 5]), folder, chat_template="{{ messages[0].content }}") as llm:
+        assert (
+            llm.chat([{"role": "user", "content": "ok"}], Sampling(max_tokens=2)).text
+            == "then then"
+        )
 
 
 @given(

@@ -109,6 +109,16 @@ def test_each_split_rule_agrees_with_llama_cpp(model, greedy_bpe, tmp_path, rule
         assert ours.encode(text, special=True) == theirs(text, special=True), text
 
 
+def test_markers_that_a_file_stores_as_plain_tokens_are_still_markers(greedy_bpe):
+    size = len(greedy_bpe["vocab"])
+    vocab = greedy_bpe["vocab"] | {"<start_of_turn>": size, "<|endoftext|>": size + 1}
+    ours = read_gguf_tokenizer(
+        "test", byte_level_metadata(greedy_bpe | {"vocab": vocab}, [], "gpt-2")
+    )
+    assert ours.encode("<start_of_turn><|im_end|>", special=True) == [size, 3]
+    assert ours.stop_token_ids == {3, size + 1}
+
+
 def test_qwen_text_is_normalised_as_its_original_tokenizer_does(greedy_bpe):
     vocab, merges = greedy_bpe["vocab"], greedy_bpe["merges"]
     reference = transformers.Qwen2Tokenizer(vocab=vocab, merges=merges)

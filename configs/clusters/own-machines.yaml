@@ -19,7 +19,10 @@ setup_commands:
 
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  # Ray 2.61's newer autoscaler never starts the workers of a local provider.
+  - >-
+    RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379

@@ -7,12 +7,15 @@ import tokenizers
 from coordinator.text.byte_level import SPLIT_RULES, build_byte_level
 from coordinator.text.sentencepiece import build_sentencepiece
 from coordinator.text.template import ChatTemplate
-from coordinator.text.tokenizer import Tokenizer
+from coordinator.text.tokenizer import TURN_ENDS, Tokenizer
 from stages.checkpoints.fields import Fields
 from stages.checkpoints.tensor import damaged
 from stages.errors import StagelineError, first_line
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+# The originals' generation configs stop on these, and a GGUF file has room for only some.
+_TEXT_ENDS = (*TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<eos>")
+_MARKERS = (*_TEXT_ENDS, "<start_of_turn>", "<|im_start|>", "<bos>")  # often stored as plain tokens
 _KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # in Phi-3, unlike its role markers
 
 
@@ -27,7 +30,7 @@ def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | Non
     if not is_sentencepiece and fields.text("pre", "missing") not in SPLIT_RULES:
         raise _unsupported(label, "tokenizer split rule", fields.text("pre", "missing"))
     tokens = fields.items("tokens", str)
-    types = fields.items("token_type", int, len(tokens))
+    types = fields.items("token_type", int, len(tokens)) or [1] * len(tokens)
     scores = fields.items("scores", float, len(tokens)) or [0.0] * len(tokens)
     merges = fields.items("merges", str)
     eats_space = is_sentencepiece and metadata.get("general.architecture") == "phi3"
@@ -47,7 +50,7 @@ def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | Non
                     rstrip=eats_space and token not in _KEEP_SPACE_AFTER,
                 )
                 for token, token_type in zip(tokens, types)
-                if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+                if token_type in (_UNKNOWN, _CONTROL, _USER_DEFINED) or token in _MARKERS
             ]
         )
     except Exception as error:  # the library raises nothing narrower
@@ -64,6 +67,7 @@ def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | Non
         eos_id=token_id("eos_token_id", 2),
         prefix_ids=[bos_id] if bos_id is not None and fields.get("add_bos_token", adds_bos) else [],
         template=ChatTemplate(template) if isinstance(template, str) else None,
+        end_markers=_TEXT_ENDS,
     )
 
 

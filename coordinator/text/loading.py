@@ -52,7 +52,7 @@ def tokenizer_for(source: ModelSource, other: str | None, template: str | None) 
     if tokenizer is not None and template is not None:
         is_source = "{{" in template or "{%" in template
         tokenizer.template = ChatTemplate(
-            template if is_source else read_text(Path(template).expanduser())
+            template if is_source else read_text(Path(os.path.expanduser(template)))
         )
     return tokenizer
 

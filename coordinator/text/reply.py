@@ -8,11 +8,19 @@ from coordinator.text.tokenizer import Tokenizer
 
 
 class ReplyText:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        stops: Sequence[str],
+        is_new_text: bool = False,
+    ) -> None:
         self._tokenizer, self._prompt, self._stops = tokenizer, tuple(prompt), stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        # A reply continues its prompt's text, and so keeps a leading space.
-        self._is_first = all(token_id in tokenizer.special_ids for token_id in prompt)
+        # A reply continues its prompt's text, and so keeps a leading space. A chat turn does not.
+        self._is_first = is_new_text or all(
+            token_id in tokenizer.special_ids for token_id in prompt
+        )
         self._held = ""  # it could be the beginning of a stop string
         self._is_shown: list[bool] = []  # markers count for stop strings, but are not shown
         self.has_stopped = False

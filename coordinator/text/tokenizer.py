@@ -10,7 +10,7 @@ import tokenizers
 from coordinator.text.template import ChatTemplate, Message
 from stages.errors import StagelineError
 
-_TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")  # often listed nowhere
+TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")  # often listed nowhere
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SAMPLE_CHARS = 1 << 16
 
@@ -36,6 +36,7 @@ class Tokenizer:
         eos_id: int | None,
         prefix_ids: Sequence[int],
         template: ChatTemplate | None,
+        end_markers: Sequence[str] = TURN_ENDS,
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
@@ -46,7 +47,7 @@ class Tokenizer:
         self.adds_bos = bos_id in self._prefix_ids
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
-        turn_ends = {i for i, token in added.items() if token.content in _TURN_ENDS}
+        turn_ends = {i for i, token in added.items() if token.content in end_markers}
         self.stop_token_ids = frozenset(turn_ends if eos_id is None else {eos_id, *turn_ends})
         self.vocab_size: int = backend.get_vocab_size()
         self._anchor = next(i for i in range(self.vocab_size) if self._is_whole_text(i))

@@ -1,6 +1,7 @@
 """What makes two runs the same job, so that one may continue the other's output."""
 
 import hashlib
+import os
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def describe_job(
 
 def _identify(name: str) -> str:
     """A Hub id is its name. Local files are known by samples of their bytes, so they may move."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     digest = hashlib.sha256()
     try:
         if not path.exists():

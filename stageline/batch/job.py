@@ -53,8 +53,10 @@ def run_batch(
         raise StagelineError(f"Expected a Coordinator, not {llm!r:.80}; make one of the model.")
     defaults = Defaults.checked(sampling, chat, system)
     job = BatchJob(llm.status().model, llm.settings, defaults, quiet)
-    with open_input(Path(in_path).expanduser(), format, encoding) as source:
-        return job.run(source, Path(out_path).expanduser(), lambda: contextlib.nullcontext(llm))
+    with open_input(Path(os.path.expanduser(in_path)), format, encoding) as source:
+        return job.run(
+            source, Path(os.path.expanduser(out_path)), lambda: contextlib.nullcontext(llm)
+        )
 
 
 @dataclass(frozen=True)

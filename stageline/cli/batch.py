@@ -1,5 +1,6 @@
 """stageline batch"""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -37,5 +38,7 @@ def batch(
 ) -> None:
     """Answer each row of a file. Run again, it does only the rows that are missing."""
     job = BatchJob(model, settings, Defaults.checked(sampling, chat, system))
-    with open_input(Path(in_path).expanduser(), format, encoding) as source:
-        job.run(source, Path(out_path).expanduser(), lambda: open_coordinator(model, settings))
+    with open_input(Path(os.path.expanduser(in_path)), format, encoding) as source:
+        job.run(
+            source, Path(os.path.expanduser(out_path)), lambda: open_coordinator(model, settings)
+        )

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import os
 import re
 from pathlib import Path
 from typing import Protocol
@@ -45,17 +46,14 @@ class Folder:
         return None
 
 
-def locate(
-    name: str, revision: str | None, is_lazy: bool = True
-) -> tuple[Files, str | None, str | None]:
+def locate(name: str, revision: str | None) -> tuple[Files, str | None, str | None]:
     """Find a folder, a file or a Hub id.
 
-    With the files come the one that was named and the tag after a colon, if any. `is_lazy`
-    leaves weights on the Hub, and downloads only their headers.
+    With the files come the one that was named and the tag after a colon, if any.
     """
     place, _, tag = name.partition(":")
     try:
-        path, tagged = Path(name).expanduser(), Path(place).expanduser()
+        path, tagged = Path(os.path.expanduser(name)), Path(os.path.expanduser(place))
         if name and path.is_dir():
             return Folder(path), None, None
         if path.is_file():
@@ -64,8 +62,6 @@ def locate(
             return Folder(tagged), None, tag
     except OSError as error:
         raise unreadable(name[:200], error) from None
-    except RuntimeError:  # it begins with ~ and no user's name
-        pass
     if not _HUB_ID.fullmatch(place) or place.lower().endswith(_FILE_SUFFIXES):
         raise StagelineError(
             f"There is no file or folder {name!r}. Give an existing path, or a Hub id such as "
@@ -73,7 +69,9 @@ def locate(
         )
     from stages.checkpoints.hub import HubRepo
 
-    repo = HubRepo(place, revision, is_lazy)
+    repo = HubRepo(place, revision)
+    if revision is None and not any(tag.lower() in name.lower() for name in repo.names):
+        repo = HubRepo(place, "main")  # it may have been added since the files were listed
     return (repo, tag, None) if tag in repo.names else (repo, None, tag or None)
 
 

@@ -24,13 +24,9 @@ def open_model(
     revision: str | None = None,
     rope_theta: float | None = None,
     random_weights: str | None = None,
-    is_lazy: bool = False,
 ) -> ModelSource:
-    """Read the headers of a Hub id, a folder or a file. No weights are read.
-
-    Weights on the Hub are downloaded, unless `is_lazy` leaves that to the stages.
-    """
-    files, name, tag = locate(model, revision, is_lazy)
+    """Read the headers of a Hub id, a folder or a file. No weights are read or downloaded."""
+    files, name, tag = locate(model, revision)
     if random_weights is not None:
         return open_random(files, name, random_weights)
     name = name or choose_file(files, tag)

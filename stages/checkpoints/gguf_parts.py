@@ -11,6 +11,8 @@ from stages.errors import StagelineError
 logger = logging.getLogger("stageline")
 
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+# A vision tower, or an importance matrix, whose name has no weight type in it.
+_NOT_A_MODEL = re.compile(r"mmproj|^(?!.*(q\d|f16|f32)).*imatrix", re.IGNORECASE)
 _USUAL_TAG = "Q4_K_M"
 
 
@@ -19,7 +21,7 @@ def choose_gguf(files: Files, tag: str | None) -> str | None:
     stems = {
         _PART.sub("", name)[: -len(".gguf")]: name
         for name in reversed(files.names)
-        if name.lower().endswith(".gguf") and not re.search("mmproj|imatrix", name, re.IGNORECASE)
+        if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name)
     }
     if tag is None and len(stems) <= 1:
         return next(iter(stems.values()), None)

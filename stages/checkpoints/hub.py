@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
-from stages.checkpoints.hub_file import HubFile, gated, repo_folder
+from stages.checkpoints.hub_file import HubFile, NoRangesError, gated, repo_folder
 from stages.checkpoints.tensor import Ensure, already_there
 from stages.errors import StagelineError, first_line
 
@@ -21,8 +21,8 @@ class HubRepo:
     The default branch is looked up once and remembered. Naming a revision asks the Hub again.
     """
 
-    def __init__(self, repo_id: str, revision: str | None, is_lazy: bool) -> None:
-        self.label, self._is_lazy = repo_id, is_lazy
+    def __init__(self, repo_id: str, revision: str | None) -> None:
+        self.label = repo_id
         self._given: dict[str, HubFile] = {}
         self._folder = repo_folder(repo_id)
         self._memo = self._folder / "stageline-listing.json"
@@ -40,11 +40,11 @@ class HubRepo:
 
     def peek(self, name: str) -> tuple[Path, Ensure]:
         file = self._file(name)
-        if self._is_lazy and not file.downloaded():
-            file.ensure(0, 64)
-            path, ensure = file.cache.path, file.ensure
-            self._given[str(path)] = file
-            return path, ensure
+        if not file.downloaded():
+            with contextlib.suppress(NoRangesError):  # some mirrors send only whole files
+                file.ensure(0, 64)
+                self._given[str(file.cache.path)] = file
+                return file.cache.path, file.ensure
         whole = self.fetch(name)
         self._given[str(whole)] = file
         return whole, already_there

@@ -1,15 +1,26 @@
 """One file of a Hub repository, read by byte ranges."""
 
 import hashlib
+import logging
+import re
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from stages.checkpoints.range_cache import Piece, RangeCache
 from stages.errors import StagelineError, first_line
 
 _TIMEOUT_S = 30
-_TRIES = 3
+_TRIES = 5
+_LONGEST_WAIT_S = 310  # the Hub counts requests over five minutes
+
+logger = logging.getLogger("stageline")
+
+
+class NoRangesError(StagelineError):
+    """The server ignores requests for part of a file."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,8 @@ class HubFile:
     name: str
     url: str
     token: str | None = field(repr=False)
+    # Where the Hub last sent us. Going straight there spares its limit on requests.
+    _redirects: list[str] = field(default_factory=list, repr=False, compare=False)
 
     @property
     def cache(self) -> RangeCache:
@@ -42,30 +55,47 @@ class HubFile:
 
     def request(self, piece: Piece, is_patient: bool = True) -> tuple[bytes, int]:
         """The bytes, and the size of the whole file."""
-        from huggingface_hub import get_session
-
-        headers = {"Range": f"bytes={piece[0]}-{piece[1] - 1}", "Accept-Encoding": "identity"}
-        if self.token:
-            headers["Authorization"] = f"Bearer {self.token}"
+        wait_s, redirects = 0, self._redirects
         for attempt in range(_TRIES if is_patient else 1):
-            time.sleep(attempt)
+            time.sleep(wait_s)
+            wait_s, url = attempt, (redirects[:1] or [self.url])[0]
             try:
-                timeout_s = _TIMEOUT_S if is_patient else 3
-                answer = get_session().get(self.url, headers=headers, timeout=timeout_s)
+                answer, data = self._get(url, piece, _TIMEOUT_S if is_patient else 3)
             except Exception as error:  # whichever HTTP library this huggingface_hub uses
-                reason = first_line(error).replace(self.token or "\0", "***")
+                reason, redirects[:] = first_line(error).replace(self.token or "\0", "***"), []
                 continue
             size = answer.headers.get("Content-Range", "").rpartition("/")[2]
-            is_part = answer.status_code == 206 and size.isdecimal()
-            if is_part and len(answer.content) == min(piece[1], int(size)) - piece[0]:
-                return answer.content, int(size)
-            if answer.status_code in (401, 403):
+            if size.isdecimal() and len(data) == min(piece[1], int(size)) - piece[0]:
+                is_elsewhere = urlsplit(str(answer.url)).netloc != urlsplit(self.url).netloc
+                redirects[:] = [str(answer.url)] * is_elsewhere
+                return data, int(size)
+            reason, redirects[:] = f"it answered {answer.status_code}", []  # redirects expire
+            if answer.status_code == 200:
+                raise NoRangesError(f"{self.url} is not served in parts. Give a local path.")
+            if answer.status_code in (401, 403) and url == self.url:
                 raise gated(self.repo_id)
-            reason = f"it answered {answer.status_code} to a request for a range of bytes"
+            if answer.status_code == 429 and is_patient:
+                hint = f"t={answer.headers.get('Retry-After')} {answer.headers.get('RateLimit')}"
+                wait_s = min(int([*re.findall(r"\bt=(\d+)", hint), 60][0]), _LONGEST_WAIT_S)
+                logger.warning("The Hub asks for a pause of %d s.", wait_s)
         raise StagelineError(
             f"Cannot read {self.repo_id}/{self.name} from the Hub: {reason}. "
             "Check the connection, or download the model and give its path."
         )
+
+    def _get(self, url: str, piece: Piece, timeout_s: float) -> tuple[Any, bytes]:
+        """The body is read only if it is a part, since the whole file may not fit in memory."""
+        from huggingface_hub import get_session
+
+        headers = {"Range": f"bytes={piece[0]}-{piece[1] - 1}", "Accept-Encoding": "identity"}
+        if self.token and url == self.url:
+            headers["Authorization"] = f"Bearer {self.token}"
+        session: Any = get_session()
+        if callable(session.stream):  # httpx; older versions of the library use requests
+            with session.stream("GET", url, headers=headers, timeout=timeout_s) as answer:
+                return answer, answer.read() if answer.status_code == 206 else b""
+        with session.get(url, headers=headers, timeout=timeout_s, stream=True) as answer:
+            return answer, answer.content if answer.status_code == 206 else b""
 
 
 def repo_folder(repo_id: str) -> Path:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.files import Files
 from stages.checkpoints.hub_file import HubFile
 from stages.checkpoints.range_cache import Piece, RangeCache, read_piece
 from stages.checkpoints.source import ModelSource
@@ -122,9 +123,19 @@ class StageFiles:
 
     def checkpoint(self) -> Checkpoint:
         """With this node's paths."""
-        tensors = self._checkpoint.tensors.items()
-        moved = {name: replace(t, path=self._paths.get(t.path, t.path)) for name, t in tensors}
-        return Checkpoint(self._checkpoint.spec, moved)
+        return _moved(self._checkpoint, self._paths)
+
+
+def download_whole(checkpoint: Checkpoint, files: Files) -> Checkpoint:
+    """Put the weights in the Hugging Face cache, which other programs on this machine share."""
+    on_hub = {path: files.on_hub(path) for path in _by_path(checkpoint.tensors.values())}
+    return _moved(checkpoint, {p: str(files.fetch(hub.name)) for p, hub in on_hub.items() if hub})
+
+
+def _moved(checkpoint: Checkpoint, paths: Mapping[str, str]) -> Checkpoint:
+    tensors = checkpoint.tensors.items()
+    moved = {name: replace(t, path=paths.get(t.path, t.path)) for name, t in tensors}
+    return Checkpoint(checkpoint.spec, moved)
 
 
 def _by_path(tensors: Iterable[Tensor]) -> Mapping[str, list[Tensor]]:

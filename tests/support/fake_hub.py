@@ -31,9 +31,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, {}, json.dumps(info).encode())
         if folder.name.startswith("gated") and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if self.server.refusals and self.headers["Range"]:
+            return self.answer(self.server.refusals.pop(), {"Retry-After": 1})
+        if self.server.cdn and self.headers["Range"]:
+            return self.answer(302, {"Location": self.server.cdn + self.path})
         data = (folder / unquote(file[2])).read_bytes()
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
-        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        if wanted := self.server.has_ranges and wanted:
             headers["Content-Range"] = f"bytes {wanted[1]}-{wanted[2]}/{len(data)}"
             data = data[int(wanted[1]) : int(wanted[2]) + 1]
         if self.command == "GET" and file[2].endswith((".safetensors", ".gguf")):
@@ -56,6 +61,7 @@ class Handler(BaseHTTPRequestHandler):
 def make_server(root, host="127.0.0.1"):
     server = ThreadingHTTPServer((host, 0), Handler)
     server.root, server.requests, server.fetched = root, [], Counter()
+    server.refusals, server.cdn, server.has_ranges = [], None, True
     server.url = f"http://{host}:{server.server_port}"
     return server
 
