@@ -38,6 +38,7 @@ class Kernels(Protocol):
 
     name: str
     is_exact: bool  # a row's result depends on nothing but that row's own sequence
+    head_rows: int  # logits are wide, so the head takes this many rows at a time
 
     def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> Matrix:
         """Read tensors that take the same input, and stack them. Their types may differ."""

@@ -11,8 +11,6 @@ from stages.model.spec import ModelSpec
 from stages.model.weights import Weights
 from stages.step import Pick, Sample, Span
 
-HEAD_ROWS = 32  # logits are wide, so the head takes this many rows at a time
-
 
 class Decoder:
     """Owns a stage's KV shard and its buffers, which are all allocated once."""
@@ -38,9 +36,9 @@ class Decoder:
         self._run_layers = kernels.record(self._layers)
 
         if weights.head is not None:
-            self._picked_batch = kernels.batch(HEAD_ROWS)
-            self._picked = kernels.buffer(HEAD_ROWS, spec.hidden_size)
-            self._logits = kernels.buffer(HEAD_ROWS, spec.vocab_size)
+            self._picked_batch = kernels.batch(kernels.head_rows)
+            self._picked = kernels.buffer(kernels.head_rows, spec.hidden_size)
+            self._logits = kernels.buffer(kernels.head_rows, spec.vocab_size)
             self._run_head = kernels.record(self._head)
             self._sample = kernels.sampler(self._logits)
 
@@ -58,8 +56,8 @@ class Decoder:
     def sample(self, picks: Sequence[Pick]) -> list[Sample]:
         """Answer the picks from the last `forward`. Other rows never get logits."""
         samples = []
-        for start in range(0, len(picks), HEAD_ROWS):
-            some = picks[start : start + HEAD_ROWS]
+        for start in range(0, len(picks), self._kernels.head_rows):
+            some = picks[start : start + self._kernels.head_rows]
             self._picked_batch.select([pick.row for pick in some])
             self._run_head()
             samples += self._sample(some)

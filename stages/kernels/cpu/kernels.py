@@ -43,6 +43,7 @@ class _Routing(Struct):
 class CpuKernels:
     name = "cpu"
     is_exact = True
+    head_rows = 32
 
     def __init__(self, threads: int, is_portable: bool = False) -> None:
         self._library = load_library()

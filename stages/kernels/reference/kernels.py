@@ -52,6 +52,7 @@ class TorchBatch:
 class ReferenceKernels:
     name = "reference"
     is_exact = False
+    head_rows = 32
 
     def __init__(self, device: str, threads: int) -> None:
         self._device = torch.device(device)
