@@ -3,9 +3,12 @@
 import logging
 import os
 
-from stages.errors import StagelineError
+from stages.errors import StagelineError, first_line
 from stages.kernels.cpu.library import LibraryMissingError, load_library
+from stages.kernels.cuda.requirements import check_device, find_obstacle
 from stages.kernels.interface import Kernels
+
+__all__ = ["check_device", "choose_kernels", "open_kernels"]
 
 logger = logging.getLogger("stageline")
 
@@ -19,14 +22,22 @@ def check_device(device: str) -> None:
 
 def choose_kernels(asked: str, device: str, must_be_exact: bool) -> str:
     """Resolve "auto". A choice that cannot be met is an error, never a silent fallback."""
-    if asked == "reference" or device != "cpu":
-        if asked == "cpu":
-            raise StagelineError(f"kernels='cpu' cannot run on {device!r}; use device='cpu'.")
+    if asked == "cpu" and device != "cpu":
+        raise StagelineError(f"kernels='cpu' cannot run on {device!r}; use device='cpu'.")
+    check_device(device)
+    if asked == "reference":
         if must_be_exact:
             raise StagelineError(
-                "exact=True cannot be met by the reference kernels; "
-                "use kernels='cpu' and device='cpu'."
+                "exact=True cannot be met by the reference kernels; use kernels='auto'."
             )
+        return "reference"
+    if asked == "cuda" or device != "cpu":
+        obstacle = find_obstacle(device)
+        if obstacle is None:
+            return "cuda"
+        if asked == "cuda" or must_be_exact:
+            raise StagelineError(obstacle)
+        logger.warning("%s Until then the slow path is in use.", obstacle)
         return "reference"
     try:
         load_library()
@@ -40,6 +51,10 @@ def choose_kernels(asked: str, device: str, must_be_exact: bool) -> str:
 
 
 def open_kernels(name: str, device: str, threads: int, exact: bool = False) -> Kernels:
+    """Where the cuda kernels fail their check, the result is the reference: see its `name`."""
+    check_device(device)
+    if name == "cuda" and (kernels := _open_cuda(device, exact)):
+        return kernels
     if name == "cpu":
         from stages.kernels.cpu.kernels import CpuKernels
 
@@ -47,3 +62,20 @@ def open_kernels(name: str, device: str, threads: int, exact: bool = False) -> K
     from stages.kernels.reference.kernels import ReferenceKernels
 
     return ReferenceKernels(device, threads)
+
+
+def _open_cuda(device: str, exact: bool) -> Kernels | None:
+    if obstacle := find_obstacle(device):
+        raise StagelineError(obstacle)
+    try:
+        from stages.kernels.cuda.opening import open_checked
+
+        return open_checked(device, exact)
+    except Exception as error:  # from the compiler, the driver or the check
+        logger.debug("The cuda kernels failed their check", exc_info=True)
+        problem = f"The cuda kernels failed their check on {device} ({first_line(error)})"
+    remedy = "Install the versions of torch and Triton that belong together"
+    if exact:
+        raise StagelineError(f"{problem}, so exact=True cannot be met. {remedy}, or drop exact.")
+    logger.warning("%s, so the slow path is in use. %s.", problem, remedy)
+    return None

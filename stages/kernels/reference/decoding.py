@@ -1,6 +1,7 @@
 """The definition of each weight type: from GGUF's bytes to floats, on any device."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +16,8 @@ def decode(rows: Tensor, weight_type: WeightType) -> Tensor:
     if weight_type.name in FLOAT_TYPES:
         return rows.view(FLOAT_TYPES[weight_type.name]).float()
     blocks = rows.reshape(-1, weight_type.block_bytes)
-    return _DECODERS[weight_type.name](blocks).reshape(len(rows), -1)
+    codes = CODES[weight_type.name](blocks)
+    return _SCALINGS[weight_type.name](blocks, codes).reshape(len(rows), -1)
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:
@@ -32,29 +34,50 @@ def _five_bits(data: Tensor) -> Tensor:
     return _fields(data[:, 4:], 4, 16) | _fields(data[:, :4], 1, 1) << 4
 
 
-def _with_small_scales(blocks: Tensor, codes: Tensor) -> Tensor:
+def small_scales(blocks: Tensor) -> tuple[Tensor, Tensor]:
     """Q4_K and Q5_K have a 6-bit scale and min for every 32 weights, packed into 12 bytes."""
     first, second, rest = blocks[:, 4:16].chunk(3, dim=1)
-    scales = torch.cat([first & 63, rest & 15 | first >> 6 << 4], dim=1) * _half(blocks, 0)
-    mins = torch.cat([second & 63, rest >> 4 | second >> 6 << 4], dim=1) * _half(blocks, 2)
+    scales = torch.cat([first & 63, rest & 15 | first >> 6 << 4], dim=1)
+    return scales, torch.cat([second & 63, rest >> 4 | second >> 6 << 4], dim=1)
+
+
+def _with_small_scales(blocks: Tensor, codes: Tensor) -> Tensor:
+    scales, mins = small_scales(blocks)
+    scales, mins = scales * _half(blocks, 0), mins * _half(blocks, 2)
     return scales[..., None] * codes.unflatten(1, (8, 32)) - mins[..., None]
 
 
-def _q6_k(blocks: Tensor) -> Tensor:
-    codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
+def _q6_k(blocks: Tensor, codes: Tensor) -> Tensor:
     scales = blocks[:, 192:208].view(torch.int8) * _half(blocks, 208)
     return scales[..., None] * (codes.float().unflatten(1, (16, 16)) - 32)
 
 
-_DECODERS: dict[str, Callable[[Tensor], Tensor]] = {  # each takes uint8 [blocks, block bytes]
-    "Q8_0": lambda b: _half(b, 0) * b[:, 2:].view(torch.int8),
-    "Q4_0": lambda b: _half(b, 0) * (_fields(b[:, 2:], 4, 16).float() - 8),
-    "Q4_1": lambda b: _half(b, 0) * _fields(b[:, 4:], 4, 16) + _half(b, 2),
-    "Q5_0": lambda b: _half(b, 0) * (_five_bits(b[:, 2:]).float() - 16),
-    "Q5_1": lambda b: _half(b, 0) * _five_bits(b[:, 4:]) + _half(b, 2),
-    "Q4_K": lambda b: _with_small_scales(b, _fields(b[:, 16:], 4, 32)),
-    "Q5_K": lambda b: _with_small_scales(
-        b, _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4
-    ),
+def _centred(blocks: Tensor, codes: Tensor, centre: int) -> Tensor:
+    return _half(blocks, 0) * (codes.float() - centre)
+
+
+def _with_min(blocks: Tensor, codes: Tensor) -> Tensor:
+    return _half(blocks, 0) * codes + _half(blocks, 2)
+
+
+# From uint8 [blocks, block bytes] to one unsigned code for each weight, in order.
+CODES: dict[str, Callable[[Tensor], Tensor]] = {
+    "Q8_0": lambda b: b[:, 2:] ^ 128,
+    "Q4_0": lambda b: _fields(b[:, 2:], 4, 16),
+    "Q4_1": lambda b: _fields(b[:, 4:], 4, 16),
+    "Q5_0": lambda b: _five_bits(b[:, 2:]),
+    "Q5_1": lambda b: _five_bits(b[:, 4:]),
+    "Q4_K": lambda b: _fields(b[:, 16:], 4, 32),
+    "Q5_K": lambda b: _fields(b[:, 48:], 4, 32) | _fields(b[:, 16:48], 1, 32) << 4,
+    "Q6_K": lambda b: _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) << 4,
+}
+_SCALINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {  # each takes blocks and their codes
+    "Q8_0": partial(_centred, centre=128),
+    "Q4_0": partial(_centred, centre=8),
+    "Q4_1": _with_min,
+    "Q5_0": partial(_centred, centre=16),
+    "Q5_1": _with_min,
+    "Q4_K": _with_small_scales,
+    "Q5_K": _with_small_scales,
     "Q6_K": _q6_k,
 }

@@ -1,0 +1,1 @@
+"""Triton, cuBLAS and CUDA graphs: the default on an NVIDIA GPU."""

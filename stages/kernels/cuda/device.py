@@ -1,0 +1,99 @@
+"""One device, its streams, and the copies to and from it."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor as Array
+
+from stages.kernels.cuda.cublas import can_add_in_float32
+
+
+class Device:
+    """A device with no streams, such as the CPU under Triton's interpreter."""
+
+    has_graphs = False
+
+    def __init__(self, name: str, shared_bytes: int = 0) -> None:
+        self.place = torch.device(name)
+        self.shared_bytes = shared_bytes  # the most shared memory that one program may have
+        self.can_add_in_float32 = False  # whether cuBLAS can take halves and give float32
+
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
+        """Every allocation and launch belongs inside this. It holds for the calling thread."""
+        return np.errstate(all="ignore")  # the interpreter computes masked lanes with NumPy
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Array:
+        return torch.zeros(shape, dtype=dtype, device=self.place)
+
+    def upload(self, values: np.ndarray, out: Array) -> None:
+        """Copy in order with the launches. The caller may change `values` at once."""
+        out.copy_(torch.tensor(values))
+
+    def receive(self, values: np.ndarray, out: Array) -> None:
+        """`upload`, for an array large enough that the copy should overlap earlier launches."""
+        self.upload(values, out)
+
+    def send(self, rows: Array) -> npt.ArrayLike:
+        return rows.to(torch.float32, copy=True).numpy()
+
+
+class Gpu(Device):
+    """Launches go to one stream. Hidden states come in on a second, and leave on a third."""
+
+    has_graphs = True
+
+    def __init__(self, name: str) -> None:
+        index = torch.device(name).index or 0
+        card = torch.cuda.get_device_properties(index)
+        super().__init__(f"cuda:{index}", getattr(card, "shared_memory_per_block_optin", 0))
+        self._main, self._inward, self._outward = (torch.cuda.Stream(index) for _ in range(3))
+        with self.selected():
+            self.can_add_in_float32 = can_add_in_float32(self.place)
+
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
+        stack = contextlib.ExitStack()
+        stack.enter_context(torch.cuda.device(self.place))
+        stack.enter_context(torch.cuda.stream(self._main))
+        return stack
+
+    def upload(self, values: np.ndarray, out: Array) -> None:
+        # torch recycles pinned memory, but not before the copies that use it have ended.
+        pinned = _pinned_like(out)
+        pinned.numpy()[...] = values
+        out.copy_(pinned, non_blocking=True)
+
+    def receive(self, values: np.ndarray, out: Array) -> None:
+        with torch.cuda.stream(self._inward):
+            arrived = torch.empty_like(out)  # earlier launches may still be using `out`
+            self.upload(values, arrived)
+        self._main.wait_stream(self._inward)
+        out.copy_(arrived)
+        arrived.record_stream(self._main)
+
+    def send(self, rows: Array) -> npt.ArrayLike:
+        leaving = rows.to(torch.float32, copy=True)  # the next Step may overwrite `rows`
+        pinned = _pinned_like(leaving)
+        self._outward.wait_stream(self._main)
+        with torch.cuda.stream(self._outward):
+            pinned.copy_(leaving, non_blocking=True)
+        leaving.record_stream(self._outward)
+        return Arriving(pinned, self._outward.record_event())
+
+
+class Arriving:
+    """Rows on their way to the host. `np.asarray` waits for them."""
+
+    def __init__(self, pinned: Array, copied: torch.cuda.Event) -> None:
+        self.shape = tuple(pinned.shape)
+        self._pinned, self._copied = pinned, copied
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        self._copied.synchronize()
+        return self._pinned.numpy().astype(dtype or np.float32, copy=bool(copy))
+
+
+def _pinned_like(array: Array) -> Array:
+    return torch.empty(array.shape, dtype=array.dtype, pin_memory=True)

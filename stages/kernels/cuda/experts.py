@@ -1,0 +1,136 @@
+"""A mixture of experts. Routing stays on the device, so a graph can hold it."""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor as Array
+
+from stages.errors import StagelineError
+from stages.kernels.cuda import rows
+from stages.kernels.cuda.arithmetic import UNFUSED, ceil_div, power_of_two, tile_rows
+from stages.kernels.cuda.batch import CudaBatch
+from stages.kernels.cuda.device import Device
+from stages.kernels.cuda.matrix import CudaMatrix
+from stages.kernels.cuda.products import Groups, Product
+from stages.model.spec import Mlp
+
+_TILE = 1024
+
+
+class Stack:
+    """The same matrix of every expert, each left where it was loaded."""
+
+    def __init__(self, device: Device, matrices: Sequence[CudaMatrix], may_be_large: bool) -> None:
+        if len({tuple(s.type for s in matrix.segments) for matrix in matrices}) > 1:
+            raise StagelineError(
+                "The experts of one layer have different weight types, which the cuda kernels "
+                "cannot mix; use kernels='reference'."
+            )
+        self._matrices = matrices  # the offsets point into them
+        self.operand_type = matrices[0].operand_type(may_be_large)
+        bias = None
+        if any(matrix.bias is not None for matrix in matrices):
+            none = device.zeros(matrices[0].num_rows)
+            bias = torch.stack([none if m.bias is None else m.bias for m in matrices])
+        self._products = []
+        for alike in zip(*(matrix.segments for matrix in matrices)):
+            first = alike[0]
+            offsets = [(s.data.data_ptr() - first.data.data_ptr()) // 16 for s in alike]
+            product = Product(first, bias, first.operand_type(may_be_large), device.shared_bytes)
+            self._products.append((product, torch.tensor(offsets, device=device.place)))
+
+    def run(
+        self, count: int, x: Array, out: Array, members: Array, counts: Array, *choices: int
+    ) -> None:
+        for product, offsets in self._products:
+            product.run_grouped(count, x, out, Groups(members, counts, offsets, *choices))
+
+
+def mix(
+    batch: CudaBatch,
+    x: Array,
+    logits: Array,
+    mlp: Mlp,
+    stacks: tuple[Stack, Stack],
+    scale: float,
+    out: Array,
+) -> None:
+    """Token t's choices are numbered from t * num_chosen, and are added up in that order."""
+    assert mlp.experts is not None
+    count, width, (gate_up, down) = batch.num_launched, out.shape[1], stacks
+    num_experts, num_chosen = mlp.experts.count, mlp.experts.num_chosen
+    max_choices = batch.max_rows * num_chosen
+    chosen = batch.scratch("chosen", max_choices, dtype=torch.int32)
+    shares = batch.scratch("shares", max_choices)
+    members = batch.scratch("members", num_experts, batch.max_rows, dtype=torch.int32)
+    counts = batch.scratch("counts", num_experts, dtype=torch.int32)
+    both = batch.scratch("gate_up", max_choices, 2 * mlp.size)
+    gated = batch.scratch("gated", max_choices, mlp.size, dtype=down.operand_type)
+    results = batch.scratch("results", max_choices, width)
+
+    columns = power_of_two(num_experts)
+    some = min(16, tile_rows(columns))
+    _route[(ceil_div(count, some),)](
+        logits, chosen, shares, count, num_experts, num_chosen, mlp.experts.renormalises,
+        some, columns, **UNFUSED,
+    )  # fmt: skip
+    _group[(num_experts,)](chosen, members, counts, count * num_chosen, batch.max_rows, _TILE)
+    gate_up.run(count, x, both, members, counts, num_chosen, num_chosen)
+    rows.gate(count * num_chosen, both, mlp.activation, gated)
+    down.run(count, gated, results, members, counts, 1, num_chosen)
+    _add_choices[(ceil_div(count * width, _TILE),)](
+        results, shares, out, count, scale, width, num_chosen, _TILE, **UNFUSED
+    )
+
+
+@triton.jit(do_not_specialize=["count"])
+def _route(
+    logits, chosen, shares, count, NUM_EXPERTS: tl.constexpr, NUM_CHOSEN: tl.constexpr,
+    RENORMALISES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    experts = tl.arange(0, COLUMNS)[None, :]
+    is_there = (row < count) & (experts < NUM_EXPERTS)
+    scores = tl.load(logits + row * NUM_EXPERTS + experts, is_there, other=-float("inf"))
+    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    # A row of NaN must still choose distinct experts that exist. Its shares stay NaN.
+    left = tl.where(experts < NUM_EXPERTS, tl.where(weights >= 0, weights, 0.0), -1.0)
+    rank = tl.full((ROWS, COLUMNS), NUM_CHOSEN, tl.int32)
+    for choice in range(NUM_CHOSEN):
+        is_best = experts == tl.argmax(left, 1)[:, None]
+        rank, left = tl.where(is_best, choice, rank), tl.where(is_best, -1.0, left)
+    is_chosen = rank < NUM_CHOSEN
+    counted = tl.where(is_chosen, weights, weights * 0) if RENORMALISES else weights
+    at = row * NUM_CHOSEN + rank
+    tl.store(chosen + at, tl.broadcast_to(experts, (ROWS, COLUMNS)), is_there & is_chosen)
+    tl.store(shares + at, weights / tl.sum(counted, 1)[:, None], is_there & is_chosen)
+
+
+@triton.jit(do_not_specialize=["num_choices", "capacity"])
+def _group(chosen, members, counts, num_choices, capacity, TILE: tl.constexpr):
+    expert, found = tl.program_id(0), 0
+    for start in range(0, num_choices, TILE):
+        choices = start + tl.arange(0, TILE)
+        is_mine = tl.load(chosen + choices, choices < num_choices, other=-1) == expert
+        places = found + tl.cumsum(is_mine.to(tl.int32), 0) - 1
+        tl.store(members + expert * capacity + places, choices, is_mine)
+        found += tl.sum(is_mine.to(tl.int32), 0)
+    tl.store(counts + expert, found)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_choices(
+    results, shares, out, count, scale,
+    WIDTH: tl.constexpr, NUM_CHOSEN: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    row, column = at // WIDTH, at % WIDTH
+    total = tl.load(out + at, row < count)
+    for i in tl.static_range(NUM_CHOSEN):
+        choice = row * NUM_CHOSEN + i
+        result = tl.load(results + choice * WIDTH + column, row < count)
+        total += result * tl.load(shares + choice, row < count) * scale
+    tl.store(out + at, total, row < count)

@@ -1,0 +1,201 @@
+"""The operations, each recorded as a function that launches its kernels."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor as Array
+
+from stages.checkpoints.tensor import Tensor
+from stages.checkpoints.weight_types import WeightType
+from stages.kernels.cuda import cublas, rows
+from stages.kernels.cuda.attention import attend
+from stages.kernels.cuda.batch import LADDER, CudaBatch
+from stages.kernels.cuda.buffer import Buffer
+from stages.kernels.cuda.device import Device
+from stages.kernels.cuda.experts import Stack, mix
+from stages.kernels.cuda.graphs import Recording
+from stages.kernels.cuda.matrix import CudaMatrix
+from stages.kernels.cuda.products import Product
+from stages.kernels.cuda.rope import angles, rotate_and_store
+from stages.kernels.cuda.sampler import CudaSampler
+from stages.kernels.reference.decoding import FLOAT_TYPES
+from stages.model.rope import Rope
+from stages.model.spec import Attention, Mlp
+from stages.step import BLOCK_SIZE
+
+
+class CudaKernels:
+    """Keeps nothing that it hands out, so a Decoder's memory and graphs are freed with it."""
+
+    name = "cuda"
+    head_rows = LADDER[-1]
+
+    def __init__(self, device: Device, is_exact: bool) -> None:
+        self.is_exact = is_exact
+        self._device = device
+        self._recorded: list[tuple[CudaBatch, Callable[[], None]]] = []
+
+    def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> CudaMatrix:
+        with self._device.selected():
+            return CudaMatrix(self._device, parts, None if bias is None else self.vector(bias))
+
+    def vector(self, values: np.ndarray) -> Array:
+        with self._device.selected():
+            return torch.tensor(values, dtype=torch.float32, device=self._device.place)
+
+    def buffer(self, max_rows: int, width: int) -> Buffer:
+        return Buffer(self._device, max_rows, width)
+
+    def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> Array:
+        """In each block, the heads of the keys come before those of the values."""
+        shape = (num_blocks, 2 * attention.num_kv_heads, BLOCK_SIZE, attention.head_size)
+        with self._device.selected():
+            return torch.empty(shape, dtype=FLOAT_TYPES[kv_type.name], device=self._device.place)
+
+    def batch(self, max_rows: int) -> CudaBatch:
+        return CudaBatch(self._device, max_rows)
+
+    def write(self, buffer: Buffer, rows: np.ndarray) -> None:
+        with self._device.selected():
+            self._device.receive(rows, buffer.given.array[: len(rows)])
+
+    def read(self, buffer: Buffer, num_rows: int) -> npt.ArrayLike:
+        with self._device.selected():
+            return self._device.send(buffer.contents.array[:num_rows])
+
+    def sampler(self, logits: Buffer) -> CudaSampler:
+        with self._device.selected():
+            return CudaSampler(self._device, logits)
+
+    def record(self, operations: Callable[[], None]) -> Recording:
+        try:
+            with self._device.selected():
+                operations()
+            batches, launches = zip(*self._recorded)
+        finally:
+            self._recorded = []
+        return Recording(self._device, launches, list(dict.fromkeys(batches)))
+
+    def embed(self, batch: CudaBatch, table: CudaMatrix, scale: float, out: Buffer) -> None:
+        (segment,) = table.segments
+        batch.index_limit = min(batch.index_limit, table.num_rows)
+        y, weights = out.overwrite(), (segment.data, segment.constants, float(scale))
+        self._add(batch, lambda: rows.look_up(batch.num_launched, batch.indices, *weights, y.array))
+
+    def gather(self, batch: CudaBatch, x: Buffer, out: Buffer) -> None:
+        batch.index_limit = min(batch.index_limit, x.max_rows)
+        source, y = x.read_as(), out.overwrite()
+        self._add(
+            batch, lambda: rows.gather(batch.num_launched, batch.indices, source.array, y.array)
+        )
+
+    def norm(
+        self, batch: CudaBatch, x: Buffer, weight: Array, eps: float, out: Buffer, add: bool = False
+    ) -> None:
+        source, y = x.read_as(), out.target(add)
+        self._add(
+            batch, lambda: rows.norm(batch.num_launched, source.array, weight, eps, y.array, add)
+        )
+
+    def linear(
+        self,
+        batch: CudaBatch,
+        x: Buffer,
+        matrix: CudaMatrix,
+        out: Buffer,
+        add: bool = False,
+        scale: float = 1.0,
+    ) -> None:
+        device, is_exact, may_be_large = self._device, self.is_exact, x.contents.may_be_large
+        dtype = matrix.operand_type(may_be_large)
+        source, y = x.read_as(dtype), out.target(add)
+        if dtype == torch.bfloat16 and not add:
+            y.offered = dtype
+        products = [
+            Product(s, matrix.bias, s.operand_type(may_be_large), device.shared_bytes, add, scale)
+            for s in matrix.segments
+        ]
+        weights = matrix.segments[0].data
+        may_use_cublas = not is_exact and len(products) == 1 and dtype != torch.float32
+
+        def launch() -> None:
+            inputs, outputs, count = source.array, y.array, batch.num_launched
+            can_store = outputs.dtype == dtype or device.can_add_in_float32
+            if may_use_cublas and can_store and inputs.dtype == weights.dtype == dtype:
+                cublas.multiply(inputs[:count], weights, matrix.bias, outputs[:count], add, scale)
+            else:
+                for product in products:
+                    product.run(batch, inputs, outputs, is_exact)
+
+        self._add(batch, launch)
+
+    def norm_heads(
+        self,
+        batch: CudaBatch,
+        qkv: Buffer,
+        attention: Attention,
+        q_weight: Array,
+        k_weight: Array,
+        eps: float,
+    ) -> None:
+        x, queries = qkv.read_as(), range(attention.num_heads)
+        keys = range(queries.stop, queries.stop + attention.num_kv_heads)
+
+        def launch() -> None:
+            for weight, heads in ((q_weight, queries), (k_weight, keys)):
+                rows.norm(batch.num_launched, x.array, weight, eps, x.array, False, heads)
+
+        self._add(batch, launch)
+
+    def angles(self, batch: CudaBatch, rope: Rope, out: Buffer) -> None:
+        frequencies, y = self.vector(np.array(rope.variants)), out.overwrite()
+        self._add(batch, lambda: angles(batch, frequencies, float(rope.scale), y.array))
+
+    def rotate_and_store(
+        self, batch: CudaBatch, qkv: Buffer, angles: Buffer, attention: Attention, kv: Array
+    ) -> None:
+        batch.block_limit = min(batch.block_limit, len(kv))
+        x, turns = qkv.read_as(), angles.read_as()
+        self._add(batch, lambda: rotate_and_store(batch, x.array, turns.array, attention, kv))
+
+    def attend(
+        self, batch: CudaBatch, qkv: Buffer, attention: Attention, kv: Array, out: Buffer
+    ) -> None:
+        batch.block_limit = min(batch.block_limit, len(kv))
+        x, y, is_exact = qkv.read_as(), out.overwrite(), self.is_exact
+        self._add(batch, lambda: attend(batch, x.array, attention, kv, y.array, is_exact))
+
+    def gate(self, batch: CudaBatch, gate_up: Buffer, mlp: Mlp, out: Buffer) -> None:
+        x, y = gate_up.read_as(gate_up.contents.offered), out.overwrite(_may_be_large(mlp))
+        self._add(batch, lambda: rows.gate(batch.num_launched, x.array, mlp.activation, y.array))
+
+    def experts(
+        self,
+        batch: CudaBatch,
+        x: Buffer,
+        logits: Buffer,
+        mlp: Mlp,
+        gate_up: Sequence[CudaMatrix],
+        down: Sequence[CudaMatrix],
+        scale: float,
+        out: Buffer,
+    ) -> None:
+        stacks = Stack(self._device, gate_up, False), Stack(self._device, down, _may_be_large(mlp))
+        source, scores, y = x.read_as(stacks[0].operand_type), logits.read_as(), out.read_as()
+        self._add(
+            batch, lambda: mix(batch, source.array, scores.array, mlp, stacks, scale, y.array)
+        )
+
+    def cap(self, batch: CudaBatch, x: Buffer, cap: float) -> None:
+        y = x.read_as()
+        self._add(batch, lambda: rows.cap(batch.num_launched, y.array, float(cap)))
+
+    def _add(self, batch: CudaBatch, launch: Callable[[], None]) -> None:
+        self._recorded.append((batch, launch))
+
+
+def _may_be_large(mlp: Mlp) -> bool:
+    """Gemma, the one family with this activation, gates to values that overflow float16."""
+    return mlp.activation == "gelu_tanh"

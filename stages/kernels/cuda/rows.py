@@ -1,0 +1,113 @@
+"""The operations that treat each row alone: lookups, norms, the gate and the cap."""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import triton
+import triton.language as tl
+from torch import Tensor as Array
+
+from stages.kernels.cuda.arithmetic import (
+    TILE_SIZE,
+    UNFUSED,
+    ceil_div,
+    narrow,
+    power_of_two,
+    soft_cap,
+    tile_rows,
+)
+from stages.kernels.cuda.matrix import TILE_WIDTH
+from stages.kernels.cuda.unpacking import load_weights
+
+
+def look_up(
+    count: int, indices: Array, data: Array, constants: dict[str, object], scale: float, out: Array
+) -> None:
+    """`constants` describe `data`, as a Segment's do."""
+    rows = tile_rows(TILE_WIDTH)
+    _look_up[ceil_div(count, rows), ceil_div(out.shape[1], TILE_WIDTH)](
+        indices, data, out, count, scale, ROWS=rows, COLUMNS=TILE_WIDTH, **constants, **UNFUSED
+    )
+
+
+def gather(count: int, indices: Array, x: Array, out: Array) -> None:
+    as_weights = {"NUM_OUTPUTS": len(x), "WIDTH": x.shape[1], "HIGH_BITS": 0, "SCALING": "float"}
+    look_up(count, indices, x, as_weights, 1.0, out)
+
+
+def norm(
+    count: int, x: Array, weight: Array, eps: float, out: Array, add: bool, heads: range = range(1)
+) -> None:
+    """A row is cut into heads as wide as `weight`, and each of `heads` gets its own norm."""
+    columns = power_of_two(len(weight))
+    rows, count = tile_rows(columns), count * len(heads)
+    _norm[(ceil_div(count, rows),)](
+        x, weight, out, count, eps, x.shape[1], len(weight), heads.start, len(heads), add,
+        rows, columns, num_warps=8 if columns > TILE_SIZE else 4, **UNFUSED,
+    )  # fmt: skip
+
+
+def gate(count: int, gate_up: Array, activation: str, out: Array) -> None:
+    size = out.shape[1]
+    columns = min(power_of_two(size), TILE_SIZE // 2)
+    rows = tile_rows(2 * columns)
+    _gate[ceil_div(count, rows), ceil_div(size, columns)](
+        gate_up, out, count, size, activation, rows, columns, **UNFUSED
+    )
+
+
+def cap(count: int, x: Array, limit: float) -> None:
+    size = count * x.shape[1]
+    _cap[(ceil_div(size, TILE_SIZE),)](x, size, limit, TILE_SIZE, **UNFUSED)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _look_up(
+    indices, data, out, count, scale,
+    NUM_OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, HIGH_BITS: tl.constexpr, SCALING: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
+    chosen = tl.load(indices + rows, rows < count, other=0)
+    values = load_weights(data, chosen, start, NUM_OUTPUTS, WIDTH, HIGH_BITS, SCALING, COLUMNS)
+    values = narrow(values.to(tl.float32) * scale, out.dtype.element_ty)
+    rows, columns = rows[:, None].to(tl.int64), start + tl.arange(0, COLUMNS)[None, :]
+    tl.store(out + rows * WIDTH + columns, values, (rows < count) & (columns < WIDTH))
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm(
+    x, weight, out, count, eps, WIDTH: tl.constexpr, SIZE: tl.constexpr, FIRST_HEAD: tl.constexpr,
+    HEADS: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    items = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    at = items // HEADS * WIDTH + (FIRST_HEAD + items % HEADS) * SIZE + columns
+    is_there = (items < count) & (columns < SIZE)
+    values = tl.load(x + at, is_there, other=0.0)
+    mean = tl.sum(values * values, 1)[:, None] / SIZE
+    mean += mean * 0  # an overflow must become NaN, not a row of zeros
+    values = values / tl.sqrt(mean + eps) * tl.load(weight + columns, columns < SIZE)
+    if ADD:
+        values += tl.load(out + at, is_there)
+    tl.store(out + at, narrow(values, out.dtype.element_ty), is_there)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gate(
+    gate_up, out, count,
+    SIZE: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_there = (rows < count) & (columns < SIZE)
+    gate_up += rows * (2 * SIZE) + columns
+    x, up = tl.load(gate_up, is_there).to(tl.float32), tl.load(gate_up + SIZE, is_there)
+    # Both are x * sigmoid(steep), since 1 + tanh(y) is 2 * sigmoid(2 * y).
+    steep = x if ACTIVATION == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
+    gated = x / (1 + tl.exp(-steep)) * up.to(tl.float32)
+    tl.store(out + rows * SIZE + columns, narrow(gated, out.dtype.element_ty), is_there)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _cap(x, size, limit, TILE: tl.constexpr):
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(x + at, soft_cap(tl.load(x + at, at < size), limit), at < size)

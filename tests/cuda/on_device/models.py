@@ -1,0 +1,140 @@
+"""Whole tiny models through the cuda kernels."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+
+from stageline import Coordinator
+from stages.checkpoints.formats import open_model
+from stages.kernels.choice import open_kernels
+from stages.kernels.cuda import graphs, opening, rows
+from stages.step import Pick, Span
+from tests.cuda.on_device import DEVICE
+from tests.support import tiny
+from tests.support.checks import bits, close_to, greedy, seeded
+from tests.support.gguf_writer import write_gguf
+from tests.support.tiny import Oracle, token_ids
+from tests.support.variants import VARIANTS
+from tests.test_kernels import decoder
+
+PROMPT = token_ids(12)  # past the windows
+SMALL = {"num_hidden_layers": 2, "vocab_size": 260, "num_key_value_heads": 1}
+
+
+def make(folder, name, **more):
+    variant = VARIANTS[name]
+    return tiny.make_model(folder, variant.model_type, **variant.settings | SMALL | more)
+
+
+def start(model, **settings):
+    usual = {"kernels": "cuda", "device": DEVICE, "runtime": "inline", "kv_tokens": 256}
+    llm = Coordinator(model, **usual | {"context": 64, "max_running": 8} | settings)
+    assert {stage.kernels for stage in llm.status().stages} == {settings.get("kernels", "cuda")}
+    return llm
+
+
+@pytest.mark.parametrize(
+    ("name", "more"),
+    [
+        ("llama-odd-sizes", {"attention_bias": True}),
+        ("gemma2", {}),
+        ("qwen3-moe", {"num_experts": 4, "num_experts_per_tok": 2}),
+    ],
+)
+def test_a_family_gives_what_transformers_gives(tmp_path, name, more):
+    oracle = Oracle(make(tmp_path, name, **more))
+    ids, logprobs = oracle.greedy(PROMPT, 2)
+    with start(tmp_path, stages=2) as llm:
+        done = llm.generate(PROMPT, greedy(2, echo=True))
+    assert done.prompt_logprobs == close_to(oracle.score(PROMPT))
+    assert bits(done) == (ids, close_to(logprobs))
+
+
+@pytest.mark.parametrize("types", ["BF16", "F16", ["Q8_0", "Q4_0", "Q5_1"]], ids=str)
+def test_narrow_weights_give_the_reference_within_their_rounding(tmp_path, types):
+    path = write_gguf(make(tmp_path / "m", "mistral"), tmp_path / "m.gguf", types)
+    with start(path) as llm, start(path, kernels="reference", device="cpu") as reference:
+        gaps = np.subtract(llm.score(PROMPT), reference.score(PROMPT))
+    assert np.abs(gaps).mean() < 8 * 2.0 ** (-11 if types == "F16" else -8)
+
+
+def test_exact_bits_do_not_depend_on_split_chunk_or_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)  # quicker to interpret
+    folder, sampling = make(tmp_path, "mistral", dtype=torch.bfloat16), seeded(2, 1)
+    with start(folder, exact=True) as llm:
+        assert llm.status().exact
+        alone = llm.generate(PROMPT, sampling)
+    with start(folder, exact=True, stages=2, chunk=11) as llm:
+        assert bits(llm.generate_batch([PROMPT, [7], [8]], sampling)[0]) == bits(alone)
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    folder = make(tmp_path_factory.mktemp("one"), "mistral", num_hidden_layers=1)
+    return open_model(str(folder)).checkpoint
+
+
+def test_a_graph_replays_the_launches_that_it_captured_on_new_rows(one_layer, monkeypatch):
+    """With no GPU, a graph is stood in for by a list of the launches with their arguments."""
+    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)
+    monkeypatch.setattr("stages.kernels.cuda.batch._FIRST_TABLE_SIZE", 4)
+    captured, capture = [], graphs.capture if DEVICE == "cuda" else capture_in_a_list
+    monkeypatch.setattr(graphs, "capture", lambda launch: captured.append(1) or capture(launch))
+    kernels = open_kernels("cuda", DEVICE, 1)
+    kernels._device.has_graphs = True
+    captured.clear()
+    pair = decoder(one_layer, kernels), decoder(one_layer, open_kernels("reference", "cpu", 1))
+    steps = [
+        [Span([5 + i], 0, [i]) for i in range(3)],
+        [Span([9 + i], int(i < 3), [i]) for i in (3, 1, 0, 2)],  # the same rung of the ladder
+        [Span([20 + i], 2, [i, 3]) for i in range(3)],  # and again, with tables that must grow
+    ]
+    for spans in steps:
+        for each in pair:
+            each.forward(spans, None)
+        np.testing.assert_allclose(*(np.asarray(each.read_hidden()) for each in pair), atol=1e-4)
+    assert len(captured) == 2
+
+
+def capture_in_a_list(launch):
+    from triton.runtime.interpreter import InterpretedFunction
+
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(InterpretedFunction, "run", lambda *args, **more: calls.append((args, more)))
+        launch()
+    return lambda: [InterpretedFunction.run(*args, **more) for args, more in calls]
+
+
+def test_a_dropped_decoder_frees_its_memory_while_the_kernels_live_on(one_layer):
+    kernels = open_kernels("cuda", DEVICE, 1)
+    dropped = decoder(one_layer, kernels)
+    dropped.forward([Span([1, 2], 0, [0])], None)
+    dropped.sample([Pick(1)])
+    held = [weakref.ref(x) for x in (dropped.kv[0], dropped._batch, dropped._x.contents.array)]
+    del dropped
+    gc.collect()
+    assert [reference() for reference in held] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    "span", [Span([260], 0, [0]), Span([1], 0, [4]), Span([1], 16, [0]), Span([1] * 21, 0, [0, 1])]
+)
+def test_a_step_that_points_outside_memory_is_never_launched(one_layer, span):
+    with pytest.raises(ValueError, match=r"out of range|do not cover"):
+        decoder(one_layer, open_kernels("cuda", DEVICE, 1)).forward([span], None)
+
+
+def test_the_check_at_start_up_passes_these_kernels_and_catches_a_wrong_one(monkeypatch):
+    if DEVICE == "cpu":  # the whole check takes the interpreter half a minute
+        monkeypatch.setattr(opening, "_STOPS", (3, 4))
+        monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 1)
+    kernels = open_kernels("cuda", DEVICE, 1)
+    opening.check(kernels)
+    gate = rows.gate
+    monkeypatch.setattr(rows, "gate", lambda count, x, _, out: gate(count, x, "gelu_tanh", out))
+    with pytest.raises(opening.DisagreementError):
+        opening.check(kernels)

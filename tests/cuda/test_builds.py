@@ -1,0 +1,22 @@
+"""The kernels compile for each kind of card at real model sizes, with no card present."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.cuda.support import ROOT, SHARED_BYTES, needs_triton, run
+
+
+@needs_triton
+@pytest.mark.timeout(900)
+def test_every_kernel_builds_for_every_card_within_its_shared_memory_and_without_tf32():
+    source = "".join(path.read_text() for path in (ROOT / "stages/kernels/cuda").glob("*.py"))
+    launched = set(re.findall(r"\b(_\w+)\[", source)) & set(re.findall(r"jit.*\ndef (\w+)", source))
+    done = run([sys.executable, "-m", "tests.cuda.builds"], interprets=False)
+    assert done.returncode == 0, done.stderr
+    builds = [json.loads(line) for line in done.stdout.splitlines()]
+    for card in SHARED_BYTES:
+        assert {build["kernel"] for build in builds if build["card"] == card} == launched
+    assert [b for b in builds if b["has_tf32"] or b["shared_bytes"] > SHARED_BYTES[b["card"]]] == []
