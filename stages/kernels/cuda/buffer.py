@@ -15,6 +15,7 @@ class Buffer:
         self.max_rows, self.width = max_rows, width
         self._storage = _Storage(device, max_rows, width)
         self.given = Contents(self._storage)  # what the host writes
+        self.given.wanted.add(torch.float32)
         self.contents = self.given
 
     def overwrite(self, may_be_large: bool = False) -> "Contents":

@@ -87,12 +87,13 @@ class Product:
         return ceil_div(count, options["TOKENS"]), outputs
 
     def _options(self, count: int, out: Array) -> dict[str, Any]:
+        """The tile. Its columns, and so the order of a sum, do not depend on `count`."""
         is_roomy = self.shared_bytes >= _ROOMY_BYTES
         tokens = 16 if count <= 16 else 64 if count <= _MAX_SPLIT_ROWS else 128
         if self.operand_type == torch.float32:
             tokens, columns, stages = min(tokens, 64), 32, 3
         elif self.segment.type.is_float:
-            columns, stages = (128, 4) if tokens == 16 else (64, 3 + is_roomy)
+            columns, stages = 64, 6 if tokens == 16 else 3 + is_roomy
         else:
             tokens = tokens if is_roomy else min(tokens, 64)
             columns, stages = TILE_WIDTH, 3 if is_roomy or tokens == 16 else 2

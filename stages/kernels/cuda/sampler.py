@@ -97,7 +97,10 @@ def _sample(
     if (token < 0) & (temperature == 0):
         token = likeliest
     if token < 0:
-        is_ordered, kept = tl.load(settings + 2).to(tl.int32) > 0, tl.load(settings + 3).to(tl.int32)
+        is_ordered, kept = (
+            tl.load(settings + 2).to(tl.int32) > 0,
+            tl.load(settings + 3).to(tl.int32),
+        )
         top_p, min_p = tl.load(settings + 4), tl.load(settings + 5).to(tl.float32)
         if top_p < 1:
             kept = 1 + _place(logits, order, is_ordered, top, temperature, 0.0, kept, top_p, TILE)

@@ -4,6 +4,8 @@
 import triton
 import triton.language as tl
 
+from stages.kernels.cuda.arithmetic import IS_INTERPRETED
+
 
 @triton.jit
 def load_weights(
@@ -106,9 +108,22 @@ def _raised_code(low, high, INDEX: tl.constexpr, HIGH_BITS: tl.constexpr):
     """2 ** bits + code, built in a float's mantissa, because converting an integer is slow."""
     AT: tl.constexpr = 19 - HIGH_BITS
     moved = low << (AT - 4 * INDEX) if AT >= 4 * INDEX else low >> (4 * INDEX - AT)
-    bits = moved & (15 << AT) | ((131 + HIGH_BITS) << 23)
+    bits = _and_or(moved, 15 << AT, (131 + HIGH_BITS) << 23)
     if HIGH_BITS > 0:
         SHIFT: tl.constexpr = AT + 4 - HIGH_BITS * INDEX
         moved = high << SHIFT if SHIFT >= 0 else high >> -SHIFT
         bits |= moved & (((1 << HIGH_BITS) - 1) << (AT + 4))
     return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _and_or(x, MASK: tl.constexpr, BITS: tl.constexpr):
+    """x & MASK | BITS in one instruction. With two constants the compiler would spend two."""
+    mask, bits = tl.full(x.shape, MASK, tl.int32), tl.full(x.shape, BITS, tl.int32)
+    if IS_INTERPRETED:
+        x = x & mask | bits
+    else:
+        x = tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", [x, mask, bits], tl.int32, True, 1
+        )
+    return x
