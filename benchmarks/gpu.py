@@ -52,12 +52,17 @@ class Workload:
         gc.collect()
         torch.cuda.empty_cache()
         room = self.streams * (self.context + self.stream_tokens + 16)
-        usual = {"chunk": self.prompt, "kv_tokens": room, "context": min(room, 4 * self.prompt)}
-        usual |= {"max_running": self.streams}
-        llm = Coordinator(
-            self.model, random_weights=weights, device=self.device, kernels="cuda",
-            prefix_cache=False, **{"runtime": "inline"} | usual | settings,
-        )  # fmt: skip
+        usual: dict[str, Any] = {
+            "device": self.device,
+            "kernels": "cuda",
+            "runtime": "inline",
+            "prefix_cache": False,
+            "chunk": self.prompt,
+            "max_running": self.streams,
+            "kv_tokens": room,
+            "context": min(room, 4 * self.prompt),
+        }
+        llm = Coordinator(self.model, random_weights=weights, **usual | settings)
         if any(stage.kernels != "cuda" for stage in llm.status().stages):
             llm.close()
             raise SystemExit("The cuda kernels failed their check, so there is nothing to time.")

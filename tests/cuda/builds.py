@@ -92,7 +92,6 @@ def chosen_builds(card, specs):
         launch[0]: launch for launch in small[::-1] if launch[0].__name__ != "_multiply"
     }.values()
     yield last("_cap", "gemma", "BF16", False, 1)
-    yield last("_sum_parts", "llama", "BF16", True, 1)
     yield last("_multiply", "llama", "BF16", True, 4096)
     for name, step in VARIANTS[card]:
         yield last(name, *step)
