@@ -25,9 +25,10 @@ def inspect_node(node: Node, files: Sequence[SharedFile], asks_hub: bool) -> Nod
             check_device("cuda")
             import torch
 
-            # Ray does not say which GPUs are free, so take them to be the emptiest.
             free = [free_memory(f"cuda:{i}") for i in range(count_gpus())]
-            gpus, gpu_name = tuple(sorted(free)[-len(node.gpus) :]), torch.cuda.get_device_name()
+            if len(free) > len(node.gpus):  # Ray does not say which are free; take the emptiest
+                free = sorted(free)[-len(node.gpus) :]
+            gpus, gpu_name = tuple(free), torch.cuda.get_device_name()
         for file in files:
             file.own_copy()
         route = files[0].route() if files and asks_hub else ""

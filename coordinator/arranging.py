@@ -64,7 +64,9 @@ def _may_span_nodes(settings: Settings) -> bool:
 @contextlib.contextmanager
 def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
     site: Site
+    uses_gpus = _uses_gpus(settings)
     if not _may_span_nodes(settings):
+        uses_gpus = uses_gpus and count_gpus() > 0  # Ray also counts those that torch cannot use
         for device in set(settings.devices) - {"auto", "cpu"}:
             check_device(device)
     if _uses_ray(settings):
@@ -74,10 +76,10 @@ def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
 
         ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
         network = Network(settings.link_security != "off", ports or None)
-        needs = (share_files(source), network, _uses_gpus(settings), settings.kernels)
+        needs = (share_files(source), network, uses_gpus, settings.kernels)
         site = RaySite(_address(settings), settings.num_stages or 1, *needs)
     else:
-        site = InlineSite(_uses_gpus(settings), settings.kernels)
+        site = InlineSite(uses_gpus, settings.kernels)
     with contextlib.closing(site):
         yield site
 

@@ -49,7 +49,7 @@ class Started:
     cleanup: contextlib.ExitStack
 
     def close(self) -> None:
-        """A finaliser or a callback may run on the engine's thread, which cannot wait for itself."""
+        """This may be called on the engine's thread, which cannot wait for itself."""
         if threading.current_thread() is self.engine.thread:
             threading.Thread(target=self.cleanup.close).start()
         else:

@@ -80,7 +80,8 @@ def make_slots(places: Sequence[Place], settings: Settings, runtime: str) -> lis
             seat = Seat(
                 node, device, settings.threads or 1, settings.kernels, settings.exact, share
             )
-            slowdown, free_bytes, process_bytes = at_once, node.gpus[gpu], 0
+            free_bytes = node.gpus[gpu] if is_named else min(node.gpus)  # Ray picks any of them
+            slowdown, process_bytes = at_once, 0
         speed = Speed(*(seconds * slowdown for seconds in speed))
         slot = Slot(seat, pool, free_bytes, sharers[pool], process_bytes, speed=speed)
         if settings.memory:

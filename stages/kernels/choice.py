@@ -1,7 +1,6 @@
 """Chooses and opens a set of kernels. Each set is imported only when it is used."""
 
 import logging
-import os
 
 from stages.errors import StagelineError, first_line
 from stages.kernels.cpu.library import LibraryMissingError, load_library
@@ -11,13 +10,6 @@ from stages.kernels.interface import Kernels
 __all__ = ["check_device", "choose_kernels", "open_kernels"]
 
 logger = logging.getLogger("stageline")
-
-
-def check_device(device: str) -> None:
-    from stages.machine import count_gpus
-
-    if device != "cpu" and int(device.partition(":")[2] or 0) >= count_gpus():
-        raise StagelineError(f"device={device!r} is not there. Use device='cpu'.")
 
 
 def choose_kernels(asked: str, device: str, must_be_exact: bool) -> str:
@@ -58,7 +50,7 @@ def open_kernels(name: str, device: str, threads: int, exact: bool = False) -> K
     if name == "cpu":
         from stages.kernels.cpu.kernels import CpuKernels
 
-        return CpuKernels(threads, is_portable=os.environ.get("STAGELINE_PORTABLE") == "1")
+        return CpuKernels(threads)
     from stages.kernels.reference.kernels import ReferenceKernels
 
     return ReferenceKernels(device, threads)
