@@ -99,7 +99,7 @@ class Workload:
 def measure(work: Workload, runtime: str) -> None:
     checkpoint = open_model(work.model, random_weights="bfloat16").checkpoint
     layers = range(checkpoint.spec.num_layers)
-    read_bytes = checkpoint.weight_bytes(layers) - checkpoint.tensors["embedding"].num_bytes
+    read_bytes = sum(t.num_bytes for name, t in checkpoint.tensors.items() if name != "embedding")
     flops = 2 * sum(map(checkpoint.spec.layer_work, layers))  # for a token; attention is left out
     bandwidth, rate = copy_bandwidth(work.device, work.side), product_rate(work.device, work.side)
     print(

@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 import typer
@@ -58,16 +59,23 @@ def rates(llm: Coordinator) -> tuple[float, float]:
     return time_one_stream(llm, 768, 1)[0], time_streams(llm, 32, 12)
 
 
-def main(model: str, rounds: int = 1, stride: int = 1) -> None:
-    """Each split is timed between two runs of the planned one, and reported as a ratio to it."""
+def main(model: str, rounds: int = 1, first_counts: str = "") -> None:
+    """Each split is timed between two runs of the planned one, and reported as a ratio to it.
+
+    --first-counts lists the first stage's layer counts to try. The default is all of them.
+    """
     with two_nodes(), Coordinator(model, address=HEAD, prefix_cache=False) as planned:
         stages = planned.status().stages
         nodes, total = [stage.node for stage in stages], stages[-1].layers.stop
         print("planned:", ", ".join(f"{len(s.layers)} layers on {s.node}" for s in stages))
         print("| layers | prefill | decode of 32 streams |\n|---|---|---|")
         before = rates(planned)
-        for first in sorted({*range(1, total, stride), total // 2}):
-            options = {"nodes": nodes, "layers": [first, total - first], "threads": 1}
+        for first in map(int, first_counts.split(",")) if first_counts else range(1, total):
+            options: dict[str, Any] = {
+                "nodes": nodes,
+                "layers": [first, total - first],
+                "threads": 1,
+            }
             with Coordinator(model, address=HEAD, prefix_cache=False, **options) as llm:
                 ratios = []
                 for _ in range(rounds):

@@ -56,9 +56,8 @@ class Stage:
         count = min(config.chunk, context)
         spans = [Span([0] * count, context - count, [0] * blocks_for(context))]
         spans += [Span([0], 0, [0])] * (config.max_rows - count)
-        picks = [
-            Pick(row, temperature=1, top_p=0.9, logprobs=True) for row in range(config.max_rows)
-        ]
+        rows = range(min(config.max_rows, self._kernels.head_rows))
+        picks = [Pick(row, temperature=1, top_p=0.9, logprobs=True) for row in rows]
         shape = (config.max_rows, config.checkpoint.spec.hidden_size)
         hidden = None if config.layers.start == 0 else np.zeros(shape, np.float32)
         done = Stage.compute(self, Step(0, 0, spans, picks, hidden))

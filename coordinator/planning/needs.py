@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.model.decoder import HEAD_ROWS
+from stages.kernels.interface import HEAD_ROWS
 from stages.model.spec import ModelSpec
 
 _QUANTISED_INPUT = 1.375  # bytes for each activation that meets quantised weights
@@ -14,7 +14,7 @@ _QUANTISED_INPUT = 1.375  # bytes for each activation that meets quantised weigh
 class Needs:
     """Each table is indexed [start, stop], for a stage with the layers in range(start, stop)."""
 
-    def __init__(self, checkpoint: Checkpoint, max_rows: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, max_rows: int = 0, kind: str = "cpu") -> None:
         spec, tensors = checkpoint.spec, checkpoint.tensors
         self.num_layers = spec.num_layers
         layers = range(spec.num_layers)
@@ -30,7 +30,9 @@ class Needs:
         self.kv_bytes_per_token = _between(checkpoint.kv_bytes_per_token(i) for i in layers)
         row_bytes = max(_row_bytes(spec, layer) for layer in layers)
         self.working_bytes = np.full_like(self.weight_bytes, max_rows * row_bytes)
-        self.working_bytes[:, -1] += (4 * HEAD_ROWS + 20) * spec.vocab_size  # logits and sampler
+        self.working_bytes[:, -1] += (
+            4 * HEAD_ROWS[kind] + 20
+        ) * spec.vocab_size  # logits and sampler
         self.layer_work = _between(map(spec.layer_work, layers))
         self.head_work = np.zeros_like(self.layer_work)
         self.head_work[:, -1] = spec.vocab_size * spec.hidden_size

@@ -61,7 +61,7 @@ def make_plan(
     # Short chunks fill a pipeline sooner, and a CPU loses little by them.
     chunk = settings.chunk or (512 if slots[0].kind != "cpu" else 64 if is_parallel else 256)
     max_rows = chunk + settings.max_running
-    needs = Needs(checkpoint, max_rows)
+    needs = Needs(checkpoint, max_rows, slots[0].kind)
 
     asked = settings.kv_tokens or settings.context
     sizes = [USUAL_KV_TOKENS, _SMALL_CONTEXT, _LEAST_CONTEXT]
@@ -185,7 +185,7 @@ def _does_not_fit(
 
 def _smaller_forms(checkpoint: Checkpoint, needs: Needs) -> str:
     sizes = {
-        t.name.lower(): Needs(checkpoint.converted(t), 0).weight_bytes[0, -1] for t in (Q8_0, Q4_0)
+        t.name.lower(): Needs(checkpoint.converted(t)).weight_bytes[0, -1] for t in (Q8_0, Q4_0)
     }
     forms = [
         f"{describe_bytes(size)} with quantize={name!r}"

@@ -12,6 +12,8 @@ from stages.model.rope import Rope
 from stages.model.spec import Attention, Mlp
 from stages.step import Pick, Sample, Span
 
+HEAD_ROWS = {"cpu": 32, "cuda": 256}  # by kind of device, for plans made before kernels are open
+
 # Handles, which mean something only to the kernels that made them.
 Buffer: TypeAlias = Any  # float32 [max rows, width], of which the batch's rows are in use
 Matrix: TypeAlias = Any

@@ -12,6 +12,7 @@ from stages.kernels.cpu.library import Pool, Program, Struct, load_library, uses
 from stages.kernels.cpu.matrix import PackedMatrix
 from stages.kernels.cpu.memory import Arena, zeros
 from stages.kernels.cpu.sampler import CpuSampler
+from stages.kernels.interface import HEAD_ROWS
 from stages.model.rope import Rope
 from stages.model.spec import Attention, Experts, Mlp
 from stages.step import BLOCK_SIZE
@@ -43,7 +44,7 @@ class _Routing(Struct):
 class CpuKernels:
     name = "cpu"
     is_exact = True
-    head_rows = 32
+    head_rows = HEAD_ROWS["cpu"]
 
     def __init__(self, threads: int, is_portable: bool = False) -> None:
         self._library = load_library()

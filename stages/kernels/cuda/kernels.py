@@ -11,7 +11,7 @@ from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import WeightType
 from stages.kernels.cuda import cublas, rows
 from stages.kernels.cuda.attention import attend
-from stages.kernels.cuda.batch import LADDER, CudaBatch
+from stages.kernels.cuda.batch import CudaBatch
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
 from stages.kernels.cuda.experts import Stack, mix
@@ -20,6 +20,7 @@ from stages.kernels.cuda.matrix import CudaMatrix
 from stages.kernels.cuda.products import Product
 from stages.kernels.cuda.rope import angles, rotate_and_store
 from stages.kernels.cuda.sampler import CudaSampler
+from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.model.rope import Rope
 from stages.model.spec import Attention, Mlp
@@ -30,7 +31,7 @@ class CudaKernels:
     """Keeps nothing that it hands out, so a Decoder's memory and graphs are freed with it."""
 
     name = "cuda"
-    head_rows = LADDER[-1]
+    head_rows = HEAD_ROWS["cuda"]
 
     def __init__(self, device: Device, is_exact: bool) -> None:
         self.is_exact = is_exact

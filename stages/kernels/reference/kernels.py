@@ -9,6 +9,7 @@ from torch import Tensor as Array
 
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import WeightType
+from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.kernels.reference.matrix import RawMatrix
 from stages.kernels.reference.sampler import sample_row
@@ -52,7 +53,7 @@ class TorchBatch:
 class ReferenceKernels:
     name = "reference"
     is_exact = False
-    head_rows = 32
+    head_rows = HEAD_ROWS["cpu"]
 
     def __init__(self, device: str, threads: int) -> None:
         self._device = torch.device(device)
