@@ -1,6 +1,7 @@
 """Joins a running Ray, or says within seconds why that cannot be done."""
 
 import logging
+import os
 import socket
 
 import ray
@@ -25,6 +26,7 @@ def join_ray(address: str) -> None:
                 "`ray start --address HEAD:6379` to join one."
             ) from None
     _check_reachable(address)
+    _check_membership(address)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
@@ -38,6 +40,19 @@ def join_ray(address: str) -> None:
             f"Cannot join the Ray at {address}: {reason.rstrip('.')}. Run this on one of its "
             "nodes, with the versions of Python and Ray that it was started with."
         ) from None
+
+
+def _check_membership(address: str) -> None:
+    """From a machine that is not one of its nodes, joining a Ray hangs."""
+    try:
+        nodes = ray._raylet.GcsClient(address=address).get_all_node_info(timeout=_CONNECT_S)
+    except Exception:  # `ray.init` will meet the same fault, and say more about it
+        return
+    if not any(os.path.exists(node.raylet_socket_name) for node in nodes.values()):
+        raise StagelineError(
+            f"This machine is not a node of the Ray at {address}. Join it with `ray start "
+            f"--address {address} --num-cpus 0`, or send the job there with `ray job submit`."
+        )
 
 
 def _check_reachable(address: str) -> None:

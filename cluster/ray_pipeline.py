@@ -14,8 +14,8 @@ import zmq
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.actor import START_S, Local, Remote, call_all, explain, gather
+from cluster.handshake import start_workers
 from cluster.member import Member
-from cluster.origins import start_workers
 from cluster.pipeline import Host, LoadProgress, Node, Seat, StageFactory
 from cluster.placement import Reservation
 from cluster.ring import Network, join_ring

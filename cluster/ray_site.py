@@ -8,7 +8,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.actor import START_S, Callee, Local, Remote, gather
-from cluster.origins import start_workers
+from cluster.handshake import start_workers
 from cluster.pipeline import LinkSpeed, Node, Seat
 from cluster.placement import Reservation, list_nodes, wait_for_devices
 from cluster.ray_pipeline import RayPipeline

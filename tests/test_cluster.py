@@ -33,8 +33,8 @@ PRELUDE = """
 @pytest.fixture(scope="module")
 def hosts(tmp_path_factory):
     need_namespaces()
-    with joined_hosts(tmp_path_factory.mktemp("cluster"), 4) as hosts:
-        start_cluster(hosts, "--num-cpus 0 --include-dashboard false")
+    with joined_hosts(tmp_path_factory.mktemp("cluster"), 5) as hosts:
+        start_cluster(hosts[:4], "--num-cpus 0 --include-dashboard false")  # the fifth stays out
         yield hosts
 
 
@@ -112,7 +112,7 @@ def test_by_default_each_node_is_measured_and_a_coordinator_can_live_in_an_actor
     result = hosts[0].python(script)
     assert result["logprobs"] == alone(model)
     assert len(result["stages"]) > 1 and HEAD not in [stage["node"] for stage in result["stages"]]
-    assert all(list((host.home / ".cache/stageline/speeds-v1").iterdir()) for host in hosts[1:])
+    assert all(list((host.home / ".cache/stageline/speeds-v1").iterdir()) for host in hosts[1:4])
 
 
 def test_doctor_shows_every_node_and_names_a_different_file_and_version(hosts, model, tmp_path):
@@ -190,6 +190,19 @@ def test_a_cluster_that_cannot_be_joined_gets_one_line(
     )
     assert result.returncode == 1 and fragment in result.stderr.splitlines()[-1], result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_machine_outside_the_cluster_and_a_blocked_ray_port_get_one_line(hosts, model):
+    result = stageline(hosts[4], "run", model, "ok", "--address", f"{HEAD}:6379", timeout_s=60)
+    assert f"not a node of the Ray at {HEAD}:6379" in result.stderr
+    block = f"to {WORKERS[0]} ipproto tcp dport 10002-19999 blackhole"
+    hosts[0].sh(f"ip rule add {block}")
+    try:
+        flags = ("--address", "auto", "--nodes", WORKERS[0])
+        result = stageline(hosts[0], "run", model, "ok", *flags, timeout_s=60)
+    finally:
+        hosts[0].sh(f"ip rule del {block}")
+    assert f"Node {WORKERS[0]} cannot be reached on Ray's worker port" in result.stderr
 
 
 def test_coordinators_that_start_at_once_all_get_going(hosts, model):

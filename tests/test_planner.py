@@ -142,13 +142,13 @@ def test_gpus_are_shared_only_on_request_or_locally():
 
 
 def test_cpus_take_only_what_the_gpus_cannot_hold_and_that_is_said():
-    assert places(plan(LLAMA_8B, [node("a", gpus=[16])])) == [("a", "cuda")]
+    assert places(plan(LLAMA_8B, [node("a", gpus=[17])])) == [("a", "cuda")]
     made = plan(LLAMA_8B, [node("a", gpus=[12])], context=4096)
     on_gpu = places(made).index(("a", "cuda"))
     assert sorted(places(made)) == [("a", "cpu"), ("a", "cuda")]
     assert 11.5 * GIB < sum(made.memory(on_gpu)) <= 12 * GIB
     assert f"{counts(made)[1 - on_gpu]} layers run on CPUs" in made.notes[0]
-    with refused("12.0 GiB is free", "3.2 GiB short", "7.9 GiB with quantize='q8_0'"):
+    with refused("12.0 GiB is free", "3.8 GiB short", "7.9 GiB with quantize='q8_0'"):
         plan(LLAMA_8B, [node("a", gpus=[12])], device="cuda")
 
 
@@ -166,7 +166,7 @@ def test_nodes_devices_and_layers_can_be_set_by_hand():
 def test_kv_on_a_gpu_follows_what_is_free_after_a_step():
     settings = Settings(stages=2)
     made = make_plan(LLAMA_8B, settings, [node("a", gpus=[80])], "ray", shares_gpus=True)
-    final = size_kv(with_free_memory(made, [10 * GIB] * 2), settings, LLAMA_8B.spec.context)
+    final = size_kv(with_free_memory(made, [10.25 * GIB] * 2), settings, LLAMA_8B.spec.context)
     assert final.kv_tokens == final.context == 9 * GIB // (128 << 10)  # 128 KiB for each token
 
 
@@ -175,7 +175,7 @@ def test_a_stage_rehearses_and_is_resized_on_what_passes_for_a_gpu(model, monkey
         expected = bits(llm.generate([5, 6], greedy(20)))
     monkeypatch.setattr(inline.InlineSite, "survey", lambda *_: [node("local", gpus=[80])])
     monkeypatch.setattr(inline, "open_seat", lambda seat: CpuKernels(1))
-    monkeypatch.setattr(inline, "free_memory", lambda device: 4_000_000)
+    monkeypatch.setattr(inline, "free_memory", lambda device: GIB // 4 + 4_000_000)
     with Coordinator(model, stages=2, runtime="inline") as llm:
         assert llm.status().kv_tokens == 2000  # nine tenths of what is free, at 1,792 bytes each
         assert bits(llm.generate([5, 6], greedy(20))) == expected
@@ -194,9 +194,9 @@ def test_an_unfit_node_is_reported_with_the_others_at_once():
 
 def test_unequal_budgets_count_the_tables_and_the_logits(tmp_path):
     folder = tiny.make_model(tmp_path, vocab_size=50_000, tie_word_embeddings=True)
-    stages = json.loads(cli("plan", folder, "--memory", "16MiB,48MiB,32MiB", "--json").stdout)[
-        "stages"
-    ]
+    stages = json.loads(
+        cli("plan", folder, "--memory", "16MiB,48MiB,32MiB", "--device", "cpu", "--json").stdout
+    )["stages"]
     totals = [
         stage["weight_bytes"] + stage["kv_bytes"] + stage["working_bytes"] for stage in stages[1:]
     ]

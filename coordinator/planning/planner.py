@@ -17,6 +17,10 @@ from stages.step import BLOCK_SIZE, blocks_for
 USUAL_KV_TOKENS = 32768
 _SMALL_CONTEXT = 4096  # GPUs that can hold this much get no help from CPUs
 _LEAST_CONTEXT = 256
+# For one stage and for several. Short chunks fill a pipeline sooner, and a CPU loses little by
+# them. A GPU needs long ones, or launching its kernels takes as long as running them.
+_CHUNKS = {"cpu": (256, 64), "cuda": (2048, 1024)}
+_GPU_SPARE_BYTES = 256 << 20  # for the graphs and kernels that are built after the rehearsal
 
 
 class DoesNotFitError(StagelineError):
@@ -58,8 +62,7 @@ def make_plan(
     places = find_places(nodes, settings, shares_gpus)
     slots = make_slots(places + cpu_places(nodes) * adds_cpus, settings, runtime)
     is_parallel = runtime == "ray" and (settings.num_stages or len(slots)) > 1
-    # Short chunks fill a pipeline sooner, and a CPU loses little by them.
-    chunk = settings.chunk or (512 if slots[0].kind != "cpu" else 64 if is_parallel else 256)
+    chunk = settings.chunk or min(_CHUNKS[slot.kind][is_parallel] for slot in slots)
     max_rows = chunk + settings.max_running
     needs = Needs(checkpoint, max_rows, slots[0].kind)
 
@@ -121,20 +124,16 @@ def with_free_memory(plan: Plan, free_bytes: Sequence[int]) -> Plan:
     for stage, (slot, _) in enumerate(plan.split):
         weight_bytes, _, other_bytes = plan.memory(stage)
         held[slot.pool] = held.get(slot.pool, 0) + weight_bytes + other_bytes
-    split = [
-        (
-            slot
-            if slot.kind == "cpu" or slot.is_declared
-            else replace(slot, pool_bytes=free + held[slot.pool]),
-            layers,
-        )
-        for (slot, layers), free in zip(plan.split, free_bytes)
-    ]
+    split = []
+    for (slot, layers), free in zip(plan.split, free_bytes):
+        if slot.kind == "cuda" and not slot.is_declared:
+            slot = replace(slot, pool_bytes=free + held[slot.pool] - _GPU_SPARE_BYTES)
+        split.append((slot, layers))
     return replace(plan, split=split)
 
 
 def _kv_share(slot: Slot) -> float:
-    """How much of the room KV takes by default. CUDA graphs are captured later, in the rest."""
+    """How much of the room KV takes by default."""
     return 1 if slot.is_declared else 0.5 if slot.kind == "cpu" else 0.9
 
 

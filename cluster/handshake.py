@@ -1,0 +1,71 @@
+"""Starts actors' Workers, once each is known to be reachable and to have our own Stageline."""
+
+import socket
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+
+import ray
+
+from cluster.actor import Remote, actor_class, gather
+from stages.errors import StagelineError
+
+_CHECK_EVERY_S = 2.5
+
+
+def start_workers(
+    remotes: Sequence[Remote], environment: dict[str, str], timeout_s: float
+) -> list[tuple[str, str | None]]:
+    """Each actor's versions, and what keeps it from running, if anything does."""
+    own_version = actor_class()().identify()[1]["stageline"]
+    calls = [remote.actor.identify.remote().future() for remote in remotes]
+    identities = gather(remotes, calls, timeout_s, meanwhile=_PortCheck(remotes, calls))
+    problems = [_problem(origins, found["stageline"], own_version) for origins, found in identities]
+    fit = [remote for remote, problem in zip(remotes, problems) if problem is None]
+    gather(fit, [remote.actor.start.remote(environment).future() for remote in fit], timeout_s)
+    versions = [", ".join(f"{k} {v}" for k, v in found.items() if v) for _, found in identities]
+    return list(zip(versions, problems))
+
+
+class _PortCheck:
+    """Ray waits for ever on an actor whose port is blocked, so try the port ourselves."""
+
+    def __init__(self, remotes: Sequence[Remote], calls: Sequence[Future]) -> None:
+        self._waiting = list(zip(remotes, calls))
+        self._closed: set[tuple[str, int]] = set()
+        self._next_s = time.monotonic() + _CHECK_EVERY_S
+
+    def __call__(self) -> None:
+        if time.monotonic() < self._next_s:
+            return
+        for remote, call in self._waiting:
+            found = ray._private.state.actors(remote.actor._actor_id.hex()).get("Address", {})
+            address = (found.get("IPAddress"), found.get("Port"))
+            if call.done() or not all(address):
+                continue
+            try:
+                socket.create_connection(address, _CHECK_EVERY_S).close()
+            except OSError:
+                if address in self._closed:  # once could be a worker that Ray is replacing
+                    raise StagelineError(
+                        f"{remote.name} cannot be reached on Ray's worker port {address[1]}. "
+                        "Open those ports between the nodes; by default they are 10002 to 19999."
+                    ) from None
+                self._closed.add(address)
+                break
+        self._next_s = time.monotonic() + 1
+
+
+def _problem(origins: Mapping[str, str | None], version: str | None, own: str) -> str | None:
+    home = origins["stageline"]
+    if home is None:
+        return "Stageline is not installed. Install it in the Python that Ray was started with."
+    if version != own:
+        return (
+            f"Stageline is version {version}, and the coordinator's is {own}. Install {own} there."
+        )
+    for name, origin in origins.items():
+        if origin is None or Path(origin).parent.parent != Path(home).parent.parent:
+            return f"{origin or 'A folder'} hides Stageline's own {name!r} package. Rename it."
+    return None
