@@ -21,7 +21,7 @@ import typer
 from stageline import Coordinator
 from stageline.cli.bench import time_one_stream, time_streams
 
-NODES = ("127.0.0.1", "127.0.0.2")
+NODES = ("127.0.0.2", "127.0.0.3")
 HEAD = f"{NODES[0]}:6399"
 
 
@@ -30,11 +30,11 @@ def two_nodes() -> Iterator[None]:
     with tempfile.TemporaryDirectory(prefix="sl-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray probes for a cloud
         os.environ |= {"RAY_AUTH_TOKEN": os.urandom(32).hex(), "STAGELINE_CACHE": home}
-        os.environ |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+        os.environ |= {"RAY_USAGE_STATS_ENABLED": "0"}
         ray = [str(Path(sys.executable).with_name("ray")), "start", "--block", "--num-cpus=1"]
         head = ["--head", "--port=6399", "--include-dashboard=false", f"--temp-dir={home}"]
         commands = [
-            (0, [*ray, *head]),
+            (0, [*ray, *head, f"--node-ip-address={NODES[0]}"]),
             (1, [*ray, f"--address={HEAD}", f"--node-ip-address={NODES[1]}"]),
             (1, [sys.executable, "-c", "import os\nos.nice(15)\nwhile True: pass"]),  # as workers
         ]

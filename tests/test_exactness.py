@@ -133,5 +133,5 @@ def test_status_says_whether_the_output_is_exact_and_exact_never_falls_back(mode
     for kernels, is_exact in (("cpu", True), ("reference", False)):
         with Coordinator(model, kernels=kernels) as llm:
             assert llm.status().exact is is_exact
-    with refused("exact=True", "kernels='cpu'"):
+    with refused("exact=True", "kernels='auto'"):
         Coordinator(model, kernels="reference", exact=True)

@@ -17,9 +17,6 @@ from stages.step import BLOCK_SIZE, blocks_for
 USUAL_KV_TOKENS = 32768
 _SMALL_CONTEXT = 4096  # GPUs that can hold this much get no help from CPUs
 _LEAST_CONTEXT = 256
-# For one stage and for several. Short chunks fill a pipeline sooner, and a CPU loses little by
-# them. A GPU needs long ones, or launching its kernels takes as long as running them.
-_CHUNKS = {"cpu": (256, 64), "cuda": (2048, 1024)}
 _GPU_SPARE_BYTES = 256 << 20  # for the graphs and kernels that are built after the rehearsal
 
 
@@ -62,7 +59,7 @@ def make_plan(
     places = find_places(nodes, settings, shares_gpus)
     slots = make_slots(places + cpu_places(nodes) * adds_cpus, settings, runtime)
     is_parallel = runtime == "ray" and (settings.num_stages or len(slots)) > 1
-    chunk = settings.chunk or min(_CHUNKS[slot.kind][is_parallel] for slot in slots)
+    chunk = settings.chunk or min(_chunk(slot, checkpoint, is_parallel) for slot in slots)
     max_rows = chunk + settings.max_running
     needs = Needs(checkpoint, max_rows, slots[0].kind)
 
@@ -130,6 +127,19 @@ def with_free_memory(plan: Plan, free_bytes: Sequence[int]) -> Plan:
             slot = replace(slot, pool_bytes=free + held[slot.pool] - _GPU_SPARE_BYTES)
         split.append((slot, layers))
     return replace(plan, split=split)
+
+
+def _chunk(slot: Slot, checkpoint: Checkpoint, is_parallel: bool) -> int:
+    """Short chunks fill a pipeline sooner, but must keep the device busy between reads of weights.
+
+    More threads need more tokens for that, and so do experts, which each get a share of them.
+    On a GPU, launching a short chunk's kernels takes as long as running them.
+    """
+    if slot.kind == "cuda":
+        return 1024 if is_parallel else 2048
+    if not is_parallel or any(mlp.experts for mlp in checkpoint.spec.mlps):
+        return 256
+    return min(32 * slot.seat.threads, 128)
 
 
 def _kv_share(slot: Slot) -> float:

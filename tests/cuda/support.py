@@ -16,4 +16,5 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an N
 
 def run(command, interprets):
     environment = os.environ | {"TRITON_INTERPRET": str(int(interprets)), "OMP_NUM_THREADS": "1"}
+    environment.pop("PYTEST_ADDOPTS", None)  # such as --basetemp, which a second pytest would empty
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
