@@ -106,12 +106,15 @@ class RaySite:
         self._cleanup.close()
 
     def _send_scouts(self, nodes: Sequence[Node], is_thorough: bool) -> None:
-        """The coordinator looks at its own node itself, unless that would touch a GPU."""
+        """The coordinator looks at its own node itself only if no GPU or timing is involved.
+
+        It may not be under the limits that the node's actors are.
+        """
         sent = []
         for node in nodes:
             if node.id in self._scouts:
                 continue
-            if node.id == self._here.id and not (node.total_gpus or is_thorough):
+            if node.id == self._here.id and not (node.total_gpus or is_thorough or len(nodes) > 1):
                 self._scouts[node.id], self._checks[node.id] = self._coordinator, ("", None)
                 continue
             strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)

@@ -22,7 +22,7 @@ from stages.model.weights import load_weights
 from stages.step import Pick, Span, blocks_for
 
 _SAMPLE_BYTES = 64 << 20  # more than a processor's cache holds
-_WINDOW_S = 0.2  # long enough to feel a container's CPU quota
+_WINDOW_S = 0.4  # long enough to feel a container's CPU quota
 _CHUNK, _STREAMS = 64, 16
 _NOISE = 1.35
 
