@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+from typing import Any
 
 import ray
 
@@ -44,8 +45,9 @@ def join_ray(address: str) -> None:
 
 def _check_membership(address: str) -> None:
     """From a machine that is not one of its nodes, joining a Ray hangs."""
+    core: Any = ray._raylet
     try:
-        nodes = ray._raylet.GcsClient(address=address).get_all_node_info(timeout=_CONNECT_S)
+        nodes = core.GcsClient(address=address).get_all_node_info(timeout=_CONNECT_S)
     except Exception:  # `ray.init` will meet the same fault, and say more about it
         return
     if not any(os.path.exists(node.raylet_socket_name) for node in nodes.values()):
