@@ -13,7 +13,7 @@ from zmq.utils import z85
 
 from cluster.folders import private_folder
 from stages.errors import StagelineError
-from stages.step import Fault, Pick, Sample, Span, Step, Timing
+from stages.step import Fault, Pick, Sample, Span, Steering, Step, Timing
 
 _HELLO = b"hello"
 
@@ -33,7 +33,7 @@ def unpack(frames: list[bytes]) -> Step:
         epoch,
         sequence,
         spans=[*map(Span._make, spans)],
-        picks=[*map(Pick._make, picks)],
+        picks=[Pick._make((*p[:-1], p[-1] and Steering._make(p[-1]))) for p in picks],
         hidden=shape and np.frombuffer(frames[1], np.float32).reshape(shape),
         samples=[*map(Sample._make, samples)],
         timings=[*map(Timing._make, timings)],

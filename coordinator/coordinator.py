@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 from cluster.pipeline import StageFactory
 from coordinator.intake import Prompt
 from coordinator.job import Job
-from coordinator.results import Completion, Status
+from coordinator.results import Completion, Status, StepRecord
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from coordinator.startup import Progress, start
@@ -138,7 +138,12 @@ class Coordinator:
                 preemptions=scheduler.num_preemptions,
                 epoch=engine.epoch,
                 error=engine.error,
+                is_ready=engine.error is None,
             )
+
+    def watch_steps(self, watcher: Callable[[StepRecord], None]) -> None:
+        """Tell it of every Step from now on. It runs on the engine's thread, so keep it short."""
+        self._engine.watchers.append(watcher)
 
     def close(self) -> None:
         """Fail any waiting callers and release the stages. A Ray that the caller started stays."""

@@ -4,13 +4,14 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from cluster.pipeline import Pipeline
 from coordinator.job import Job
 from coordinator.meter import Meter
 from coordinator.request import Request
+from coordinator.results import StepRecord
 from coordinator.scheduler import Scheduler
 from stages.errors import StagelineError, first_line
 from stages.step import Fault, Step
@@ -27,6 +28,7 @@ class _Sent(NamedTuple):
     sequence: int
     at_s: float
     is_probe: bool
+    counts: tuple[int, int]
 
 
 class Engine:
@@ -38,6 +40,7 @@ class Engine:
         self.meter = Meter(len(pipeline.hosts))
         self.epoch = 0
         self.error: str | None = None  # once set, nothing more is served
+        self.watchers: list[Callable[[StepRecord], None]] = []
         self._pipeline = pipeline
         self._jobs: dict[Request, Job] = {}
         self._cancelled: deque[Job] = deque()
@@ -109,7 +112,9 @@ class Engine:
         now_s = time.monotonic()
         if not self._sent:
             self._heard_s = now_s
-        self._sent.append(_Sent(step.sequence, now_s, is_probe=not step.spans))
+        sizes = [len(span.token_ids) for span in step.spans]
+        counts = (sum(sizes) - sizes.count(1), sizes.count(1))
+        self._sent.append(_Sent(step.sequence, now_s, not step.spans, counts))
         self._sequence += 1
         self._pipeline.send(step)
 
@@ -119,6 +124,9 @@ class Engine:
         if sent.is_probe:
             return
         self.meter.add(sent.at_s, step.timings)
+        for watcher in self.watchers:
+            times = (sent.at_s, tuple(step.timings))
+            watcher(StepRecord("main", step.epoch, step.sequence, *sent.counts, *times))
         for request, samples in self.scheduler.record(step.samples):
             self._num_gaps = 0
             job = self._jobs[request]

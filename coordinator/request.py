@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from coordinator.block_pool import block_key
-from stages.step import BLOCK_SIZE, Pick, Sample
+from stages.step import BLOCK_SIZE, Pick, Sample, Steering
 
 
 @dataclass(eq=False)
@@ -16,6 +16,8 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     scores_prompt: bool = False
     rope_switch: int | None = None  # past this length, all its KV uses RoPE variant 1
+    # From the tokens known to the next one's steering. It may be asked twice, and never raises.
+    steer: Callable[[list[int]], Steering | None] | None = None
 
     # The rest belongs to the scheduler.
     num_prompt: int = field(init=False)
@@ -67,7 +69,9 @@ class Request:
                 row, target = first_row + position - start, self.token_ids[position + 1]
                 picks.append(Pick(row, token_id=target, logprobs=True, num_top=self.pick.num_top))
         if stop == len(self.token_ids):
-            picks.append(Pick(first_row + stop - 1 - start, self.uniform_at(stop), *self.pick[2:]))
+            steering = self.steer(self.token_ids) if self.steer else None
+            row, uniform = first_row + stop - 1 - start, self.uniform_at(stop)
+            picks.append(Pick._make((row, uniform, *self.pick[2:-1], steering)))
         return picks
 
     def accept(self, sample: Sample) -> None:

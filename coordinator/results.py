@@ -46,6 +46,28 @@ class StageStatus:
 
 
 @dataclass(frozen=True)
+class Event:
+    """A failure, a recovery or a move. The log has the same line."""
+
+    time: float  # seconds since 1970
+    kind: str
+    message: str
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """A Step that has come back. Times are on the coordinator's `time.monotonic`."""
+
+    pipeline: str  # "main" or "prefill"
+    epoch: int
+    sequence: int
+    prompt_tokens: int
+    decode_tokens: int  # drafts included
+    sent_s: float
+    timings: tuple[tuple[float, float], ...]  # when each stage began and ended
+
+
+@dataclass(frozen=True)
 class Status:
     model: str
     runtime: str
@@ -62,3 +84,7 @@ class Status:
     preemptions: int = 0
     epoch: int = 0  # rises when a Step is lost or fails
     error: str | None = None  # why the pipeline has stopped
+    is_ready: bool = True  # false during a recovery, and once it has stopped
+    recoveries: int = 0
+    events: tuple[Event, ...] = ()  # the latest ones, oldest first
+    prefill_stages: tuple[StageStatus, ...] = ()  # the second pipeline, while it is up

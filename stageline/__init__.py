@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from coordinator.coordinator import Coordinator as Coordinator
     from coordinator.results import Completion as Completion
     from coordinator.results import Delta as Delta
+    from coordinator.results import Event as Event
     from coordinator.results import StageStatus as StageStatus
     from coordinator.results import Status as Status
+    from coordinator.results import StepRecord as StepRecord
     from coordinator.sampling import Sampling as Sampling
     from coordinator.settings import Settings as Settings
     from coordinator.startup import Progress as Progress
@@ -39,6 +41,7 @@ _MODULE_OF = {
     "Completion": "coordinator.results",
     "Coordinator": "coordinator.coordinator",
     "Delta": "coordinator.results",
+    "Event": "coordinator.results",
     "Predictor": "stageline.batch.predictor",
     "Progress": "coordinator.startup",
     "Sampling": "coordinator.sampling",
@@ -46,6 +49,7 @@ _MODULE_OF = {
     "StageStatus": "coordinator.results",
     "StagelineError": "stages.errors",
     "Status": "coordinator.results",
+    "StepRecord": "coordinator.results",
     "Stream": "coordinator.streams",
     "Tokenizer": "coordinator.text.tokenizer",
     "load_tokenizer": "coordinator.text.loading",

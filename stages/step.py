@@ -20,6 +20,15 @@ class Span(NamedTuple):
     rope_variant: int = 0
 
 
+class Steering(NamedTuple):
+    """Changes to a row's logits before it is sampled. Log-probabilities are taken without them."""
+
+    token_ids: bytes = b""  # int32, each at most once
+    penalties: bytes = b""  # float32, one each: divides a positive logit, multiplies a negative one
+    offsets: bytes = b""  # float32, one each: added after that
+    mask: bytes = b""  # bit i % 8 of byte i // 8 allows token i; empty allows all
+
+
 class Pick(NamedTuple):
     """A row of the Step whose logits are wanted, and what to do with them."""
 
@@ -32,6 +41,7 @@ class Pick(NamedTuple):
     min_p: float = 0.0
     logprobs: bool = False
     num_top: int = 0  # how many of the likeliest tokens to report
+    steering: Steering | None = None
 
 
 class Sample(NamedTuple):

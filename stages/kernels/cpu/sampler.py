@@ -12,7 +12,7 @@ class CpuSampler:
     def __init__(self, pool: Pool, logits: np.ndarray) -> None:
         max_rows, self._vocab_size = logits.shape
         self._num_rows = np.zeros(1, np.int64)
-        self._picks = np.zeros((max_rows, len(Pick._fields)), np.float64)
+        self._picks = np.zeros((max_rows, len(Pick._fields) - 1), np.float64)
         self._token_ids = np.zeros((max_rows, 1 + MAX_TOP), np.int32)
         self._logprobs = np.zeros((max_rows, 1 + MAX_TOP), np.float32)
         self._program = Program(pool)
@@ -24,7 +24,7 @@ class CpuSampler:
             if not (0 <= (pick.token_id or 0) < self._vocab_size and pick.num_top <= MAX_TOP):
                 raise ValueError(f"{pick} is out of range")
         self._picks[: len(picks)] = [
-            (p.row, p.uniform, -1 if p.token_id is None else p.token_id, *p[3:]) for p in picks
+            (p.row, p.uniform, -1 if p.token_id is None else p.token_id, *p[3:-1]) for p in picks
         ]
         self._num_rows[0] = len(picks)
         self._program.replay()
