@@ -18,6 +18,19 @@ class Span(NamedTuple):
     start: int  # position of the first token
     blocks: Sequence[int]  # covers every position up to the last token
     rope_variant: int = 0
+    # Sliding layers have blocks of their own. Those before the window are 0, and are never read.
+    window_blocks: Sequence[int] = ()
+    # Recurrent layers go on from the first slot's state, or from none at position 0, and leave
+    # theirs in the second. A Step makes all such copies first, in the order of its spans.
+    states: tuple[int, int] = (0, 0)
+
+
+class Capacity(NamedTuple):
+    """How much of each kind of memory every stage has."""
+
+    num_blocks: int
+    num_window_blocks: int = 0  # with none, sliding layers use the ordinary blocks
+    num_states: int = 0
 
 
 class Steering(NamedTuple):

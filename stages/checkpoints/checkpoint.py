@@ -32,6 +32,10 @@ class Checkpoint:
     def kv_bytes_per_token(self, layer: int) -> int:
         return self.kv_type.row_bytes(2 * self.spec.attention[layer].kv_width)
 
+    def state_bytes(self, layer: int) -> int:
+        """Of one slot of a recurrent layer."""
+        return 0
+
     def converted(self, weight_type: WeightType) -> "Checkpoint":
         """Hold the float matrices as `weight_type`, where their rows are whole blocks.
 

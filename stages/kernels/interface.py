@@ -51,6 +51,15 @@ class Kernels(Protocol):
 
     def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> KVCache: ...
 
+    def read_kv(self, kv: KVCache, blocks: Sequence[int]) -> np.ndarray:
+        """A copy of these blocks as pages: [blocks, KV heads, 2, 16 * head size].
+
+        The keys of a page are [head size, 16], and its values [16, head size].
+        """
+
+    def write_kv(self, kv: KVCache, blocks: Sequence[int], pages: np.ndarray) -> None:
+        """The reverse of `read_kv`. The pages may be of another float type."""
+
     def batch(self, max_rows: int) -> Batch: ...
 
     def write(self, buffer: Buffer, rows: np.ndarray) -> None: ...

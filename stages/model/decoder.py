@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from stages.checkpoints.weight_types import WeightType
-from stages.kernels.interface import Buffer, Kernels, Matrix, Vector
+from stages.kernels.interface import Buffer, Kernels, KVCache, Matrix, Vector
 from stages.model.spec import ModelSpec
 from stages.model.weights import Weights
 from stages.step import Pick, Sample, Span
@@ -23,13 +23,20 @@ class Decoder:
         kv_type: WeightType,
         num_blocks: int,
         max_rows: int,
+        num_window_blocks: int = 0,
+        num_states: int = 0,
     ) -> None:
         self._spec, self._weights, self._kernels = spec, weights, kernels
         self._max_rows = max_rows
-        attention = {layer: spec.attention[layer] for layer in weights.layers}
-        self.kv = {i: kernels.kv_cache(a, kv_type, num_blocks) for i, a in attention.items()}
+        self._batch = self._window_batch = kernels.batch(max_rows)
+        self.kv: dict[int, KVCache] = {}
+        for layer in weights.layers:
+            is_sliding = bool(num_window_blocks and spec.window_of(layer))
+            if is_sliding and self._window_batch is self._batch:
+                self._window_batch = kernels.batch(max_rows)
+            count = num_window_blocks if is_sliding else num_blocks
+            self.kv[layer] = kernels.kv_cache(spec.attention[layer], kv_type, count)
 
-        self._batch = kernels.batch(max_rows)
         self._x = kernels.buffer(max_rows, spec.hidden_size)  # the residual stream
         self._normed = kernels.buffer(max_rows, spec.hidden_size)
         self._buffers: dict[tuple[object, int], Buffer] = {}
@@ -45,6 +52,8 @@ class Decoder:
     def forward(self, spans: Sequence[Span], hidden: npt.ArrayLike | None) -> None:
         """Run the layers and write their KV. `hidden` is None on the first stage."""
         self._batch.load(spans)
+        if self._window_batch is not self._batch:
+            self._window_batch.load([span._replace(blocks=span.window_blocks) for span in spans])
         if hidden is not None:
             self._kernels.write(self._x, np.asarray(hidden))
         self._run_layers()
@@ -83,6 +92,7 @@ class Decoder:
         k.linear(batch, self._normed, weights.qkv, out=qkv)
         if weights.q_norm is not None:
             k.norm_heads(batch, qkv, attention, weights.q_norm, weights.k_norm, eps)
+        batch = self._window_batch if attention.window else batch
         k.rotate_and_store(batch, qkv, angles, attention, self.kv[layer])
         k.attend(batch, qkv, attention, self.kv[layer], out=attended)
         self._add_branch(attended, weights.o, weights.attn_post_norm)

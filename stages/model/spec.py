@@ -78,6 +78,23 @@ class ModelSpec:
         """A sequence longer than this uses RoPE variant 1, from its first token on."""
         return self.attention[0].rope.switch
 
+    @property
+    def window(self) -> int | None:
+        """The widest window of any sliding layer."""
+        return max(filter(None, map(self.window_of, range(self.num_layers))), default=None)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Some layers keep a state for each sequence, which cannot be rewound."""
+        return False
+
+    def window_of(self, layer: int) -> int | None:
+        return self.attention[layer].window
+
+    def kv_shape(self, layer: int) -> tuple[int, int] | None:
+        """KV heads and head size, for a layer that stores KV of its own."""
+        return self.attention[layer].num_kv_heads, self.attention[layer].head_size
+
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         """Every tensor that the model must have, by canonical name.
 

@@ -33,11 +33,24 @@ class Weights:
     final_norm: Vector | None  # on the last stage, as the head is
     head: Matrix | None
 
+    def within(self, layers: range, num_layers: int) -> "Weights":
+        """The part that a stage with these layers can still use."""
+        own = {i: weights for i, weights in self.layers.items() if i in layers}
+        end = (self.final_norm, self.head) if layers.stop == num_layers else (None, None)
+        return Weights(self.embedding if layers.start == 0 else None, own, *end)
+
+
+_NOTHING = Weights(None, {}, None, None)
+
 
 def load_weights(
-    checkpoint: Checkpoint, layers: range, kernels: Kernels, on_progress: Callable[[int], None]
+    checkpoint: Checkpoint,
+    layers: range,
+    kernels: Kernels,
+    on_progress: Callable[[int], None],
+    kept: Weights = _NOTHING,
 ) -> Weights:
-    """Read only these layers' tensors. `on_progress` hears the bytes loaded so far."""
+    """Read those of these layers' tensors that `kept` lacks. `on_progress` hears the bytes read."""
     tensors = checkpoint.tensors_of(layers)
     loaded_bytes = 0
 
@@ -80,8 +93,8 @@ def load_weights(
             mlp_post_norm=vector(f"{i}.mlp_post_norm"),
         )
 
-    embedding = matrix("embedding")
-    loaded = {i: layer(i) for i in layers}
     is_shared = tensors.get("head") == tensors.get("embedding")
-    head = embedding if is_shared else matrix("head")
+    embedding = kept.embedding or (kept.head if is_shared else None) or matrix("embedding")
+    loaded = {i: kept.layers.get(i) or layer(i) for i in layers}
+    head = embedding if is_shared else kept.head or matrix("head")
     return Weights(embedding, loaded, vector("final_norm"), head)

@@ -22,6 +22,7 @@ from stages.kernels.cuda.rope import angles, rotate_and_store
 from stages.kernels.cuda.sampler import CudaSampler
 from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.reference.decoding import FLOAT_TYPES
+from stages.kernels.reference.pages import from_pages, to_pages
 from stages.model.rope import Rope
 from stages.model.spec import Attention, Mlp
 from stages.step import BLOCK_SIZE
@@ -54,6 +55,14 @@ class CudaKernels:
         shape = (num_blocks, 2 * attention.num_kv_heads, BLOCK_SIZE, attention.head_size)
         with self._device.selected():
             return torch.empty(shape, dtype=FLOAT_TYPES[kv_type.name], device=self._device.place)
+
+    def read_kv(self, kv: Array, blocks: Sequence[int]) -> np.ndarray:
+        with self._device.selected():
+            return to_pages(*kv[list(blocks)].chunk(2, dim=1))
+
+    def write_kv(self, kv: Array, blocks: Sequence[int], pages: np.ndarray) -> None:
+        with self._device.selected():
+            kv[list(blocks)] = torch.cat(from_pages(pages, kv), dim=1)
 
     def batch(self, max_rows: int) -> CudaBatch:
         return CudaBatch(self._device, max_rows)

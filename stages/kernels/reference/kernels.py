@@ -12,6 +12,7 @@ from stages.checkpoints.weight_types import WeightType
 from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.kernels.reference.matrix import RawMatrix
+from stages.kernels.reference.pages import from_pages, to_pages
 from stages.kernels.reference.sampler import sample_row
 from stages.model.rope import Rope
 from stages.model.spec import Attention, Mlp
@@ -22,6 +23,10 @@ from stages.step import BLOCK_SIZE, Pick, Sample, Span
 class TorchKV:
     keys: Array  # [slots, KV heads, head size]
     values: Array
+
+    def by_block(self) -> list[Array]:
+        """Views of the keys and the values, as [blocks, KV heads, 16, head size]."""
+        return [x.unflatten(0, (-1, BLOCK_SIZE)).transpose(1, 2) for x in (self.keys, self.values)]
 
 
 class TorchBatch:
@@ -71,6 +76,13 @@ class ReferenceKernels:
     def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> TorchKV:
         shape = (2, num_blocks * BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
         return TorchKV(*torch.empty(shape, dtype=FLOAT_TYPES[kv_type.name], device=self._device))
+
+    def read_kv(self, kv: TorchKV, blocks: Sequence[int]) -> np.ndarray:
+        return to_pages(*(half[list(blocks)] for half in kv.by_block()))
+
+    def write_kv(self, kv: TorchKV, blocks: Sequence[int], pages: np.ndarray) -> None:
+        for half, new in zip(kv.by_block(), from_pages(pages, kv.keys)):
+            half[list(blocks)] = new
 
     def batch(self, max_rows: int) -> TorchBatch:
         return TorchBatch(self._device)
@@ -152,9 +164,13 @@ class ReferenceKernels:
         grouped = (attention.num_kv_heads, -1, attention.head_size)
         for rows, slots in batch.sequences:
             queries = qkv[rows, : attention.q_width].unflatten(1, grouped)
+            seen = torch.arange(len(slots), device=self._device)
+            if attention.window:  # the blocks before the window may hold anything
+                seen = seen[-(len(queries) + attention.window - 1) :]
+            slots = slots[seen]
             keys, values = kv.keys[slots].float(), kv.values[slots].float()
             scores = torch.einsum("thgd,shd->hgts", queries, keys) * attention.scale
-            age = batch.positions[rows, None] - torch.arange(len(slots), device=self._device)
+            age = batch.positions[rows, None] - seen
             is_hidden = (age < 0) | (age >= (attention.window or len(slots)))
             weights = (
                 _soft_cap(scores, attention.cap).masked_fill(is_hidden, -torch.inf).softmax(-1)
