@@ -70,7 +70,7 @@ def assert_opens_or_is_refused(path):
         source = open_model(str(path))
         tokenizer_for(source, None, None)
         for tensor in source.checkpoint.tensors.values():
-            assert tensor.offset + tensor.stored_bytes <= os.path.getsize(tensor.path)
+            assert all(stop <= os.path.getsize(file) for file, _, stop in tensor.extents)
     except StagelineError as error:
         assert "\n" not in str(error) and str(path.parent) in str(error)
     finally:
@@ -233,7 +233,9 @@ def test_a_folder_with_no_model_is_named(tmp_path):
         Coordinator(tmp_path)
 
 
-@pytest.mark.parametrize("weights", ["auto", "bfloat16", "q4_0", "q5_1", "q4_k", "q6_k"])
+@pytest.mark.parametrize(
+    "weights", ["auto", "bfloat16", "q4_0", "q5_1", "q3_k", "q4_k", "q6_k", "iq4_xs", "mxfp4"]
+)
 def test_a_config_alone_runs_on_random_weights(model, tmp_path, weights):
     shutil.copy(model / "config.json", tmp_path)
     tiny.edit_json(tmp_path / "config.json", hidden_size=256)

@@ -75,7 +75,8 @@ def test_the_largest_gemma_2_scales_queries_by_its_hidden_size(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "mix", ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K_M"]
+    "mix",
+    ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q3_K_M", "IQ4_XS"],
 )
 def test_files_that_llama_cpp_quantised_stay_as_close_to_their_weights_as_it_does(
     wide, tmp_path, mix
@@ -97,7 +98,7 @@ def test_mixed_types_stay_at_their_size(wide, tmp_path):
 
 
 def test_a_type_with_no_kernels_becomes_q8_0_and_says_what_that_costs(wide, tmp_path, caplog):
-    path = write_gguf(wide, tmp_path / "m.gguf", ["IQ4_NL", "Q4_0"])
+    path = write_gguf(wide, tmp_path / "m.gguf", ["TQ2_0", "Q4_0"])
 
     def decoded(tensors):
         for tensor in gguf.GGUFReader(path).tensors:
@@ -107,7 +108,7 @@ def test_a_type_with_no_kernels_becomes_q8_0_and_says_what_that_costs(wide, tmp_
     with caplog.at_level(logging.WARNING):
         assert mean_gap(score(path), expected) < 0.03
     (line,) = caplog.messages
-    assert "IQ4_NL" in line and "Q8_0" in line and "MiB instead of" in line
+    assert "TQ2_0" in line and "Q8_0" in line and "MiB instead of" in line
 
 
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])

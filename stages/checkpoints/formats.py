@@ -14,6 +14,7 @@ from stages.checkpoints.source import ModelSource
 from stages.checkpoints.tensor import unreadable
 from stages.errors import StagelineError
 
+_START_BY_SUFFIX = {".gguf": MAGIC, ".safetensors": b"", ".json": b""}  # empty means safetensors
 _PICKLE_NAME = re.compile(r".*\.(pt|pth|ckpt|pkl)|(.*/)?pytorch_model.*\.bin")
 # A zip archive, or a bare pickle. A llama2.c width of 640 also begins 80 02, but then has zeros.
 _PICKLE_START = re.compile(rb"PK\x03\x04|\x80[\x02-\x05][^\x00]")
@@ -30,9 +31,7 @@ def open_model(
     if random_weights is not None:
         return open_random(files, name, random_weights)
     name = name or choose_file(files, tag)
-    start = (
-        b"" if name.lower().endswith((".gguf", ".safetensors", ".json")) else _start(files, name)
-    )
+    start = _start(files, name)
     if start and not start.startswith(MAGIC):
         return open_llama2c(files, name, start, rope_theta)
     if rope_theta is not None:
@@ -40,7 +39,7 @@ def open_model(
             f"rope_theta={rope_theta:g} is for llama2.c checkpoints, and {model} stores its own. "
             "Leave it out."
         )
-    return open_gguf(files, name) if is_gguf(files, name) else open_safetensors(files, name)
+    return open_gguf(files, name) if start else open_safetensors(files, name)
 
 
 def choose_file(files: Files, tag: str | None) -> str:
@@ -70,13 +69,14 @@ def choose_file(files: Files, tag: str | None) -> str:
 
 def is_gguf(files: Files, name: str) -> bool:
     """Some tools keep GGUF files under a bare hash, so the content decides as well."""
-    if name.lower().endswith((".gguf", ".safetensors", ".json")):
-        return name.lower().endswith(".gguf")
     return _start(files, name).startswith(MAGIC)
 
 
 def _start(files: Files, name: str) -> bytes:
-    """The first bytes of a file whose name does not tell its format."""
+    """A file's first bytes. They are read only if its name does not tell its format."""
+    for suffix, start in _START_BY_SUFFIX.items():
+        if name.lower().endswith(suffix):
+            return start
     if _PICKLE_NAME.fullmatch(name):
         raise _pickle_refusal(files, name)
     path = files.fetch(name)

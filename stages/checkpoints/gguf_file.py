@@ -97,7 +97,7 @@ class _Parser:
         except (KeyError, NotImplementedError):
             raise StagelineError(
                 f"In {self._path}, {tensor[:80]!r} has the weight type {name}, which is not "
-                "supported. Use another quantisation, such as Q4_K_M or Q8_0."
+                "supported. Get a GGUF file in another quantisation, such as Q4_K_M or Q8_0."
             ) from None
         return weight_type
 

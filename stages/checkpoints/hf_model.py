@@ -6,6 +6,7 @@ from stages.checkpoints.checkpoint import assemble
 from stages.checkpoints.files import Files, read_fields
 from stages.checkpoints.hf_config import find_family, read_spec
 from stages.checkpoints.names import Naming
+from stages.checkpoints.quantised import REMEDY, join_scales, refuse_unsupported
 from stages.checkpoints.safetensors_file import read_header
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.tensor import Tensor
@@ -13,7 +14,6 @@ from stages.checkpoints.weight_types import TYPE_NUMBERS
 from stages.errors import StagelineError
 
 _INDEX = "model.safetensors.index.json"
-_REMEDY = "Use float32, float16 or bfloat16 weights, or a GGUF file."
 _NAMING = Naming(
     pattern=r"(?:model\.|language_model\.)*(?:layers\.(\d{1,9})\.)?(.+?)(?:\.weight|(\.bias))?",
     outer={"embed_tokens": "embedding", "norm": "final_norm", "lm_head": "head"},
@@ -51,20 +51,17 @@ def open_safetensors(files: Files, named: str) -> ModelSource:
     # The config is judged before any download, so that an unknown model costs nothing.
     whole = read_fields(files, "config.json")
     family, config = find_family(whole)
-    if method := whole.section("quantization_config").get("quant_method"):
-        raise StagelineError(
-            f"{files.label} is quantised with {method!r:.40}, which is not supported. {_REMEDY}"
-        )
+    refuse_unsupported(files.label, whole)
     spec = read_spec(family, config)
     naming = replace(
         _NAMING, inner={**_NAMING.inner, **(_POST_NORMS if spec.has_post_norms else {})}
     )
-    found = []
-    for name, file_name, tensor in naming.translate(files.label, spec, _read_headers(files, named)):
+    found, tensors = [], join_scales(whole, _read_headers(files, named))
+    for name, file_name, tensor in naming.translate(files.label, spec, tensors):
         if tensor.type not in TYPE_NUMBERS:
             raise StagelineError(
                 f"In {tensor.path}, {file_name} has the type {tensor.type.name:.40}, which is not "
-                f"supported. {_REMEDY}"
+                f"supported. {REMEDY}"
             )
         if family.is_gemma and name.endswith("norm"):
             tensor = replace(tensor, shift=1.0)

@@ -11,7 +11,16 @@ from stages.checkpoints.files import Files, read_fields
 from stages.checkpoints.hf_config import find_family, read_spec
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import BF16, F16, F32, TYPE_NUMBERS, WeightType, decode, encode
+from stages.checkpoints.weight_types import (
+    BF16,
+    BY_SETTING,
+    F16,
+    F32,
+    MXFP4,
+    WeightType,
+    decode,
+    encode,
+)
 from stages.errors import StagelineError
 from stages.model.spec import ModelSpec
 
@@ -20,6 +29,7 @@ _POOL_WEIGHTS = 1 << 20
 _HALVES = {
     "Q4_1": (0, 2, -7.5),
     "Q5_1": (0, 2, -15.5),
+    "Q3_K": (108, None, 0),
     "Q4_K": (0, 2, 7.5),
     "Q5_K": (0, 2, 15.5),
     "Q6_K": (208, None, 0),
@@ -55,6 +65,9 @@ def _runs(weight_type: WeightType, width: int) -> np.ndarray:
 
 
 def _set_scales(blocks: np.ndarray, weight_type: WeightType, scale: float) -> None:
+    if weight_type == MXFP4:  # whose scale is a power of two
+        blocks[:, 0] = 128 + round(np.log2(scale))
+        return
     scale_at, min_at, ratio = _HALVES.get(weight_type.name, (0, None, 0))
     for at, value in ((scale_at, scale), (min_at, scale * ratio)):
         if at is not None:
@@ -80,9 +93,8 @@ def open_random(files: Files, config_name: str | None, type_name: str) -> ModelS
         raise StagelineError(f"{files.label} has no config.json, which random weights need.")
     whole = read_fields(files, config_name)
     family, config = find_family(whole)
-    types = {"float32": F32, "float16": F16, "bfloat16": BF16}
-    types["auto"] = types.get(str(whole.get("dtype", whole.get("torch_dtype"))), BF16)
-    types |= {t.name.lower(): t for t in TYPE_NUMBERS if not t.is_float}
+    stated = str(whole.get("dtype", whole.get("torch_dtype")))
+    types = {"auto": BY_SETTING.get(stated, BF16), **BY_SETTING}
     if type_name not in types:
         raise StagelineError(
             f"random_weights={type_name!r} is no weight type; use {', '.join(types)}."

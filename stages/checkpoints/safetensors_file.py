@@ -8,10 +8,11 @@ import math
 from pathlib import Path
 
 from stages.checkpoints.fields import refuse_lfs_pointer
+from stages.checkpoints.scaled import BYTES, EXPONENTS, FP8_TYPES
 from stages.checkpoints.tensor import Ensure, Tensor, damaged, truncated, unreadable
 from stages.checkpoints.weight_types import BF16, F16, F32, WeightType
 
-_TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
+_TYPES = {t.name: t for t in (F32, F16, BF16, BYTES, EXPONENTS, *FP8_TYPES)}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 

@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from stages.checkpoints.checkpoint import Checkpoint
@@ -12,7 +12,7 @@ from stages.checkpoints.files import Files
 from stages.checkpoints.hub_file import HubFile
 from stages.checkpoints.range_cache import Piece, RangeCache, read_piece
 from stages.checkpoints.source import ModelSource
-from stages.checkpoints.tensor import Tensor, unreadable
+from stages.checkpoints.tensor import Extent, Tensor, unreadable
 from stages.errors import StagelineError
 
 _SAMPLE_BYTES = 256
@@ -72,14 +72,14 @@ class SharedFile:
 
 def share_files(source: ModelSource) -> list[SharedFile]:
     files = []
-    for path, tensors in _by_path(source.checkpoint.tensors.values()).items():
+    for path, extents in _by_path(source.checkpoint.tensors.values()).items():
         if not os.path.isabs(path):  # random weights
             continue
         status = os.stat(path)
         if hub := source.files.on_hub(path):
             files.append(SharedFile(path, status.st_size, hub))
             continue
-        middles = sorted(tensor.offset + tensor.stored_bytes // 2 for tensor in tensors)
+        middles = sorted((extent.start + extent.stop) // 2 for extent in extents)
         samples = (0, *middles[:: len(middles) // _MOST_SAMPLES + 1])
         digest = _digest(path, samples)
         files.append(SharedFile(path, status.st_size, None, samples, digest, status.st_mtime_ns))
@@ -100,7 +100,7 @@ class StageFiles:
             whole = file.own_copy()
             self._paths[file.path] = str(whole or file.cache.path)
             if whole is None:
-                wanted = [(t.offset, t.offset + t.stored_bytes) for t in own[file.path]]
+                wanted = [(extent.start, extent.stop) for extent in own[file.path]]
                 self.missing += [(index, piece) for piece in file.cache.missing(wanted)]
 
     def fetch_from_hub(self, on_bytes: Callable[[int], None]) -> None:
@@ -133,15 +133,15 @@ def download_whole(checkpoint: Checkpoint, files: Files) -> Checkpoint:
 
 
 def _moved(checkpoint: Checkpoint, paths: Mapping[str, str]) -> Checkpoint:
-    tensors = checkpoint.tensors.items()
-    moved = {name: replace(t, path=paths.get(t.path, t.path)) for name, t in tensors}
+    moved = {name: tensor.moved(paths) for name, tensor in checkpoint.tensors.items()}
     return Checkpoint(checkpoint.spec, moved)
 
 
-def _by_path(tensors: Iterable[Tensor]) -> Mapping[str, list[Tensor]]:
-    groups: dict[str, list[Tensor]] = {}
+def _by_path(tensors: Iterable[Tensor]) -> Mapping[str, list[Extent]]:
+    groups: dict[str, list[Extent]] = {}
     for tensor in tensors:
-        groups.setdefault(tensor.path, []).append(tensor)
+        for extent in tensor.extents:
+            groups.setdefault(extent.path, []).append(extent)
     return groups
 
 

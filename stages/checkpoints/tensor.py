@@ -1,12 +1,13 @@
 """Where one tensor is, and how to read it."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from stages.checkpoints.weight_types import WeightType, decode, encode
+from stages.checkpoints.weight_types import BF16, WeightType, decode, encode
 from stages.errors import StagelineError
 
 SLAB_ROW_MULTIPLE = 16  # kernels repack rows in groups of this many
@@ -17,6 +18,14 @@ Ensure = Callable[[int, int], None]  # makes a file's bytes from start to stop r
 
 def already_there(start: int, stop: int) -> None:
     """The Ensure of a whole file."""
+
+
+class Extent(NamedTuple):
+    """Bytes of a file."""
+
+    path: str
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,8 @@ class Tensor:
     converted_type: WeightType | None = None
     paired_head_size: int | None = None  # the file has a head's rows i and i + half at 2i, 2i + 1
     shift: float = 0.0  # `read_floats` adds this
+    # Weights from one index to the next along each axis. None if they lie in order with no gaps.
+    strides: tuple[int, ...] | None = field(default=None, repr=False)
 
     @property
     def type(self) -> WeightType:
@@ -44,18 +55,43 @@ class Tensor:
     def stored_bytes(self) -> int:
         return self.stored_type.row_bytes(math.prod(self.shape))
 
+    @property
+    def extents(self) -> list[Extent]:
+        """All that reading it touches."""
+        return [Extent(self.path, self.offset, self.offset + self._spanned_bytes)]
+
+    def moved(self, paths: Mapping[str, str]) -> "Tensor":
+        """The same tensor, where these files have other paths."""
+        return replace(self, path=paths.get(self.path, self.path))
+
     def rows(self, start: int, stop: int) -> "Tensor":
         """A run along the first axis."""
-        skipped = self.stored_type.row_bytes(start * math.prod(self.shape[1:]))
-        return replace(self, offset=self.offset + skipped, shape=(stop - start, *self.shape[1:]))
+        shape = (stop - start, *self.shape[1:])
+        return self._view(start * self._strides[0], shape, self._strides)
 
     def item(self, index: int) -> "Tensor":
         """One tensor out of a stack."""
-        return replace(self.rows(index, index + 1), shape=self.shape[1:])
+        return self._view(index * self._strides[0], self.shape[1:], self._strides[1:])
+
+    def alternate(self, start: int) -> "Tensor":
+        """Every second row from `start`, or every second value of a vector."""
+        step, *rest = self._strides
+        shape = (len(range(start, self.shape[0], 2)), *self.shape[1:])
+        return self._view(start * step, shape, (2 * step, *rest))
+
+    def transposed(self) -> "Tensor":
+        """A matrix of floats that is stored as [inputs, outputs]."""
+        if len(self.shape) != 2 or not self.stored_type.is_float:
+            raise StagelineError(
+                f"{self.path} has a {self.type.name} tensor of shape {list(self.shape)} where a "
+                "matrix of floats belongs. Use the model's original safetensors or a GGUF file."
+            )
+        view = self._view(0, self.shape[::-1], self._strides[::-1])
+        return replace(view, converted_type=BF16) if view.shape[1] % view.type.block_size else view
 
     def read_floats(self) -> np.ndarray:
         """The whole tensor as float32. For small ones."""
-        values = decode(self._read(self.offset, self.stored_bytes)[None], self.stored_type)
+        values = decode(self._read_all()[None], self.stored_type)
         return self._unpair(values.reshape(self.shape)) + np.float32(self.shift)
 
     def read_slabs(self) -> Iterator[tuple[int, np.ndarray]]:
@@ -63,15 +99,48 @@ class Tensor:
         num_rows, width = self.shape
         multiple = math.lcm(SLAB_ROW_MULTIPLE, self.paired_head_size or 1)
         slab_rows = max(1, _SLAB_WEIGHTS // width // multiple) * multiple
+        # Each row of a transposed matrix spans all of its bytes, so those are read only once.
+        whole = self._read_rows(0, num_rows) if self._strides[1] > 1 else None
         for start in range(0, num_rows, slab_rows):
-            slab = self._unpair(self._read_rows(start, min(slab_rows, num_rows - start)))
-            if self.type != self.stored_type:
-                slab = encode(decode(slab, self.stored_type), self.type)
-            yield start, np.ascontiguousarray(slab)
+            count = min(slab_rows, num_rows - start)
+            slab = self._read_rows(start, count) if whole is None else whole[start : start + count]
+            yield start, np.ascontiguousarray(self._unpair(self._convert(slab, start)))
+
+    @property
+    def _strides(self) -> tuple[int, ...]:
+        return self.strides or _plain_strides(self.shape)
+
+    @property
+    def _spanned_bytes(self) -> int:
+        if self.strides is None or 0 in self.shape:
+            return self.stored_bytes
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides))
+        return self.stored_type.row_bytes(last + 1)
+
+    def _view(self, skipped: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "Tensor":
+        """`skipped` counts the weights before its first."""
+        offset = self.offset + self.stored_type.row_bytes(skipped)
+        own = None if strides == _plain_strides(shape) else strides
+        return replace(self, offset=offset, shape=shape, strides=own)
+
+    def _convert(self, rows: np.ndarray, start: int) -> np.ndarray:
+        """From the stored type to `type`. `start` is the first row's number."""
+        if self.type == self.stored_type:
+            return rows
+        return encode(decode(rows, self.stored_type), self.type)
 
     def _read_rows(self, start: int, count: int) -> np.ndarray:
-        row_bytes = self.stored_type.row_bytes(self.shape[1])
-        return self._read(self.offset + start * row_bytes, count * row_bytes).reshape(count, -1)
+        return self.rows(start, start + count)._read_all().reshape(count, -1)
+
+    def _read_all(self) -> np.ndarray:
+        """The stored bytes, in the order of the shape."""
+        data, kind = self._read(self.offset, self._spanned_bytes), self.stored_type
+        if self.strides is None:
+            return data
+        shape = (*self.shape[:-1], self.shape[-1] // kind.block_size)
+        strides = (*map(kind.row_bytes, self.strides[:-1]), self.strides[-1] * kind.block_bytes)
+        blocks = np.ndarray(shape, f"V{kind.block_bytes}", data, strides=strides)
+        return blocks.flatten().view(np.uint8)
 
     def _unpair(self, rows: np.ndarray) -> np.ndarray:
         if self.paired_head_size is None:
@@ -89,6 +158,10 @@ class Tensor:
         except OSError as error:
             raise unreadable(self.path, error) from None
         return data
+
+
+def _plain_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def truncated(path: object, needed: int) -> StagelineError:

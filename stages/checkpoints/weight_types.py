@@ -24,6 +24,7 @@ F16 = WeightType("F16", 1, 2)
 BF16 = WeightType("BF16", 1, 2)
 Q8_0 = WeightType("Q8_0", 32, 34)
 Q4_0 = WeightType("Q4_0", 32, 18)
+MXFP4 = WeightType("MXFP4", 32, 17)
 
 # The types that every set of kernels computes with, by their numbers in GGUF.
 NATIVE_TYPES = {
@@ -34,12 +35,19 @@ NATIVE_TYPES = {
     6: WeightType("Q5_0", 32, 22),
     7: WeightType("Q5_1", 32, 24),
     8: Q8_0,
+    11: WeightType("Q3_K", 256, 110),
     12: WeightType("Q4_K", 256, 144),
     13: WeightType("Q5_K", 256, 176),
     14: WeightType("Q6_K", 256, 210),
+    20: WeightType("IQ4_NL", 32, 18),
+    23: WeightType("IQ4_XS", 256, 136),
     30: BF16,
+    39: MXFP4,
 }
 TYPE_NUMBERS = {weight_type: number for number, weight_type in NATIVE_TYPES.items()}
+# The same types, as the settings dtype, quantize and random_weights spell them.
+BY_SETTING = {"float32": F32, "float16": F16, "bfloat16": BF16}
+BY_SETTING |= {t.name.lower(): t for t in TYPE_NUMBERS if not t.is_float}
 
 
 def decode(rows: np.ndarray, weight_type: WeightType) -> np.ndarray:

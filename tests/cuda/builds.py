@@ -102,6 +102,7 @@ VARIANTS = {
     80: [
         ("_multiply", ("llama", "Q8_0", False, 4096)),
         ("_multiply", ("llama", "Q4_1", False, 1)),
+        ("_multiply", ("llama", "IQ4_NL", False, 1)),
         ("_attend", ("llama", "BF16", False, 4096)),
     ],
     86: [
@@ -119,10 +120,13 @@ VARIANTS = {
     90: [
         ("_multiply", ("llama", "Q4_K", False, 1)),
         ("_multiply", ("llama", "Q5_1", False, 4096)),
+        ("_multiply", ("qwen", "MXFP4", False, 1)),
         ("_attend", ("llama", "BF16", True, 4096)),
     ],
     120: [
         ("_multiply", ("llama", "Q5_K", False, 64)),
+        ("_multiply", ("llama", "Q3_K", False, 1)),
+        ("_multiply", ("llama", "IQ4_XS", False, 1)),
         ("_attend", ("llama", "BF16", False, 4096)),
     ],
 }

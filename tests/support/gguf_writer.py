@@ -23,6 +23,7 @@ EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
 HALVES = {
     "Q4_1": (0, 2, -7.5),
     "Q5_1": (0, 2, -15.5),
+    "Q3_K": (108, None, 0),
     "Q4_K": (0, 2, 7.5),
     "Q5_K": (0, 2, 15.5),
     "Q6_K": (208, None, 0),
@@ -34,6 +35,9 @@ def random_blocks(type_name, shape, seed=0, spread=0.05):
     rng = np.random.default_rng(seed)
     size, num_bytes = gguf.GGML_QUANT_SIZES[Type[type_name]]
     blocks = rng.integers(0, 256, (np.prod(shape) // size, num_bytes), np.uint8)
+    if type_name == "MXFP4":  # a scale is 2 ** (byte - 128), and a code's value is about 6
+        blocks[:, 0] = 128 + np.log2(spread / 6) + rng.uniform(-1, 1, len(blocks))
+        return blocks.reshape(*shape[:-1], -1)
     scale_at, min_at, ratio = HALVES.get(type_name, (0, None, 0))
     scales = rng.uniform(0.5, 1.5, (len(blocks), 1))
     for _ in range(2):  # the second time, with the scales that give the spread

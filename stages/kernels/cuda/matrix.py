@@ -2,10 +2,10 @@
 
 Every quantised type becomes the same four planes of 32-bit words, one after another:
 
-    low     4 bits of each weight's code
+    low     4 bits of each weight's code, or 2 in Q3_K
     high    the code's other bits: 0, 1, 2 or 4
     scales  one field for each group of 16 or 32 weights
-    supers  in the K types, the float16 factors of the scales of 256 weights
+    supers  in types with blocks of 256, the float16 factors of a block's scales
 
 A plane is [tiles, rows, words], where a tile is 128 columns (256 in `supers`). So what one program
 reads in one step is contiguous.
@@ -21,7 +21,7 @@ from torch import Tensor as Array
 from stages.checkpoints.tensor import Tensor
 from stages.kernels.cuda.arithmetic import ceil_div
 from stages.kernels.cuda.device import Device
-from stages.kernels.reference.decoding import CODES, FLOAT_TYPES, small_scales
+from stages.kernels.reference.decoding import CODES, FLOAT_TYPES, signed_scales, small_scales
 
 TILE_WIDTH = 128
 _UPLOAD_BYTES = 1 << 23
@@ -35,7 +35,12 @@ _FORMATS = {
     "Q4_K": (0, "nested min"),
     "Q5_K": (1, "nested min"),
     "Q6_K": (2, "nested centred"),
+    "Q3_K": (1, "nested narrow"),
+    "IQ4_NL": (0, "table"),
+    "IQ4_XS": (0, "nested table"),
+    "MXFP4": (0, "exponent"),
 }
+_SCALE_WORDS = {"min": 4, "nested table": 1, "exponent": 1}  # for a row of a tile; otherwise 2
 
 
 class Segment:
@@ -45,6 +50,7 @@ class Segment:
         self.type, self.first_row = parts[0].type, first_row
         self.num_rows, self.width = sum(part.shape[0] for part in parts), parts[0].shape[1]
         self._high_bits, self._scaling = _FORMATS.get(self.type.name, (0, "float"))
+        self._low_bits = 2 if self._scaling == "nested narrow" else 4
         if self.type.is_float:
             self.data = device.zeros(self.num_rows, self.width, dtype=FLOAT_TYPES[self.type.name])
         else:
@@ -72,12 +78,8 @@ class Segment:
 
     def _plane_sizes(self) -> list[int]:
         count = ceil_div(self.width, TILE_WIDTH) * self._padded_rows
-        sizes = [
-            16 * count,
-            4 * self._high_bits * count,
-            (2 + 2 * (self._scaling == "min")) * count,
-        ]
-        return [*sizes, count // 2 if "nested" in self._scaling else 0]
+        words = (4 * self._low_bits, 4 * self._high_bits, _SCALE_WORDS.get(self._scaling, 2))
+        return [*(n * count for n in words), count // 2 if "nested" in self._scaling else 0]
 
     def _fill(self, rows: slice, slab: Array) -> None:
         if self.type.is_float:
@@ -85,8 +87,9 @@ class Segment:
             return
         blocks = slab.view(-1, self.type.block_bytes)
         codes, num_tiles = CODES[self.type.name](blocks), ceil_div(self.width, TILE_WIDTH)
-        high = _pack(codes >> 4, self._high_bits) if self._high_bits else None
-        sources = (_pack(codes & 15, 4), high, *_scale_bytes(blocks, self._scaling))
+        low = _pack(codes & (1 << self._low_bits) - 1, self._low_bits)
+        high = _pack(codes >> self._low_bits, self._high_bits) if self._high_bits else None
+        sources = (low, high, *_scale_bytes(blocks, self.type.name, self._scaling))
         planes = self.data.split(self._plane_sizes())
         for plane, source, count in zip(planes, sources, [num_tiles] * 3 + [num_tiles // 2]):
             if source is not None:
@@ -131,10 +134,11 @@ def _pack(fields: Array, bits: int) -> Array:
     return (fields.reshape(-1, 8 // bits) << shifts).sum(1, dtype=torch.uint8)
 
 
-def _scale_bytes(blocks: Array, scaling: str) -> tuple[Array, Array | None]:
+def _scale_bytes(blocks: Array, name: str, scaling: str) -> tuple[Array, Array | None]:
     """Each block's share of `scales` and of `supers`."""
     if scaling == "nested min":
         return torch.stack(small_scales(blocks), dim=2), blocks[:, :4]
-    if scaling == "nested centred":
-        return blocks[:, 192:208], torch.nn.functional.pad(blocks[:, 208:], (0, 2))
-    return blocks[:, : 4 if scaling == "min" else 2], None
+    if "nested" in scaling:
+        scales, at = signed_scales(blocks, name)
+        return scales.view(torch.uint8), torch.nn.functional.pad(blocks[:, at : at + 2], (0, 2))
+    return blocks[:, : _SCALE_WORDS.get(scaling, 2)], None  # a tile has four blocks

@@ -3,26 +3,28 @@
 
 /* One row's group, taken apart. */
 typedef struct {
-    const uint8_t *scale, *min; /* float16 */
+    const uint8_t *scale, *min; /* as the header has them */
     uint8_t small[8][2];        /* a block's scale and min, or its halves' scales */
     uint8_t codes[8 * BLOCK];
 } Group;
 
 INLINE int file_group_bytes(int type) {
-    if (type == Q6_K) return 210;
-    int small = is_k(type) ? 12 : 0;
-    return 2 + 2 * stores_min(type) + small + group_blocks(type) * bits_of(type) * BLOCK / 8;
+    int small = type == Q6_K ? 16 : type == IQ4_XS ? 6 : is_nested(type) ? 12 : 0;
+    return header_bytes(type) / PANEL + small + group_blocks(type) * bits_of(type) * BLOCK / 8;
+}
+
+INLINE void split_nibbles(const uint8_t *restrict in, uint8_t *restrict codes) {
+    for (int c = 0; c < 16; c++) codes[c] = in[c] & 15, codes[c + 16] = in[c] >> 4;
 }
 
 INLINE void split_plain(int type, const uint8_t *restrict in, Group *restrict group) {
     group->scale = in, group->min = in + 2;
-    in += 2 + 2 * stores_min(type);
+    in += header_bytes(type) / PANEL;
     if (type == Q8_0) {
         memcpy(group->codes, in, BLOCK);
         return;
     }
-    const uint8_t *low = in + (bits_of(type) == 5 ? 4 : 0);
-    for (int c = 0; c < 16; c++) group->codes[c] = low[c] & 15, group->codes[c + 16] = low[c] >> 4;
+    split_nibbles(in + (bits_of(type) == 5 ? 4 : 0), group->codes);
     for (int c = 0; bits_of(type) == 5 && c < BLOCK; c++) group->codes[c] |= (in[c / 8] >> c % 8 & 1) << 4;
 }
 
@@ -49,25 +51,46 @@ INLINE void split_q6_k(const uint8_t *restrict in, Group *restrict group) {
     }
 }
 
+INLINE void split_q3_k(const uint8_t *restrict in, Group *restrict group) {
+    const uint8_t *six = in + 96;
+    group->scale = in + 108;
+    UNROLL for (int i = 0; i < 16; i++)
+        group->small[i / 2][i % 2] = ((six[i % 8] >> i / 8 * 4 & 15) | (six[8 + i % 4] >> i / 4 * 2 & 3) << 4) - 32;
+    UNROLL for (int b = 0; b < 8; b++) {
+        const uint8_t *low = in + BLOCK + b / 4 * BLOCK;
+        for (int c = 0; c < BLOCK; c++) group->codes[b * BLOCK + c] = (low[c] >> b % 4 * 2 & 3) | (in[c] >> b & 1) << 2;
+    }
+}
+
+INLINE void split_iq4_xs(const uint8_t *restrict in, Group *restrict group) {
+    group->scale = in;
+    UNROLL for (int b = 0; b < 8; b++) {
+        group->small[b][0] = ((in[4 + b / 2] >> b % 2 * 4 & 15) | (in[2 + b / 4] >> b % 4 * 2 & 3) << 4) - 32;
+        split_nibbles(in + 8 + 16 * b, group->codes + b * BLOCK);
+    }
+}
+
+/* Writes the field that has this many bits, from bit `first` up, of each of a block's codes. */
+INLINE void write_field(int bits, int first, const uint8_t *codes, int row, uint8_t *planes) {
+    uint32_t quads[8], words[8] = {0};
+    memcpy(quads, codes, BLOCK);
+    UNROLL for (int quad = 0; quad < 8; quad++) {
+        Place place = place_of(bits, quad);
+        words[place.offset / PLANE] |= (quads[quad] >> first & quad_mask(bits)) << place.shift;
+    }
+    UNROLL for (int plane = 0; plane < bits; plane++) memcpy(planes + plane * PLANE + 4 * row, words + plane, 4);
+}
+
 INLINE void write_group(int type, const Group *group, int row, uint8_t *out) {
-    memcpy(out + 2 * row, group->scale, 2);
+    memcpy(out + scale_bytes(type) * row, group->scale, scale_bytes(type));
     if (stores_min(type)) memcpy(out + 2 * (PANEL + row), group->min, 2);
     for (int b = 0; b < group_blocks(type); b++) {
         uint8_t *block = out + header_bytes(type) + b * block_bytes(type);
-        if (type == Q6_K) memcpy(block + 2 * row, group->small[b], 2);
-        else if (is_k(type)) block[row] = group->small[b][0], block[PANEL + row] = group->small[b][1];
-        uint32_t quads[8], planes[2] = {0, 0};
-        memcpy(quads, group->codes + b * BLOCK, BLOCK);
-        UNROLL for (int quad = 0; quad < 8; quad++) {
-            HighBits place = high_bits(type, quad);
-            planes[place.plane] |= (quads[quad] >> 4 & 0x03030303) << place.shift;
-            if (type != Q8_0 && quad >= 4) continue;
-            uint32_t low = quads[quad];
-            if (type != Q8_0) low = (low & 0x0f0f0f0f) | (quads[quad + 4] & 0x0f0f0f0f) << 4;
-            memcpy(block + low_offset(type) + (quad * PANEL + row) * 4, &low, 4);
-        }
-        for (int plane = 0; plane < (bits_of(type) & 3); plane++)
-            memcpy(block + high_offset(type) + (plane * PANEL + row) * 4, planes + plane, 4);
+        if (has_half_scales(type)) memcpy(block + 2 * row, group->small[b], 2);
+        else if (is_nested(type)) block[row] = group->small[b][0];
+        if (has_small_mins(type)) block[PANEL + row] = group->small[b][1];
+        write_field(low_bits(type), 0, group->codes + b * BLOCK, row, block + low_offset(type));
+        write_field(high_bits(type), low_bits(type), group->codes + b * BLOCK, row, block + high_offset(type));
     }
 }
 
@@ -86,7 +109,9 @@ INLINE void pack_panel(int type, const uint8_t *in, int num_rows, int64_t width,
             const uint8_t *source = in + (row * num_groups + g) * file_group_bytes(type);
             Group group;
             if (type == Q6_K) split_q6_k(source, &group);
-            else if (is_k(type)) split_q4_k_or_q5_k(type, source, &group);
+            else if (type == Q3_K) split_q3_k(source, &group);
+            else if (type == IQ4_XS) split_iq4_xs(source, &group);
+            else if (has_small_mins(type)) split_q4_k_or_q5_k(type, source, &group);
             else split_plain(type, source, &group);
             write_group(type, &group, row, out + g * group_bytes(type));
         }

@@ -3,44 +3,60 @@
  * A float panel is [width][16]. BF16 puts rows r and r + 8 side by side, in one 32-bit lane.
  *
  * A quantised panel is a run of groups. A group is a header and one block of 32 columns, or
- * eight blocks for the K types.
- *   header: float16 scale[16], then float16 min[16] if the type has a min
- *   block:  for K types, 32 bytes of small scales: scale[16] and min[16], or for Q6_K
- *               int8 scale[16][2], one for each half of the block
- *           for each bit above the fourth, [16][4] bytes (see `high_bits`)
- *           [8][16][4] bytes for Q8_0; else [4][16][4], with columns c and c + 16 in one byte
- * Each [4] is four neighbouring columns of one row.
+ * eight blocks for the nested types, whose blocks have small scales of their own.
+ *   header: float16 scale[16], then float16 min[16] if the type has a min; or uint8 exponent[16]
+ *   block:  for Q4_K and Q5_K, uint8 scale[16] and min[16]; for IQ4_XS, int8 scale[16];
+ *               for Q3_K and Q6_K, int8 scale[16][2], one for each half of the block
+ *           a plane for each high bit of the codes, then one for each low bit (see `place_of`)
+ * A plane is [16][4] bytes. Each [4] is four neighbouring columns of one row: a quad.
  */
 #pragma once
 
 #include "library.h"
 
-enum { PANEL = 16, BLOCK = 32 };
+enum { PANEL = 16, BLOCK = 32, PLANE = 4 * PANEL };
 
 /* Numbered as in GGUF. */
 enum {
-    F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
-    Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30,
+    F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8, Q3_K = 11,
+    Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, BF16 = 30, MXFP4 = 39,
 };
 #define EACH_FLOAT_TYPE(X) X(F32) X(F16) X(BF16)
-#define EACH_QUANTISED_TYPE(X) X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q4_K) X(Q5_K) X(Q6_K)
+#define EACH_QUANTISED_TYPE(X) \
+    X(Q8_0) X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(IQ4_NL) X(IQ4_XS) X(MXFP4)
 
 INLINE int is_float(int type) { return type == F32 || type == F16 || type == BF16; }
-INLINE int is_k(int type) { return type == Q4_K || type == Q5_K || type == Q6_K; }
-INLINE int stores_min(int type) { return type == Q4_1 || type == Q5_1 || type == Q4_K || type == Q5_K; }
+INLINE int has_small_mins(int type) { return type == Q4_K || type == Q5_K; }
+INLINE int has_half_scales(int type) { return type == Q3_K || type == Q6_K; }
+INLINE int is_nested(int type) { return has_small_mins(type) || has_half_scales(type) || type == IQ4_XS; }
+INLINE int stores_min(int type) { return type == Q4_1 || type == Q5_1 || has_small_mins(type); }
+INLINE int has_table(int type) { return type == IQ4_NL || type == IQ4_XS || type == MXFP4; }
 INLINE int float_bytes(int type) { return type == F32 ? 4 : 2; }
 
 INLINE int bits_of(int type) {
     if (type == Q8_0) return 8;
     if (type == Q6_K) return 6;
+    if (type == Q3_K) return 3;
     return type == Q5_0 || type == Q5_1 || type == Q5_K ? 5 : 4;
 }
 
-INLINE int group_blocks(int type) { return is_k(type) ? 8 : 1; }
-INLINE int header_bytes(int type) { return 2 * PANEL * (1 + stores_min(type)); }
-INLINE int high_offset(int type) { return is_k(type) ? 2 * PANEL : 0; }
-INLINE int low_offset(int type) { return high_offset(type) + (bits_of(type) & 3) * 4 * PANEL; }
-INLINE int block_bytes(int type) { return high_offset(type) + bits_of(type) * 4 * PANEL; }
+INLINE int low_bits(int type) { return type == Q8_0 ? 8 : type == Q3_K ? 2 : 4; }
+INLINE int high_bits(int type) { return bits_of(type) - low_bits(type); }
+INLINE int centre_of(int type) { return 1 << (bits_of(type) - 1); }
+
+/* What the sixteen codes stand for. MXFP4's values are doubled, and its scale is halved. */
+INLINE const int8_t *table_of(int type) {
+    static const int8_t iq4[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+    static const int8_t fp4[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    return type == MXFP4 ? fp4 : iq4;
+}
+
+INLINE int group_blocks(int type) { return is_nested(type) ? 8 : 1; }
+INLINE int scale_bytes(int type) { return type == MXFP4 ? 1 : 2; }
+INLINE int header_bytes(int type) { return scale_bytes(type) * PANEL * (1 + stores_min(type)); }
+INLINE int high_offset(int type) { return type == IQ4_XS ? PANEL : is_nested(type) ? 2 * PANEL : 0; }
+INLINE int low_offset(int type) { return high_offset(type) + high_bits(type) * PLANE; }
+INLINE int block_bytes(int type) { return high_offset(type) + bits_of(type) * PLANE; }
 INLINE int group_bytes(int type) { return header_bytes(type) + group_blocks(type) * block_bytes(type); }
 
 INLINE int64_t panel_bytes(int type, int64_t width) {
@@ -48,11 +64,15 @@ INLINE int64_t panel_bytes(int type, int64_t width) {
     return width / (BLOCK * group_blocks(type)) * group_bytes(type);
 }
 
-/* Where the high bits of columns 4 * quad to 4 * quad + 3 are: which [16][4], and which bit. */
-typedef struct { int plane, shift; } HighBits;
-INLINE HighBits high_bits(int type, int quad) {
-    return type == Q6_K ? (HighBits){quad / 4, quad % 4 * 2} : (HighBits){0, quad};
+/* Where a field of this many bits is, for columns 4 * quad to 4 * quad + 3. */
+typedef struct { int offset, shift; } Place;
+INLINE Place place_of(int bits, int quad) {
+    if (bits == 8) return (Place){quad * PLANE, 0};
+    if (bits == 4) return (Place){quad % 4 * PLANE, quad / 4 * 4};
+    return bits == 2 ? (Place){quad / 4 * PLANE, quad % 4 * 2} : (Place){0, quad};
 }
+
+INLINE uint32_t quad_mask(int bits) { return 0x01010101u * ((1 << bits) - 1); }
 
 INLINE int float_lane(int type, int row) { return type == BF16 ? row % 8 * 2 + row / 8 : row; }
 
@@ -69,29 +89,41 @@ typedef struct {
     float scale, min;
 } RowBlock;
 
+/* MXFP4's scale is 2 ** (byte - 128). The two smallest would be slow denormals, and count as zero. */
+INLINE float load_scale(int type, const uint8_t *header, int row) {
+    if (type != MXFP4) return load_half(header + 2 * row);
+    uint32_t bits = (uint32_t)MAX(header[row] - 1, 0) << 23;
+    float scale;
+    memcpy(&scale, &bits, 4);
+    return scale;
+}
+
+INLINE uint32_t read_field(int bits, const uint8_t *planes, int quad, int row) {
+    Place place = place_of(bits, quad);
+    uint32_t word;
+    memcpy(&word, planes + place.offset + 4 * row, 4);
+    return word >> place.shift & quad_mask(bits);
+}
+
 INLINE RowBlock read_row_block(int type, const uint8_t *panel, int64_t index, int row) {
     const uint8_t *header = panel + index / group_blocks(type) * group_bytes(type);
     const uint8_t *block = header + header_bytes(type) + index % group_blocks(type) * block_bytes(type);
-    RowBlock out = {.factors = {1, 1}, .scale = load_half(header + 2 * row)};
+    RowBlock out = {.factors = {1, 1}, .scale = load_scale(type, header, row)};
     if (stores_min(type)) out.min = load_half(header + 2 * (PANEL + row));
-    if (type == Q4_0 || type == Q5_0) out.min = out.scale * -(1 << (bits_of(type) - 1));
-    if (type == Q4_K || type == Q5_K) {
+    if (type == Q4_0 || type == Q5_0) out.min = out.scale * -centre_of(type);
+    if (type == IQ4_XS) out.scale *= (int8_t)block[row];
+    if (has_small_mins(type)) {
         out.scale *= block[row];
         out.min = -out.min * block[PANEL + row];
     }
-    for (int half = 0; type == Q6_K && half < 2; half++) out.factors[half] = (int8_t)block[2 * row + half];
+    for (int half = 0; has_half_scales(type) && half < 2; half++) out.factors[half] = (int8_t)block[2 * row + half];
     UNROLL for (int quad = 0; quad < 8; quad++) {
-        uint32_t low, high;
-        memcpy(&low, block + low_offset(type) + ((type == Q8_0 ? quad : quad % 4) * PANEL + row) * 4, 4);
-        if (type != Q8_0) low = low >> quad / 4 * 4 & 0x0f0f0f0f;
-        if (bits_of(type) & 3) {
-            HighBits place = high_bits(type, quad);
-            memcpy(&high, block + high_offset(type) + (place.plane * PANEL + row) * 4, 4);
-            low |= (high >> place.shift & (type == Q6_K ? 0x03030303 : 0x01010101)) << 4;
-        }
-        memcpy(out.codes + 4 * quad, &low, 4);
+        uint32_t codes = read_field(low_bits(type), block + low_offset(type), quad, row);
+        if (high_bits(type)) codes |= read_field(high_bits(type), block + high_offset(type), quad, row) << low_bits(type);
+        memcpy(out.codes + 4 * quad, &codes, 4);
     }
-    for (int c = 0; type == Q6_K && c < BLOCK; c++) out.codes[c] -= 32;
+    for (int c = 0; has_half_scales(type) && c < BLOCK; c++) out.codes[c] -= centre_of(type);
+    for (int c = 0; has_table(type) && c < BLOCK; c++) out.codes[c] = table_of(type)[out.codes[c]];
     return out;
 }
 

@@ -49,6 +49,6 @@ INLINE void float_tile(int type, int num_tokens, Tile *tile) {
 
 /* A quantised tile is defined block by block, in order:
  *     sum = fused(the integer dot product, weights' scale * inputs' scale, sum)
- *     sum = fused(weights' min, inputs' sum, sum), except for Q8_0 and Q6_K
+ *     sum = fused(weights' min, inputs' sum, sum), if `adds_min`
  * The integer part is exact, so it may be formed in any way. */
-INLINE int adds_min(int type) { return type != Q8_0 && type != Q6_K; }
+INLINE int adds_min(int type) { return stores_min(type) || type == Q4_0 || type == Q5_0; }

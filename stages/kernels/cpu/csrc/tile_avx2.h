@@ -9,29 +9,45 @@ typedef __m256i Ints;
 INLINE Ints load_ints(const void *at) { return _mm256_loadu_si256(at); }
 INLINE Ints broadcast(const void *at) { int32_t v; memcpy(&v, at, 4); return _mm256_set1_epi32(v); }
 INLINE F8 load_bytes(const void *at) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(at))); }
+INLINE F8 load_signed_bytes(const void *at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at))); }
 
 /* Keeps the compiler from regrouping integer sums, which makes it spill registers. */
 #define PIN(v) __asm__("" : "+x"(v))
 
-/* Columns 4 * quad to 4 * quad + 3 of one half of the rows. Only Q8_0 is signed. */
+INLINE int is_signed(int type) { return type == Q8_0 || type == IQ4_NL || type == IQ4_XS; }
+
+enum { FP4_OFFSET = 12 }; /* makes MXFP4's values unsigned */
+
+/* A field of each code, moved up to bit `first`. */
+INLINE Ints load_field(int bits, int first, const uint8_t *planes, int quad) {
+    Place place = place_of(bits, quad);
+    Ints field = load_ints(planes + place.offset);
+    if (place.shift < first) field = _mm256_slli_epi16(field, first - place.shift);
+    if (place.shift > first) field = _mm256_srli_epi16(field, place.shift - first);
+    if (bits == 8) return field;
+    return field & _mm256_set1_epi8(((1 << bits) - 1) << first);
+}
+
+/* Columns 4 * quad to 4 * quad + 3 of one half of the rows. */
 INLINE Ints load_codes(int type, const uint8_t *block, int quad, int half) {
-    const uint8_t *low = block + low_offset(type) + 32 * half;
-    if (type == Q8_0) return load_ints(low + 64 * quad);
-    Ints codes = load_ints(low + 64 * (quad % 4));
-    codes = (quad < 4 ? codes : _mm256_srli_epi16(codes, 4)) & _mm256_set1_epi8(15);
-    if (bits_of(type) == 4) return codes;
-    HighBits place = high_bits(type, quad);
-    Ints high = load_ints(block + high_offset(type) + 64 * place.plane + 32 * half);
-    if (place.shift < 4) high = _mm256_slli_epi16(high, 4 - place.shift);
-    if (place.shift > 4) high = _mm256_srli_epi16(high, place.shift - 4);
-    return codes | (high & _mm256_set1_epi8(type == Q6_K ? 0x30 : 0x10));
+    Ints codes = load_field(low_bits(type), 0, block + low_offset(type) + 32 * half, quad);
+    if (high_bits(type)) codes |= load_field(high_bits(type), low_bits(type), block + high_offset(type) + 32 * half, quad);
+    if (!has_table(type)) return codes;
+    Ints table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table_of(type)));
+    return _mm256_shuffle_epi8(_mm256_add_epi8(table, _mm256_set1_epi8(type == MXFP4 ? FP4_OFFSET : 0)), codes);
+}
+
+INLINE F8 load_scales(int type, const uint8_t *header, int half) {
+    if (type != MXFP4) return load_halves(header + 16 * half);
+    __m128i exponents = _mm_subs_epu8(_mm_loadl_epi64((const void *)(header + 8 * half)), _mm_set1_epi8(1));
+    return (F8)_mm256_slli_epi32(_mm256_cvtepu8_epi32(exponents), 23);
 }
 
 /* The multiply wants one unsigned side, so the weights' signs move to the inputs. */
-INLINE void signed_dots(int num_tokens, const uint8_t *block, const InputBlock **x, Ints dots[][2]) {
+INLINE void signed_dots(int type, int num_tokens, const uint8_t *block, const InputBlock **x, Ints dots[][2]) {
     UNROLL for (int quad = 0; quad < 8; quad++) {
         UNROLL for (int half = 0; half < 2; half++) {
-            Ints codes = load_codes(Q8_0, block, quad, half), sizes = _mm256_abs_epi8(codes);
+            Ints codes = load_codes(type, block, quad, half), sizes = _mm256_abs_epi8(codes);
             UNROLL for (int t = 0; t < num_tokens; t++) {
                 Ints inputs = _mm256_sign_epi8(broadcast(x[t]->codes + 4 * quad), codes);
                 Ints four = _mm256_madd_epi16(_mm256_maddubs_epi16(sizes, inputs), _mm256_set1_epi16(1));
@@ -44,15 +60,20 @@ INLINE void signed_dots(int num_tokens, const uint8_t *block, const InputBlock *
 
 /* Small codes leave room to add several products in 16 bits before widening. */
 INLINE void unsigned_dots(int type, int num_tokens, const uint8_t *block, const InputBlock **x, Ints dots[][2]) {
-    const int run = 128 >> bits_of(type); /* quads whose sum cannot overflow */
-    Ints factors[2][2];                   /* by half of the rows, and half of the columns */
+    /* The quads that share a factor, and whose sum cannot overflow. */
+    const int run = type == Q3_K || type == MXFP4 ? 4 : 128 >> bits_of(type);
+    const int has_offset = has_half_scales(type) || type == MXFP4;
+    Ints factors[2][2]; /* by half of the rows, and half of the columns */
     UNROLL for (int half = 0; half < 2; half++) {
         factors[half][0] = factors[half][1] = _mm256_set1_epi16(1);
-        if (type != Q6_K) continue;
-        Ints both = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)(block + 16 * half)));
-        factors[half][0] = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(both, 0xa0), 0xa0);
-        factors[half][1] = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(both, 0xf5), 0xf5);
-        Ints offsets = _mm256_mullo_epi16(both, _mm256_set1_epi16(-32));
+        Ints offsets = _mm256_set1_epi16(-FP4_OFFSET);
+        if (has_half_scales(type)) {
+            Ints both = _mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)(block + 16 * half)));
+            factors[half][0] = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(both, 0xa0), 0xa0);
+            factors[half][1] = _mm256_shufflehi_epi16(_mm256_shufflelo_epi16(both, 0xf5), 0xf5);
+            offsets = _mm256_mullo_epi16(both, _mm256_set1_epi16(-centre_of(type)));
+        }
+        if (!has_offset) continue;
         UNROLL for (int t = 0; t < num_tokens; t++)
             dots[t][half] = _mm256_madd_epi16(offsets, broadcast(x[t]->half_sums));
     }
@@ -67,7 +88,7 @@ INLINE void unsigned_dots(int type, int num_tokens, const uint8_t *block, const 
                 PIN(pairs[t][half]);
                 if (quad % run != run - 1) continue;
                 Ints wide = _mm256_madd_epi16(pairs[t][half], factors[half][quad / 4]);
-                dots[t][half] = quad < run && type != Q6_K ? wide : _mm256_add_epi32(dots[t][half], wide);
+                dots[t][half] = quad < run && !has_offset ? wide : _mm256_add_epi32(dots[t][half], wide);
                 PIN(dots[t][half]);
             }
         }
@@ -84,12 +105,13 @@ INLINE void quantised_tile(int type, int num_tokens, Tile *tile) {
             const uint8_t *block = header + header_bytes(type) + b * block_bytes(type);
             ahead = prefetch(ahead, tile->ahead_step);
             Ints dots[QUANTISED_TOKENS][2];
-            if (type == Q8_0) signed_dots(num_tokens, block, x, dots);
+            if (is_signed(type)) signed_dots(type, num_tokens, block, x, dots);
             else unsigned_dots(type, num_tokens, block, x, dots);
             UNROLL for (int half = 0; half < 2; half++) {
-                F8 scale = load_halves(header + 16 * half), min = scale * (float)-(1 << (bits_of(type) - 1));
+                F8 scale = load_scales(type, header, half), min = scale * (float)-centre_of(type);
                 if (stores_min(type)) min = load_halves(header + 2 * PANEL + 16 * half);
-                if (type == Q4_K || type == Q5_K) {
+                if (type == IQ4_XS) scale *= load_signed_bytes(block + 8 * half);
+                if (has_small_mins(type)) {
                     scale *= load_bytes(block + 8 * half);
                     min = -min * load_bytes(block + PANEL + 8 * half);
                 }
