@@ -12,7 +12,7 @@ from cluster.pipeline import Host, LoadProgress, Node, Seat, StageFactory
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.machine import count_cores, count_gpus, free_memory
 from stages.stage import Stage, StageConfig
-from stages.step import Step
+from stages.step import Capacity, Step
 
 
 class InlineSite:
@@ -70,9 +70,9 @@ class InlinePipeline:
                 stage.rehearse(context)
         return [free_memory(host.device) for host in self.hosts]
 
-    def resize(self, num_blocks: int) -> None:
+    def resize(self, capacity: Capacity) -> None:
         for stage in self._stages:
-            stage.resize(num_blocks)
+            stage.resize(capacity)
 
     def begin_epoch(self, epoch: int) -> None:
         self._sent.clear()

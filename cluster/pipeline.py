@@ -8,7 +8,7 @@ from stages.checkpoints.checkpoint import Checkpoint
 from stages.kernels.interface import Kernels
 from stages.speed import Speed
 from stages.stage import Stage, StageConfig
-from stages.step import Step
+from stages.step import Capacity, Step
 
 StageFactory = Callable[[StageConfig, Kernels, Callable[[int], None]], Stage]
 
@@ -79,7 +79,7 @@ class Pipeline(Protocol):
     def rehearse(self, context: int) -> list[int]:
         """Run a worst-case Step on each GPU stage. Returns the bytes then free on each device."""
 
-    def resize(self, num_blocks: int) -> None:
+    def resize(self, capacity: Capacity) -> None:
         """Give every stage a new, empty KV shard."""
 
     def begin_epoch(self, epoch: int) -> None:

@@ -23,7 +23,7 @@ from cluster.watchdog import Watchdog
 from stages.checkpoints.shared_file import SharedFile
 from stages.errors import StagelineError
 from stages.stage import StageConfig
-from stages.step import Step, Timing
+from stages.step import Capacity, Step, Timing
 
 logger = logging.getLogger("stageline")
 
@@ -88,8 +88,8 @@ class RayPipeline:
         call_all(self._stages, "rehearse", context)
         return call_all(self._stages, "free_memory")
 
-    def resize(self, num_blocks: int) -> None:
-        call_all(self._stages, "resize", num_blocks)
+    def resize(self, capacity: Capacity) -> None:
+        call_all(self._stages, "resize", capacity)
 
     def begin_epoch(self, epoch: int) -> None:
         _, *inboxes = join_ring([self._coordinator, *self._stages], self._network)

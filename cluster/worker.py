@@ -17,7 +17,7 @@ from stages.checkpoints.range_cache import Piece
 from stages.checkpoints.shared_file import SharedFile, StageFiles
 from stages.machine import free_memory
 from stages.stage import StageConfig
-from stages.step import Step
+from stages.step import Capacity, Step
 
 
 class Worker(Member):
@@ -65,8 +65,8 @@ class Worker(Member):
     def free_memory(self) -> int:
         return free_memory(self._device)
 
-    def resize(self, num_blocks: int) -> None:
-        self._stage.resize(num_blocks)
+    def resize(self, capacity: Capacity) -> None:
+        self._stage.resize(capacity)
 
     def serve(self, epoch: int, address: str) -> None:
         """Pass Steps on from the inbox at this address, until the next `listen`.

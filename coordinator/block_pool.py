@@ -1,4 +1,4 @@
-"""The KV blocks and the prefix cache. A block number means the same slot on every stage."""
+"""One pool of blocks and its prefix cache. A block number means the same slot on every stage."""
 
 import hashlib
 from array import array
@@ -26,6 +26,9 @@ class BlockPool:
     def num_free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The cached blocks for the longest leading run of keys. It takes no hold on them."""
         blocks = []
@@ -35,13 +38,24 @@ class BlockPool:
             blocks.append(self._block_of[key])
         return blocks
 
-    def count_idle(self, blocks: Iterable[int]) -> int:
-        return sum(block in self._idle for block in blocks)
+    def has_room(self, found: Iterable[int], num_new: int) -> bool:
+        """For holding these cached blocks and so many more. An unused pool always has room."""
+        num_idle = sum(block in self._idle for block in found)
+        return not self.num_blocks or num_new + num_idle <= self.num_free
 
-    def share(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
+    def hold(self, found: Sequence[int], total: int) -> list[int]:
+        """These cached blocks, then new ones."""
+        for block in found:
             self._holders[block] += 1
             self._idle.pop(block, None)
+        return [*found, *(self.take() for _ in range(total - len(found)))]
+
+    def grow(self, blocks: list[int], total: int) -> bool:
+        """Add new blocks to the list, or none if there are too few."""
+        if total - len(blocks) > self.num_free:
+            return False
+        blocks += [self.take() for _ in range(total - len(blocks))]
+        return True
 
     def take(self) -> int:
         """Hold an empty block, evicting the least recently used cached one if there is none."""
@@ -68,9 +82,8 @@ class BlockPool:
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
 
-    def forget(self) -> None:
-        """Empty the prefix cache."""
-        self._empty.extend(self._idle)
-        self._idle.clear()
-        self._block_of.clear()
-        self._key_of.clear()
+    def discard(self, key: bytes) -> None:
+        """Take a block out of the cache, if it is there and nobody holds it."""
+        if (block := self._block_of.get(key, -1)) in self._idle:
+            del self._idle[block], self._block_of[key], self._key_of[block]
+            self._empty.append(block)

@@ -126,7 +126,7 @@ class Coordinator:
             engine.drop_cancelled()
             return replace(
                 self._status,
-                free_kv_tokens=scheduler.pool.num_free * BLOCK_SIZE,
+                free_kv_tokens=scheduler.memory.blocks.num_free * BLOCK_SIZE,
                 stages=tuple(
                     replace(stage, busy_s=meter.busy_s[i], hop_s=meter.hop_s(i))
                     for i, stage in enumerate(self._status.stages)

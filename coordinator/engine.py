@@ -13,6 +13,7 @@ from coordinator.meter import Meter
 from coordinator.request import Request
 from coordinator.results import StepRecord
 from coordinator.scheduler import Scheduler
+from coordinator.step_times import Load
 from stages.errors import StagelineError, first_line
 from stages.step import Fault, Step
 
@@ -91,7 +92,7 @@ class Engine:
                 with self.lock:
                     self.drop_cancelled()
                     while work := self.scheduler.plan():
-                        self._send(Step(self.epoch, self._sequence, *work))
+                        self._send(Step(self.epoch, self._sequence, work.spans, work.picks))
                 step = self._pipeline.receive(_PROBE_AFTER_S if self._sent else None)
                 if step is None:
                     self._probe_if_silent()
@@ -127,6 +128,8 @@ class Engine:
         for watcher in self.watchers:
             times = (sent.at_s, tuple(step.timings))
             watcher(StepRecord("main", step.epoch, step.sequence, *sent.counts, *times))
+        work, seconds = self.scheduler.flights[0], [b - a for a, b in step.timings]
+        self.scheduler.pace.learn(Load.of(work.spans, len(work.picks)), seconds, 0)
         for request, samples in self.scheduler.record(step.samples):
             self._num_gaps = 0
             job = self._jobs[request]
@@ -161,7 +164,7 @@ class Engine:
         with self.lock:
             if not fault.is_gap and self._check_order(step) is None:
                 self._num_gaps = 0
-                for request in self.scheduler.oldest_in_flight():
+                for request, *_ in self.scheduler.flights[0].shares:
                     if job := self._drop(request):
                         job.fail(StagelineError(f"{fault.message}. Try the request again."))
             self.scheduler.restart()

@@ -2,9 +2,38 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from coordinator.block_pool import block_key
-from stages.step import BLOCK_SIZE, Pick, Sample, Steering
+from stages.step import BLOCK_SIZE, KVRange, Pick, Sample, Steering
+
+
+class Transfer(NamedTuple):
+    """KV that the prefill side computes for a prompt."""
+
+    number: int
+    first_block: int  # those before were in the prefix cache
+    stop: int  # the position after its last token
+
+
+@dataclass
+class Holding:
+    """The memory that a running request uses. Only `Memory` changes it."""
+
+    blocks: list[int] = field(default_factory=list)
+    num_published: int = 0  # leading blocks that the cache has been offered
+    window_blocks: list[int] = field(default_factory=list)
+    first_window: int = 0  # those before have been let go
+    num_window_published: int = 0
+    state: int | None = None
+    snapshot: list[int] = field(default_factory=list)  # the slot that its first span starts from
+    pauses: list[int] = field(default_factory=list)  # where a chunk must end, for a snapshot
+    reply_key: bytes = b""
+
+    def kv_range(self, first: int, stop: int) -> KVRange:
+        first_window = max(first, self.first_window)
+        window_blocks = self.window_blocks[first_window:stop]
+        return KVRange(first, self.blocks[first:stop], first_window, window_blocks)
 
 
 @dataclass(eq=False)
@@ -23,13 +52,13 @@ class Request:
     num_prompt: int = field(init=False)
     rope_variant: int = 0
     num_sent: int = 0
+    drafts: list[int] = field(default_factory=list)  # guesses that were sent after `token_ids`
     num_scored: int = 0  # prompt tokens whose log-probability has come back
     num_cached: int | None = None  # prompt tokens found in the cache, once admitted
     generation: int = 0  # rises at every rewind; results from an older one are dropped
-    last_turn: int = 0
     started_s: float | None = None
-    blocks: list[int] = field(default_factory=list)
-    num_published: int = 0  # leading blocks that the cache has been offered
+    held: Holding = field(default_factory=Holding)
+    transfer: Transfer | None = None  # it has arrived, and waits to be imported
     finish_reason: str | None = None
     _keys: list[bytes] = field(default_factory=list)
 
@@ -47,11 +76,16 @@ class Request:
     @property
     def num_unsent(self) -> int:
         """The gap that Steps close. A sequence's very last token is never fed back."""
-        return min(len(self.token_ids), self.max_length - 1) - self.num_sent
+        return max(0, min(len(self.token_ids), self.max_length - 1) - self.num_sent)
 
     @property
     def is_scoring(self) -> bool:
         return self.scores_prompt and self.num_scored < self.num_prompt - 1
+
+    @property
+    def progress(self) -> int:
+        """Rises with every answer that it gets."""
+        return len(self.token_ids) + self.num_scored
 
     def block_keys(self, start: int, stop: int) -> Iterator[bytes]:
         for index in range(start, stop):
@@ -61,17 +95,24 @@ class Request:
                 self._keys.append(block_key(parent, self.token_ids[first : first + BLOCK_SIZE]))
             yield self._keys[index]
 
+    def tokens(self, start: int, stop: int) -> list[int]:
+        """Known ones, then drafts."""
+        num_known = len(self.token_ids)
+        if stop <= num_known:
+            return self.token_ids[start:stop]
+        return self.token_ids[start:] + self.drafts[max(0, start - num_known) : stop - num_known]
+
     def picks(self, first_row: int, start: int, stop: int) -> list[Pick]:
         """What is wanted from positions start to stop, whose first lands on `first_row`."""
-        picks = []
+        picks, shift = [], first_row - start
         if self.is_scoring:
             for position in range(max(start, self.num_scored), min(stop, self.num_prompt - 1)):
-                row, target = first_row + position - start, self.token_ids[position + 1]
-                picks.append(Pick(row, token_id=target, logprobs=True, num_top=self.pick.num_top))
-        if stop == len(self.token_ids):
+                target, num_top = self.token_ids[position + 1], self.pick.num_top
+                picks.append(Pick(position + shift, 0.0, target, logprobs=True, num_top=num_top))
+        for position in range(max(start, len(self.token_ids) - 1), stop):
             steering = self.steer(self.token_ids) if self.steer else None
-            row, uniform = first_row + stop - 1 - start, self.uniform_at(stop)
-            picks.append(Pick._make((row, uniform, *self.pick[2:-1], steering)))
+            uniform = self.uniform_at(position + 1) if self.pick.temperature else 0.0
+            picks.append(Pick._make((position + shift, uniform, *self.pick[2:-1], steering)))
         return picks
 
     def accept(self, sample: Sample) -> None:
@@ -84,5 +125,5 @@ class Request:
             self.token_ids.append(sample.token_id)
             if sample.token_id in self.stop_token_ids:
                 self.finish_reason = "stop"
-        if not (self.finish_reason or self.is_scoring) and len(self.token_ids) >= self.max_length:
+        if len(self.token_ids) >= self.max_length and not (self.finish_reason or self.is_scoring):
             self.finish_reason = "length"

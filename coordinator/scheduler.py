@@ -1,33 +1,51 @@
 """Decides what goes into each Step.
 
 There is one rule. Each request has tokens known and tokens sent, and each Step spends a budget
-closing that gap. Prefill, decode, and replay after a preemption or a lost Step are all that rule.
+closing that gap. Prefill, decode, and replay after a preemption or a failure are all that rule.
+A draft is a token that is sent before it is known.
 """
 
 from bisect import bisect_right
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from coordinator.block_pool import BlockPool
+from coordinator.memory import Memory
 from coordinator.request import Request
 from stages.step import BLOCK_SIZE, Pick, Sample, Span, blocks_for
+
+_LEAST_CHUNK = 4  # fewer tokens would take as long
+_LOOK_AHEAD = 16  # waiting requests that count towards the budget
+
+
+class Pacing(Protocol):
+    num_groups: int  # streams form this many, so that every stage has one to work on
+
+    @property
+    def max_in_flight(self) -> int: ...
+
+    def cost(self, count: int, start: int) -> float:
+        """Of so many prompt tokens, from this position on."""
+
+    def budget(self, prompts: float, num_streams: int, context: int) -> float:
+        """What a Step may spend on prompts, given the cost of all those at hand."""
+
+
+# The tokens to send behind a stream's last one, given how many groups it has to itself.
+Drafting = Callable[[Request, int], list[int]]
 
 
 @dataclass(frozen=True)
 class Limits:
-    num_parallel: int  # Steps that the pipeline computes at once; decodes form this many groups
-    max_in_flight: int
     max_running: int
     chunk: int  # prompt tokens in one Step
-    budget: float  # what those may cost
-    prefix_cache: bool = True
+    max_prompts: int = 1 << 30  # that share a Step
 
 
-class _Share(NamedTuple):
-    """One request's part in a Step that is in flight."""
+class Share(NamedTuple):
+    """One request's part in a Step."""
 
     request: Request
     generation: int
@@ -35,179 +53,206 @@ class _Share(NamedTuple):
     num_picks: int
 
 
-class _Flight(NamedTuple):
-    shares: list[_Share]
-    has_decodes: bool
+class Work(NamedTuple):
+    spans: list[Span]
+    picks: list[Pick]
+    shares: list[Share]  # one for each span
+    decode_tokens: int
 
 
 class Scheduler:
     def __init__(
         self,
-        pool: BlockPool,
+        memory: Memory,
         limits: Limits,
-        cost: Callable[[int, int], float],  # of so many tokens, from this position on
+        pace: Pacing,
         clock: Callable[[], float],
+        drafting: Drafting | None = None,
     ) -> None:
-        self.pool, self._limits, self._cost, self._clock = pool, limits, cost, clock
-        self.waiting: deque[Request] = deque()
-        self.running: list[Request] = []  # oldest first; each holds blocks
-        self.num_generated = self.num_preemptions = 0
-        self._flights: deque[_Flight] = deque()
-        self._turn = 0
+        self.memory, self.limits, self.pace = memory, limits, pace
+        self._clock, self._drafting = clock, drafting
+        # The dicts are sets that keep their order, oldest first.
+        self.waiting: OrderedDict[Request, None] = OrderedDict()
+        self.running: dict[Request, None] = {}  # each holds memory
+        self._readers: dict[Request, None] = {}  # running, with a prompt to send
+        self._ready: dict[Request, None] = {}  # running, with a sampled token to send
+        self.flights: deque[Work] = deque()
+        self.num_generated = self.num_preemptions = self.num_drafted = self.num_accepted = 0
+        self._num_groups_out = self._context = 0
+        self._isolated: Request | None = None
 
     def add(self, request: Request) -> None:
-        assert blocks_for(request.max_length - 1) <= self.pool.num_blocks and request.num_unsent
-        self.waiting.append(request)
+        assert blocks_for(request.max_length - 1) <= self.memory.capacity.num_blocks
+        assert request.num_unsent
+        self.waiting[request] = None
 
     def remove(self, request: Request) -> None:
         """Finish or cancel. The stages need no message: whatever comes back is dropped."""
-        if request.blocks:
-            self._rewind(request)
-        elif request in self.waiting:
-            self.waiting.remove(request)
+        if request in self.running:
+            self._release(request)
+        self.waiting.pop(request, None)
 
     def restart(self) -> None:
         """Forget all KV and every Step in flight. The known tokens will be sent again."""
-        self._flights.clear()
-        while self.running:
-            self._send_back(self.running[-1])
-        self.pool.forget()
+        self.flights.clear()
+        self._num_groups_out = 0
+        for request in reversed([*self.running]):
+            self._send_back(request)
+        for request in self.waiting:
+            request.transfer = None
+        self.memory.clear()
 
-    def oldest_in_flight(self) -> list[Request]:
-        return [share.request for share in self._flights[0].shares] if self._flights else []
+    def isolate(self, request: Request | None) -> None:
+        """Run nothing but this request, until this is called with None."""
+        self._isolated = request
+        for other in reversed([*self.running] if request else []):
+            if other is not request:
+                self._send_back(other)
 
-    def plan(self) -> tuple[list[Span], list[Pick]] | None:
+    def plan(self) -> Work | None:
         """The next Step's work, or None if nothing should be sent until one comes back."""
-        if len(self._flights) >= self._limits.max_in_flight:
+        if len(self.flights) >= self.pace.max_in_flight:
             return None
-        decodes = self._choose_decodes()
-        grants = [(request, 1) for request in decodes] + self._choose_chunks()
+        grants = self._choose_decodes()
+        decode_tokens = sum(grants.values())
+        grants |= self._choose_chunks()
         if not grants:
             return None
-        self._turn += 1
-        spans, shares, num_rows = [], [], 0
-        picks: list[Pick] = []
-        for request, count in grants:
+        work, num_rows = Work([], [], [], decode_tokens), 0
+        for request, count in grants.items():
             start, stop = request.num_sent, request.num_sent + count
-            own_picks = request.picks(num_rows, start, stop)
-            blocks = request.blocks[: blocks_for(stop)]
-            spans.append(Span(request.token_ids[start:stop], start, blocks, request.rope_variant))
-            shares.append(_Share(request, request.generation, stop, len(own_picks)))
-            picks += own_picks
-            request.num_sent, request.last_turn = stop, self._turn
-            num_rows += count
-        self._flights.append(_Flight(shares, bool(decodes)))
-        return spans, picks
+            picks = request.picks(num_rows, start, stop)
+            work.spans.append(self.memory.span(request, request.tokens(start, stop)))
+            work.shares.append(Share(request, request.generation, stop, len(picks)))
+            work.picks.extend(picks)
+            request.num_sent, num_rows = stop, num_rows + count
+            if request in self._readers and not request.num_unsent:
+                del self._readers[request]
+        self.flights.append(work)
+        self._num_groups_out += decode_tokens > 0
+        return work
 
     def record(self, samples: Sequence[Sample]) -> list[tuple[Request, list[Sample]]]:
         """Take the oldest Step's answers, and return those that still count, by request."""
-        news, answers = [], iter(samples)
-        for request, generation, stop, num_picks in self._flights.popleft().shares:
-            own = list(islice(answers, num_picks))
-            if generation != request.generation:
-                continue
-            for count, sample in enumerate(own, 1):
-                self.num_generated += not request.is_scoring
-                request.accept(sample)
-                if request.finish_reason:
-                    del own[count:]
-                    break
-            if self._limits.prefix_cache and request.finish_reason != "error":
-                self._publish(request, stop // BLOCK_SIZE)
-            if request.finish_reason:
-                self.remove(request)
-            elif request.update_rope_variant():
-                self._send_back(request)
-            if own:
-                news.append((request, own))
+        work, news, first = self.flights.popleft(), [], 0
+        self._num_groups_out -= work.decode_tokens > 0
+        for request, generation, stop, num_picks in work.shares:
+            first += num_picks
+            if generation == request.generation:
+                own = self._take(request, samples[first - num_picks : first], stop)
+                if own or request.finish_reason:
+                    news.append((request, own))
         return news
 
-    def _choose_decodes(self) -> list[Request]:
-        """An even share of the streams, so that every stage has a group of them to work on.
+    def _take(self, request: Request, samples: Sequence[Sample], stop: int) -> list[Sample]:
+        taken, is_switching = [], False
+        for sample in samples:
+            self.num_generated += not request.is_scoring
+            request.accept(sample)
+            taken.append(sample)
+            is_switching = request.update_rope_variant()
+            is_wrong = bool(request.drafts) and not self._check_draft(request)
+            if is_wrong or is_switching or request.finish_reason:
+                break
+        if stop == request.max_length - 1 and request.max_length == request.num_prompt:
+            request.finish_reason = request.finish_reason or "length"  # it asks for no token
+        if request.finish_reason != "error" and not is_switching:
+            num_final = min(stop, request.num_sent, len(request.token_ids))
+            self.memory.publish(request, num_final // BLOCK_SIZE)
+        if request.finish_reason:
+            self.remove(request)
+        elif is_switching:
+            self._send_back(request)
+        elif request.num_unsent and request not in self._readers:
+            self._ready[request] = None
+        return taken
 
-        More groups than stages would only read the weights more often.
-        """
-        num_groups = self._limits.num_parallel
-        if sum(flight.has_decodes for flight in self._flights) >= num_groups:
-            return []
-        streams = [request for request in self.running if _is_decoding(request)]
-        ready = [request for request in streams if request.num_unsent]
-        ready.sort(key=lambda request: request.last_turn)
-        chosen = ready[: -(-len(streams) // num_groups)]
+    def _check_draft(self, request: Request) -> bool:
+        """A wrong one is taken back with all those behind it. Their KV is just overwritten."""
+        if request.drafts.pop(0) == request.token_ids[-1]:
+            self.num_accepted += 1
+            return True
+        request.drafts, request.num_sent = [], len(request.token_ids) - 1
+        request.generation += 1
+        return False
+
+    def _choose_decodes(self) -> dict[Request, int]:
+        """An even share of the streams. More groups would only read the weights more often."""
+        num_groups, num_streams = self.pace.num_groups, len(self.running) - len(self._readers)
+        if self._num_groups_out >= num_groups:
+            return {}
+        chosen = list(islice(self._ready, -(-num_streams // num_groups)))
         for request in chosen:
-            if request.blocks and len(request.blocks) * BLOCK_SIZE == request.num_sent:
-                self._grow(request)
-        return [request for request in chosen if request.blocks]  # the rest were preempted
+            while request in self.running and not self.memory.extend(request, request.num_sent + 1):
+                self._send_back(next(reversed(self.running)))
+                self.num_preemptions += 1
+            self._ready.pop(request, None)
+        grants = {request: 1 for request in chosen if request in self.running}
+        if grants:
+            self._context = sum(request.num_sent for request in grants) // len(grants)
+        if self._drafting and 0 < num_streams <= num_groups and not (self._readers or self.waiting):
+            for request in [*grants] or sorted(self.running, key=lambda r: len(r.drafts)):
+                if count := self._add_drafts(request, num_groups // num_streams):
+                    return {request: grants.get(request, 0) + count}
+        return grants
 
-    def _grow(self, request: Request) -> None:
-        while not self.pool.num_free:
-            newest = self.running[-1]
-            self._send_back(newest)
-            self.num_preemptions += 1
-            if newest is request:
-                return
-        request.blocks.append(self.pool.take())
+    def _add_drafts(self, request: Request, num_groups: int) -> int:
+        assert self._drafting is not None
+        stop = len(request.token_ids) + len(request.drafts)
+        room = min(request.max_length - 1 - stop, self.limits.chunk)
+        if room <= 0 or request.steer or request.is_scoring:
+            return 0
+        drafts = self._drafting(request, num_groups)[:room]
+        if not (drafts and self.memory.extend(request, stop + len(drafts))):
+            return 0
+        request.drafts += drafts
+        self.num_drafted += len(drafts)
+        return len(drafts)
 
-    def _choose_chunks(self) -> list[tuple[Request, int]]:
+    def _choose_chunks(self) -> dict[Request, int]:
         """Spend the budget on prompts, oldest first. A chunk does not wait for the one before."""
-        grants: list[tuple[Request, int]] = []
-        budget, num_left = self._limits.budget, self._limits.chunk
-        for request in self._readers():
-            most = min(request.num_unsent, num_left)
-            count = max(self._affordable(most, request.num_sent, budget), not grants)
-            if count:
-                grants.append((request, count))
-            budget -= self._cost(count, request.num_sent)
-            num_left -= count
+        grants: dict[Request, int] = {}
+        num_left, budget = self.limits.chunk, 0.0
+        for request in islice(self._prompts(), self.limits.max_prompts):
+            start, budget = request.num_sent, budget if grants else self._budget()
+            most = min(self.memory.longest_span(request), num_left)
+            count = bisect_right(range(1, most + 1), budget, key=lambda n: self.pace.cost(n, start))
+            count = count if grants else max(count, min(most, _LEAST_CHUNK))
+            if not (count and self.memory.extend(request, start + count)):
+                break
+            grants[request] = count
+            budget, num_left = budget - self.pace.cost(count, start), num_left - count
             if count < request.num_unsent or not num_left:
                 break
         return grants
 
-    def _affordable(self, most: int, start: int, budget: float) -> int:
-        return bisect_right(range(1, most + 1), budget, key=lambda n: self._cost(n, start))
+    def _budget(self) -> float:
+        num_seats = self.limits.max_running - len(self.running)
+        at_hand = [*self._readers, *islice(self.waiting, min(num_seats, _LOOK_AHEAD))]
+        prompts = sum(self.pace.cost(len(request.token_ids), 0) for request in at_hand)
+        return self.pace.budget(prompts, len(self.running) - len(self._readers), self._context)
 
-    def _readers(self) -> Iterator[Request]:
+    def _prompts(self) -> Iterator[Request]:
         """Running requests with a prompt to read, then new ones, admitted only when asked for."""
-        yield from [r for r in self.running if r.num_unsent and not _is_decoding(r)]
-        while self.waiting and len(self.running) < self._limits.max_running:
-            if not self._admit(self.waiting[0]):
+        yield from [*self._readers]
+        while self.waiting and len(self.running) < self.limits.max_running:
+            request = self._isolated or next(iter(self.waiting))
+            if request not in self.waiting or not self.memory.admit(request, len(self.running)):
                 return
-            self.running.append(self.waiting.popleft())
-            yield self.running[-1]
-
-    def _admit(self, request: Request) -> bool:
-        """Give it blocks for every token it knows, so that it cannot stall halfway."""
-        hits = []
-        if self._limits.prefix_cache and not request.is_scoring:
-            # The last token is always computed, because its logits are needed.
-            hits = self.pool.find(request.block_keys(0, (len(request.token_ids) - 1) // BLOCK_SIZE))
-        num_new = blocks_for(request.num_unsent) - len(hits)
-        headroom = len(self.running)  # so that it is not preempted as soon as the others grow
-        if num_new + self.pool.count_idle(hits) + headroom > self.pool.num_free:
-            return False
-        self.pool.share(hits)
-        request.blocks = hits + [self.pool.take() for _ in range(num_new)]
-        request.num_sent, request.num_published = len(hits) * BLOCK_SIZE, len(hits)
-        if request.started_s is None:
-            request.started_s, request.num_cached = self._clock(), request.num_sent
-        return True
-
-    def _publish(self, request: Request, num_full: int) -> None:
-        for key in request.block_keys(request.num_published, num_full):
-            self.pool.publish(request.blocks[request.num_published], key)
-            request.num_published += 1
+            del self.waiting[request]
+            self.running[request] = self._readers[request] = None
+            if request.started_s is None:
+                request.started_s = self._clock()
+            yield request
 
     def _send_back(self, request: Request) -> None:
-        self._rewind(request)
-        self.waiting.appendleft(request)
+        self._release(request)
+        self.waiting[request] = None
+        self.waiting.move_to_end(request, last=False)
 
-    def _rewind(self, request: Request) -> None:
-        self.running.remove(request)
-        self.pool.release(request.blocks)
-        request.blocks, request.num_sent = [], 0
+    def _release(self, request: Request) -> None:
+        for requests in (self.running, self._readers, self._ready):
+            requests.pop(request, None)
+        self.memory.release(request)
+        request.drafts, request.num_sent = [], 0
         request.generation += 1
-
-
-def _is_decoding(request: Request) -> bool:
-    """Everything is sent but the token sampled last."""
-    return request.num_sent >= max(request.num_prompt, len(request.token_ids) - 1)

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 from cluster.pipeline import Pipeline, StageFactory
 from coordinator.arranging import arrange, open_site, read_model
-from coordinator.block_pool import BlockPool
 from coordinator.engine import Engine
 from coordinator.intake import Intake
-from coordinator.planning.needs import token_cost
+from coordinator.memory import Memory
+from coordinator.pace import Pace
+from coordinator.planning.needs import guess_rates
 from coordinator.planning.planner import Plan, size_kv, with_free_memory
 from coordinator.results import StageStatus, Status
 from coordinator.scheduler import Limits, Scheduler
@@ -22,10 +23,9 @@ from stages.checkpoints.shared_file import download_whole
 from stages.errors import StagelineError
 from stages.model.spec import ModelSpec
 from stages.stage import StageConfig
+from stages.step import Capacity
 
 logger = logging.getLogger("stageline")
-
-_FULL_CHUNKS_UNTIL = 4096  # past this position attention costs enough that chunks shrink
 
 
 class Progress:
@@ -99,9 +99,9 @@ def _load(
 ) -> Plan:
     """On GPUs, KV gets what is really free after the weights and a worst-case Step."""
     has_gpu = any(slot.kind == "cuda" for slot, _ in plan.split)
-    num_blocks = 1 if has_gpu else plan.num_blocks
+    capacity = Capacity(*(min(1, count) for count in plan.capacity)) if has_gpu else plan.capacity
     configs = [
-        StageConfig(index, checkpoint, layers, num_blocks, plan.chunk, plan.max_rows)
+        StageConfig(index, checkpoint, layers, capacity, plan.chunk, plan.max_rows)
         for index, (_, layers) in enumerate(plan.split)
     ]
     pipeline.load(configs, make_stage, progress)
@@ -111,22 +111,15 @@ def _load(
     final = size_kv(measured, settings, checkpoint.spec.context)
     for line in set(final.notes).difference(plan.notes):
         logger.warning("%s", line)
-    pipeline.resize(final.num_blocks)
+    pipeline.resize(final.capacity)
     return final
 
 
 def _scheduler(spec: ModelSpec, plan: Plan, settings: Settings, num_parallel: int) -> Scheduler:
-    cost = token_cost(spec)
-    limits = Limits(
-        num_parallel=num_parallel,
-        # One more than the stages, so that the first has a prompt chunk waiting.
-        max_in_flight=num_parallel + (num_parallel > 1),
-        max_running=settings.max_running,
-        chunk=plan.chunk,
-        budget=float("inf") if settings.chunk else cost(plan.chunk, _FULL_CHUNKS_UNTIL),
-        prefix_cache=settings.prefix_cache,
-    )
-    return Scheduler(BlockPool(plan.num_blocks), limits, cost, time.monotonic)
+    tokens_per_read = max(150 if s.kind == "cuda" else 3 * s.seat.threads for s, _ in plan.split)
+    pace = Pace(guess_rates(spec, tokens_per_read), num_parallel, settings.chunk is not None)
+    memory = Memory(plan.capacity, spec.window, plan.chunk, settings.prefix_cache)
+    return Scheduler(memory, Limits(settings.max_running, plan.chunk), pace, time.monotonic)
 
 
 def _describe(model: str, runtime: str, plan: Plan, pipeline: Pipeline) -> Status:

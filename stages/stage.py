@@ -13,7 +13,7 @@ from stages.errors import first_line
 from stages.kernels.interface import Kernels
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
-from stages.step import Fault, Pick, Span, Step, Timing, blocks_for
+from stages.step import Capacity, Fault, Pick, Span, Step, Timing
 
 logger = logging.getLogger("stageline")
 
@@ -23,7 +23,7 @@ class StageConfig:
     index: int
     checkpoint: Checkpoint
     layers: range
-    num_blocks: int
+    capacity: Capacity
     chunk: int
     max_rows: int  # the most tokens that a Step may hold
 
@@ -38,27 +38,28 @@ class Stage:
         self._weights = load_weights(config.checkpoint, config.layers, kernels, on_progress)
         self.index = config.index
         self.is_last = self._weights.head is not None
-        self.resize(config.num_blocks)
+        self.resize(config.capacity)
         self.begin_epoch(0)
 
-    def resize(self, num_blocks: int) -> None:
+    def resize(self, capacity: Capacity) -> None:
         """Start again with an empty KV shard of this size."""
         checkpoint, max_rows = self._config.checkpoint, self._config.max_rows
         if self.__dict__.pop("decoder", None):
             gc.collect()  # a decoder and its recordings refer to each other
-        self.decoder = Decoder(
-            checkpoint.spec, self._weights, self._kernels, checkpoint.kv_type, num_blocks, max_rows
-        )
+        sizes = (capacity.num_blocks, max_rows, capacity.num_window_blocks, capacity.num_states)
+        parts = (checkpoint.spec, self._weights, self._kernels, checkpoint.kv_type)
+        self.decoder = Decoder(*parts, *sizes)
 
     def rehearse(self, context: int) -> None:
         """Run the Step that needs the most working memory. All of its KV falls into block 0."""
         config = self._config
         count = min(config.chunk, context)
-        spans = [Span([0] * count, context - count, [0] * blocks_for(context))]
-        spans += [Span([0], 0, [0])] * (config.max_rows - count)
+        spans = [Span.into(0, count, context - count)]
+        spans += [Span.into(0, 1)] * (config.max_rows - count)
         rows = range(min(config.max_rows, self._kernels.head_rows))
         picks = [Pick(row, temperature=1, top_p=0.9, logprobs=True) for row in rows]
-        shape = (config.max_rows, config.checkpoint.spec.hidden_size)
+        width = getattr(self.decoder, "hidden_width", config.checkpoint.spec.hidden_size)
+        shape = (config.max_rows, width)
         hidden = None if config.layers.start == 0 else np.zeros(shape, np.float32)
         done = Stage.compute(self, Step(0, 0, spans, picks, hidden))
         np.asarray(done.hidden)

@@ -24,6 +24,12 @@ class Span(NamedTuple):
     # theirs in the second. A Step makes all such copies first, in the order of its spans.
     states: tuple[int, int] = (0, 0)
 
+    @classmethod
+    def into(cls, block: int, count: int, start: int = 0) -> "Span":
+        """Tokens of no request, all of whose KV falls into one block."""
+        table = [block] * blocks_for(start + count)
+        return cls([0] * count, start, table, window_blocks=table)
+
 
 class Capacity(NamedTuple):
     """How much of each kind of memory every stage has."""
@@ -31,6 +37,15 @@ class Capacity(NamedTuple):
     num_blocks: int
     num_window_blocks: int = 0  # with none, sliding layers use the ordinary blocks
     num_states: int = 0
+
+
+class KVRange(NamedTuple):
+    """A run of one sequence's blocks. Sliding layers have only the end of it, or none."""
+
+    first: int  # where `blocks` begins in the sequence's table
+    blocks: Sequence[int]
+    first_window: int
+    window_blocks: Sequence[int]
 
 
 class Steering(NamedTuple):

@@ -1,58 +1,67 @@
 """The scheduler over a pretend pipeline, which checks the KV that each Step would read."""
 
+import random
 from collections import deque
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from coordinator.block_pool import BlockPool
+from coordinator.memory import Memory, most_window_blocks
 from coordinator.request import Request
 from coordinator.scheduler import Limits, Scheduler
-from stages.step import BLOCK_SIZE, Sample
+from stages.step import BLOCK_SIZE, Capacity
+from tests.support.pretend import STOP, VOCAB, PretendModel, alone, assert_all_free
 
-VOCAB, STOP = 40, 0
 
+def guessing(share_right):
+    rng = random.Random(0)
 
-def next_token(history):
-    return hash(tuple(history)) % VOCAB
+    def drafts(request, num_groups):
+        known = request.token_ids + request.drafts
+        right = alone(known, len(known) + rng.randint(0, 5))[len(known) :]
+        return [t if rng.random() < share_right else rng.randrange(VOCAB) for t in right]
+
+    return drafts
 
 
 class Pretend:
-    """A slot remembers the whole history that it was computed from."""
-
-    def __init__(self, num_blocks, num_stages=3, chunk=8, max_running=256, cost=None, **more):
-        limits = Limits(
-            num_stages, num_stages + 1, max_running, chunk, more.pop("budget", chunk), **more
+    def __init__(
+        self,
+        num_blocks,
+        num_stages=3,
+        chunk=8,
+        max_running=256,
+        cost=lambda count, start: count,
+        budget=1000,
+        prefix_cache=True,
+        window=None,
+        num_states=0,
+        share_right=None,
+    ):
+        num_window = min(num_blocks, most_window_blocks(window, chunk)) if window else 0
+        self.memory = Memory(
+            Capacity(num_blocks, num_window, num_states), window, chunk, prefix_cache
         )
-        self.pool = BlockPool(num_blocks)
-        self.scheduler = Scheduler(self.pool, limits, cost or (lambda n, start: n), lambda: 0.0)
-        self.slots, self.flying, self.log = {}, deque(), []
+        pace = SimpleNamespace(
+            num_groups=num_stages, max_in_flight=num_stages + 1, cost=cost, budget=lambda *_: budget
+        )
+        drafting = None if share_right is None or num_states else guessing(share_right)
+        self.scheduler = Scheduler(self.memory, Limits(max_running, chunk), pace, float, drafting)
+        self.log = []
+        self.forget()
+
+    def forget(self):
+        self.model, self.flying = PretendModel(self.memory.capacity, self.memory.window), deque()
 
     def send(self):
         while work := self.scheduler.plan():
-            self.flying.append(work)
-            self.log.append(work[0])
+            self.flying.append(work[:2])
+            self.log.append(work.spans)
 
     def finish_step(self):
-        spans, picks = self.flying.popleft()
-        rows = []
-        for span in spans:
-            places = [(b, offset) for b in span.blocks for offset in range(BLOCK_SIZE)]
-            history = ()
-            for place in places[: span.start]:
-                variant, stored = self.slots[place]
-                assert (variant, stored[:-1]) == (span.rope_variant, history)
-                history = stored
-            for place, token_id in zip(places[span.start :], span.token_ids):
-                history += (token_id,)
-                self.slots[place] = (span.rope_variant, history)
-                rows.append(history)
-        samples = [
-            Sample(next_token(rows[p.row]) if p.token_id is None else p.token_id, len(rows[p.row]))
-            for p in picks
-        ]
-        return self.scheduler.record(samples)
+        return self.scheduler.record(self.model.compute(*self.flying.popleft()))
 
     def drain(self):
         for _ in range(100_000):
@@ -61,13 +70,6 @@ class Pretend:
                 return
             self.finish_step()
         pytest.fail("the requests never end")
-
-
-def alone(prompt, max_length):
-    tokens = list(prompt)
-    while len(tokens) < max_length and (len(tokens) == len(prompt) or tokens[-1] != STOP):
-        tokens.append(next_token(tokens))
-    return tokens
 
 
 ARRIVAL = st.tuples(st.integers(0, 2), st.integers(1, 60), st.integers(0, 50), st.booleans())
@@ -86,6 +88,9 @@ EVENT = st.one_of(
     max_running=st.sampled_from([1, 3, 256]),
     prefix_cache=st.booleans(),
     rope_switch=st.sampled_from([None, 40]),
+    window=st.sampled_from([None, 1, 5, 20]),
+    num_states=st.sampled_from([0, 0, 1, 2, 6]),
+    share_right=st.sampled_from([None, 0.5, 0.9]),
 )
 def test_every_request_ends_rightly_and_every_block_comes_back(events, rope_switch, **options):
     pipeline = Pretend(**options)
@@ -117,8 +122,7 @@ def test_every_request_ends_rightly_and_every_block_comes_back(events, rope_swit
             pipeline.scheduler.remove(live.pop(value % len(live)))
         elif kind == "restart":
             pipeline.scheduler.restart()
-            pipeline.flying.clear()
-            pipeline.slots.clear()
+            pipeline.forget()
         elif kind == "run":
             for _ in range(value):
                 pipeline.send()
@@ -132,10 +136,8 @@ def test_every_request_ends_rightly_and_every_block_comes_back(events, rope_swit
         )
         first = 1 if request.scores_prompt else request.num_prompt
         assert scored[request] == list(range(first, len(request.token_ids)))  # each position once
-    assert (pipeline.scheduler.running, list(pipeline.scheduler.waiting)) == ([], [])
-    assert sorted(pipeline.pool.take() for _ in range(pipeline.pool.num_free)) == list(
-        range(options["num_blocks"])
-    )
+    assert not (pipeline.scheduler.running or pipeline.scheduler.waiting)
+    assert_all_free(pipeline.memory)
 
 
 def start(pipeline, *lengths, count=30):
@@ -191,3 +193,23 @@ def test_the_newest_request_is_preempted_first():
     pipeline.drain()
     assert pipeline.scheduler.num_preemptions > 0
     assert (oldest.generation, newest.generation > 1) == (1, True)  # finishing counts once
+
+
+@pytest.mark.parametrize("kind", [{"window": 20}, {"num_states": 4}])
+def test_a_second_turn_reads_little_more_than_its_new_tokens(kind):
+    pipeline = Pretend(100, chunk=64, **kind)
+    (first,) = start(pipeline, 300, count=20)
+    pipeline.drain()
+    second = Request([*first.token_ids, 1, 2, 3], 330)
+    pipeline.scheduler.add(second)
+    pipeline.drain()
+    assert second.num_cached == 304
+
+
+def test_a_recurrent_model_resumes_before_a_rewritten_end_and_learns_a_shared_opening():
+    pipeline, cached = Pretend(100, chunk=64, num_states=8), []
+    for prompt in ([1] * 100, [1] * 97 + [2] * 30, [1] * 50 + [3] * 30, [1] * 50 + [4] * 30):
+        pipeline.scheduler.add(request := Request(prompt, len(prompt) + 2))
+        pipeline.drain()
+        cached.append(request.num_cached)
+    assert cached == [0, 80, 0, 48]

@@ -1,20 +1,33 @@
 """What any run of layers needs in memory and arithmetic, from headers alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
+from coordinator.memory import most_window_blocks
+from coordinator.step_times import Load
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.kernels.interface import HEAD_ROWS
 from stages.model.spec import ModelSpec
+from stages.step import BLOCK_SIZE, Capacity
 
 _QUANTISED_INPUT = 1.375  # bytes for each activation that meets quantised weights
+_WINDOWS_PER_CONTEXT = 3  # one to read, one to fill, and one for the prefix cache
+_LEAST_WINDOW_SHARE = 1 / 6  # requests shorter than the window need these blocks for every token
+_TOKENS_PER_STATE, _LEAST_STATES = 1024, 4
 
 
 class Needs:
     """Each table is indexed [start, stop], for a stage with the layers in range(start, stop)."""
 
-    def __init__(self, checkpoint: Checkpoint, max_rows: int = 0, kind: str = "cpu") -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        max_rows: int = 0,
+        kind: str = "cpu",
+        chunk: int = 0,
+        context: int | None = None,
+    ) -> None:
         spec, tensors = checkpoint.spec, checkpoint.tensors
         self.num_layers = spec.num_layers
         layers = range(spec.num_layers)
@@ -27,7 +40,7 @@ class Needs:
         self.weight_bytes[:, -1] += tensors["head"].num_bytes + tensors["final_norm"].num_bytes
         if tensors["head"] == tensors["embedding"]:
             self.weight_bytes[0, -1] -= tensors["head"].num_bytes
-        self.kv_bytes_per_token = _between(checkpoint.kv_bytes_per_token(i) for i in layers)
+        self._count_kv(checkpoint, chunk, context or spec.context)
         row_bytes = max(_row_bytes(spec, layer) for layer in layers)
         self.working_bytes = np.full_like(self.weight_bytes, max_rows * row_bytes)
         self.working_bytes[:, -1] += (
@@ -38,14 +51,51 @@ class Needs:
         self.head_work[:, -1] = spec.vocab_size * spec.hidden_size
 
     def total_bytes(self, kv_tokens: int) -> np.ndarray:
-        return self.weight_bytes + self.working_bytes + self.kv_bytes_per_token * float(kv_tokens)
+        """At most, for that much KV."""
+        kv_bytes = self.least_kv_bytes + self.kv_bytes_per_token * float(kv_tokens)
+        return self.weight_bytes + self.working_bytes + kv_bytes
+
+    def capacity(self, num_blocks: int) -> Capacity:
+        """The window blocks and state slots that go with so many ordinary blocks."""
+        num_window = max(int(num_blocks * self._window_share), self._least.num_window_blocks)
+        num_states = self._least.num_states + num_blocks * BLOCK_SIZE // _TOKENS_PER_STATE
+        has_states = self._least.num_states > 0
+        return Capacity(num_blocks, min(num_window, num_blocks), num_states * has_states)
+
+    def kv_bytes(self, capacity: Capacity) -> np.ndarray:
+        return np.tensordot(capacity, self._unit_bytes, 1)
+
+    def _count_kv(self, checkpoint: Checkpoint, chunk: int, context: int) -> None:
+        spec, layers = checkpoint.spec, range(self.num_layers)
+        sizes = [(BLOCK_SIZE * checkpoint.kv_bytes_per_token(i), spec.window_of(i)) for i in layers]
+        full = _between(0 if window else size for size, window in sizes)
+        sliding = _between(size if window else 0 for size, window in sizes)
+        states = _between(map(checkpoint.state_bytes, layers))
+        self._unit_bytes = np.stack([full, sliding, states])
+        self._window_share, num_window = 0.0, 0
+        if spec.window:
+            share = max(_WINDOWS_PER_CONTEXT * spec.window / context, _LEAST_WINDOW_SHARE)
+            self._window_share, num_window = min(share, 1), most_window_blocks(spec.window, chunk)
+        self._least = Capacity(0, num_window, _LEAST_STATES * spec.is_recurrent)
+        self.least_kv_bytes = self.kv_bytes(self._least) - sliding * num_window * (
+            self._window_share == 1
+        )
+        per_block = full + sliding * self._window_share
+        self.kv_bytes_per_token = per_block / BLOCK_SIZE + states / _TOKENS_PER_STATE
 
 
-def token_cost(spec: ModelSpec) -> Callable[[int, int], float]:
-    """The multiplications for so many tokens, from a given position on."""
-    products = sum(map(spec.layer_work, range(spec.num_layers)))
-    per_key = sum(2 * attention.q_width for attention in spec.attention if not attention.window)
-    return lambda count, start: count * (products + per_key * (start + count / 2))
+def guess_rates(spec: ModelSpec, tokens_per_read: float) -> Load:
+    """A Step's time before any has been timed, in the proportions of its multiplications.
+
+    A device computes `tokens_per_read` tokens in the time that it takes to read its weights.
+    """
+    layers = range(spec.num_layers)
+    token = sum(map(spec.layer_work, layers))
+    pair = (
+        2 * spec.hidden_size * sum(1 for i in layers if spec.kv_shape(i) and not spec.window_of(i))
+    )
+    head = spec.vocab_size * spec.hidden_size
+    return Load(*(1e-11 * work for work in (token * tokens_per_read, token, pair, pair, head)))
 
 
 def _between(amounts: Iterable[int]) -> np.ndarray:

@@ -12,7 +12,7 @@ from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.weight_types import Q4_0, Q8_0
 from stages.errors import StagelineError, describe_bytes
-from stages.step import BLOCK_SIZE, blocks_for
+from stages.step import BLOCK_SIZE, Capacity, blocks_for
 
 USUAL_KV_TOKENS = 32768
 _SMALL_CONTEXT = 4096  # GPUs that can hold this much get no help from CPUs
@@ -38,11 +38,15 @@ class Plan:
     def kv_tokens(self) -> int:
         return self.num_blocks * BLOCK_SIZE
 
+    @property
+    def capacity(self) -> Capacity:
+        return self.needs.capacity(self.num_blocks)
+
     def memory(self, stage: int) -> tuple[int, int, int]:
         """Bytes of weights, of KV, and of everything else."""
         (slot, layers), needs = self.split[stage], self.needs
         cell = (layers.start, layers.stop)
-        kv_bytes = needs.kv_bytes_per_token[cell] * self.kv_tokens
+        kv_bytes = needs.kv_bytes(self.capacity)[cell]
         other_bytes = needs.working_bytes[cell] + slot.process_bytes
         return int(needs.weight_bytes[cell]), int(kv_bytes), int(other_bytes)
 
@@ -59,9 +63,9 @@ def make_plan(
     places = find_places(nodes, settings, shares_gpus)
     slots = make_slots(places + cpu_places(nodes) * adds_cpus, settings, runtime)
     is_parallel = runtime == "ray" and (settings.num_stages or len(slots)) > 1
-    chunk = settings.chunk or min(_chunk(slot, checkpoint, is_parallel) for slot in slots)
+    chunk = settings.chunk or min(_chunk(slot, is_parallel) for slot in slots)
     max_rows = chunk + settings.max_running
-    needs = Needs(checkpoint, max_rows, slots[0].kind)
+    needs = Needs(checkpoint, max_rows, slots[0].kind, chunk, settings.context)
 
     asked = settings.kv_tokens or settings.context
     sizes = [USUAL_KV_TOKENS, _SMALL_CONTEXT, _LEAST_CONTEXT]
@@ -129,17 +133,11 @@ def with_free_memory(plan: Plan, free_bytes: Sequence[int]) -> Plan:
     return replace(plan, split=split)
 
 
-def _chunk(slot: Slot, checkpoint: Checkpoint, is_parallel: bool) -> int:
-    """Short chunks fill a pipeline sooner, but must keep the device busy between reads of weights.
-
-    More threads need more tokens for that, and so do experts, which each get a share of them.
-    On a GPU, launching a short chunk's kernels takes as long as running them.
-    """
+def _chunk(slot: Slot, is_parallel: bool) -> int:
+    """The most that buffers are made for. Within it, `Pace` sizes each chunk."""
     if slot.kind == "cuda":
         return 1024 if is_parallel else 2048
-    if not is_parallel or any(mlp.experts for mlp in checkpoint.spec.mlps):
-        return 256
-    return min(32 * slot.seat.threads, 128)
+    return 256
 
 
 def _kv_share(slot: Slot) -> float:

@@ -56,6 +56,7 @@ def kv_room(needs: Needs, split: Split) -> dict[object, tuple[float, int]]:
     for index, (slot, layers) in enumerate(split):
         cell = (layers.start, layers.stop)
         fixed = needs.weight_bytes[cell] + needs.working_bytes[cell] + slot.process_bytes
+        fixed += needs.least_kv_bytes[cell]
         free[slot.pool] = free.get(slot.pool, slot.pool_bytes) - fixed
         per_token[slot.pool] = per_token.get(slot.pool, 0) + needs.kv_bytes_per_token[cell]
         first.setdefault(slot.pool, index)

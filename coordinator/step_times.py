@@ -1,0 +1,63 @@
+"""Learns how long a Step takes on each stage, from the timings that Steps bring back."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stages.step import Span
+
+_FIT_EVERY = 8  # Steps
+_KEPT = 0.995  # of the past, at each Step
+_PULL = 0.05  # towards the first guess, in Steps' worth
+
+
+class Load(NamedTuple):
+    """What a Step's time depends on. As rates, each field is the seconds for one of its units."""
+
+    steps: float  # every Step reads the weights
+    tokens: float
+    pairs: float  # of a token and a key that it attends to
+    keys: float  # read once for each span
+    picks: float
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], num_picks: int) -> "Load":
+        tokens = pairs = keys = 0.0
+        for span in spans:
+            count, start = len(span.token_ids), span.start
+            tokens, pairs, keys = tokens + count, pairs + count * (start + count / 2), keys + start
+        return cls(1, tokens, pairs, keys, num_picks)
+
+
+class StepTimes:
+    """Least squares on relative errors, so that a Step that was held up counts for little.
+
+    Only the proportions of the first guess matter. They decide what the timings cannot tell apart.
+    """
+
+    def __init__(self, guess: Load, num_stages: int) -> None:
+        self.rates = guess  # of the slowest stage
+        self._guess = np.array(guess) + 1e-30
+        self._pending: list[tuple[Load, Sequence[float]]] = []
+        self._num_seen = 0
+        self._products = np.zeros((num_stages, len(guess), len(guess)))
+        self._sums = np.zeros((num_stages, len(guess)))
+
+    def add(self, load: Load, seconds: Sequence[float]) -> None:
+        self._pending.append((load, seconds))
+        self._num_seen += 1
+        if len(self._pending) == _FIT_EVERY or self._num_seen <= _FIT_EVERY:
+            self._fit()
+
+    def _fit(self) -> None:
+        loads, seconds = map(np.array, zip(*self._pending))
+        kept, self._pending = _KEPT ** len(loads), []
+        rows = loads * self._guess / np.maximum(seconds.T[:, :, None], 1e-7)  # [stage, Step, term]
+        self._products = kept * self._products + rows.transpose(0, 2, 1) @ rows
+        self._sums = kept * self._sums + rows.sum(axis=1)
+        scales = (self._sums.sum(axis=1) / self._products.sum(axis=(1, 2)))[:, None]
+        left = self._products * scales[:, :, None] ** 2 + _PULL * np.eye(len(self._guess))
+        weights = np.linalg.solve(left, (self._sums * scales + _PULL)[:, :, None])[:, :, 0]
+        rates = np.maximum(weights, 0.01) * scales * self._guess
+        self.rates = Load(*rates[np.argmax(rates @ loads.sum(axis=0))].tolist())
