@@ -154,10 +154,16 @@ class CpuKernels:
         self._add("rotate", batch, qkv, angles, attention.rope.width // 2, kv)
 
     def attend(
-        self, batch: CpuBatch, qkv: Array, attention: Attention, kv: CpuKV, out: Array
+        self,
+        batch: CpuBatch,
+        qkv: Array,
+        attention: Attention,
+        kv: CpuKV,
+        out: Array,
+        sinks: Array | None = None,
     ) -> None:
         scoring = (float(attention.scale), float(attention.cap or 0), attention.window or 0)
-        self._add("attend", batch, qkv, kv, *scoring, TILE_TOKENS, out)
+        self._add("attend", batch, qkv, qkv.shape[1], kv, sinks, *scoring, TILE_TOKENS, out)
 
     def gate(self, batch: Struct, gate_up: Array, mlp: Mlp, out: Array) -> None:
         self._add("gate", batch, gate_up, mlp.size, mlp.activation == "gelu_tanh", out)

@@ -2,7 +2,7 @@
  *
  * Keys are walked in fixed tiles of absolute position, with a running softmax. A query's result
  * depends only on its own range of keys: a score outside it is replaced before it is used, and a
- * value outside it is never read.
+ * value outside it is never read. A head's sink is a score with no value, and comes before them all.
  */
 #pragma once
 
@@ -14,7 +14,9 @@ enum { KEY_TILE = 256, QUERIES = 6 }; /* queries that share one pass over a tile
 typedef struct {
     const Batch *batch;
     const float *qkv;
+    int64_t width;       /* of a row of qkv, which begins with the queries */
     const Cache *cache;
+    const float *sinks;  /* one for each head, or null */
     double scale, cap;   /* a cap of 0 is none */
     int64_t window;      /* 0 is none */
     int64_t tile_tokens; /* the most in one of the batch's tiles */
@@ -199,11 +201,13 @@ static void run_attend(const void *args, Task task) {
     Query *queries = (Query *)(sums + max_queries(op) * stride);
     for (int64_t i = 0; i < count; i++) {
         int64_t row = rows[0] + i / group, stop = batch->positions[row] + 1;
+        int64_t head = keys.kv_head * group + i % group;
         queries[i] = (Query){
-            .q = op->qkv + row * qkv_width(cache) + (keys.kv_head * group + i % group) * size,
+            .q = op->qkv + row * op->width + head * size,
             .sums = sums + i * stride,
             .scores = scores + i % QUERIES * KEY_TILE,
-            .most = -INFINITY,
+            .most = op->sinks ? op->sinks[head] : -INFINITY,
+            .total = op->sinks ? 1 : 0,
             .start = op->window ? MAX(0, stop - op->window) : 0,
             .stop = stop,
         };
