@@ -12,7 +12,7 @@ from cluster.inline import InlineSite
 from cluster.pipeline import Node, Pipeline, Site
 from coordinator.planning.planner import DoesNotFitError, Plan, can_add_cpus, make_plan
 from coordinator.planning.slots import default_kind, find_places
-from coordinator.planning.split import check_counts
+from coordinator.planning.split import check_cuts
 from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.formats import open_model
@@ -33,7 +33,7 @@ def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]
     """With the source comes its checkpoint as the stages will hold it."""
     source = open_model(model, settings.revision, settings.rope_theta, settings.random_weights)
     checkpoint, spec = source.checkpoint, source.checkpoint.spec
-    check_counts(settings.layers, settings.num_stages, spec.num_layers)
+    check_cuts(settings.layers, settings.num_stages, spec)
     if settings.context is not None and settings.context > spec.context:
         raise StagelineError(
             f"context={settings.context} is more than the {spec.context} tokens that this model "

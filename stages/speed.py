@@ -61,7 +61,8 @@ def measure_speed(checkpoint: Checkpoint, kernels: Kernels, device_name: str) ->
 def _sample_of(checkpoint: Checkpoint) -> Checkpoint:
     """The first few layers, and part of the head."""
     spec, head = checkpoint.spec, checkpoint.tensors["head"]
-    layer_bytes = sum(t.num_bytes for name, t in checkpoint.tensors.items() if name[:2] == "0.")
+    first = {name: t for name, t in checkpoint.tensors.items() if name[:2] == "0."}
+    layer_bytes = sum(t.num_bytes for name, t in first.items() if not name.endswith("table"))
     count = -(-_SAMPLE_BYTES // layer_bytes)
     vocab_size = min(spec.vocab_size, _SAMPLE_BYTES // head.type.row_bytes(spec.hidden_size))
     spec = replace(
@@ -77,7 +78,7 @@ def _sample_of(checkpoint: Checkpoint) -> Checkpoint:
 def _time(sample: Checkpoint, kernels: Kernels) -> Speed:
     spec, layers = sample.spec, range(sample.spec.num_layers)
     weights = load_weights(sample, layers, kernels, lambda _: None)
-    decoder = Decoder(spec, weights, kernels, sample.kv_type, _STREAMS, _CHUNK)
+    decoder = Decoder(spec, weights, kernels, sample.kv_type, _STREAMS, _CHUNK, 0, _STREAMS)
     token_ids = [i % spec.vocab_size for i in range(_CHUNK)]
 
     def layers_s(spans: list[Span]) -> float:
@@ -92,7 +93,7 @@ def _time(sample: Checkpoint, kernels: Kernels) -> Speed:
         picks = [Pick(row) for row in range(count)]
         return _mean_s(lambda: decoder.sample(picks)) / (count * spec.vocab_size * spec.hidden_size)
 
-    streams = [Span(token_ids[i : i + 1], 0, [i]) for i in range(_STREAMS)]
+    streams = [Span(token_ids[i : i + 1], 0, [i], states=(i, i)) for i in range(_STREAMS)]
     prefill = layers_s([Span(token_ids, 0, list(range(blocks_for(_CHUNK))))])
     return Speed(prefill, layers_s(streams), layers_s(streams[:1]), head_s(_STREAMS), head_s(1))
 

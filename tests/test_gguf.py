@@ -37,9 +37,8 @@ def test_llama_cpp_reads_the_fixture_as_its_original(variant_folder, tmp_path, n
     path = write_gguf(variant_folder(name), tmp_path / "m.gguf")
     prompt = PROMPT[:8] if name == "phi3-window" else PROMPT  # llama.cpp ignores that window
     tolerance = 1e-2 if "gemma" in name else 1e-4  # its GELU is a float16 table
-    assert peer.score(path, prompt) == close_to(
-        Oracle(variant_folder(name)).score(prompt), tolerance
-    )
+    folder = tiny.copy_with(variant_folder(name), tmp_path / "m", **VARIANTS[name].in_llama_cpp)
+    assert peer.score(path, prompt) == close_to(Oracle(folder).score(prompt), tolerance)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -167,8 +166,8 @@ def test_a_tensor_that_nothing_reads_is_refused_and_a_vision_tower_is_skipped(mo
     def adding(name):
         return lambda tensors: tensors.update({name: tensors["output_norm.weight"]})
 
-    with refused("blk.0.ssm_a.weight", "nothing"):
-        Coordinator(write_gguf(model, tmp_path / "a.gguf", edit=adding("blk.0.ssm_a.weight")))
+    with refused("blk.0.ssm_d.weight", "nothing"):
+        Coordinator(write_gguf(model, tmp_path / "a.gguf", edit=adding("blk.0.ssm_d.weight")))
     path = write_gguf(model, tmp_path / "b.gguf", edit=adding("v.blk.0.ln1.weight"))
     assert score(path) == score(model)
 

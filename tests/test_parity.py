@@ -52,9 +52,9 @@ def test_turning_a_feature_off_changes_the_reference(variant_folder, tmp_path, n
     if isinstance(off, dict):
         oracle = Oracle(copy_with(variant_folder(name), tmp_path / "off", **off))
     else:
-        for key, parameter in oracle.model.named_parameters():
+        for key, values in oracle.model.state_dict().items():
             if re.search(off, key):
-                parameter.data.fill_("norm" in key and "gemma" not in name)
+                values.fill_(tiny.neutral(VARIANTS[name].model_type, key))
     assert oracle.score(PROMPT) != close_to(expected, 1e-2)
 
 
@@ -133,7 +133,7 @@ def test_gemma3_with_a_vision_tower_and_a_bare_nested_config_runs_its_text_model
     )
     torch.manual_seed(0)
     whole = transformers.Gemma3ForConditionalGeneration(config)
-    tiny.randomise_vectors(whole, centre=0)
+    tiny.randomise_vectors(whole)
     whole.save_pretrained(tmp_path)
     oracle = Oracle(tmp_path)
     kept = ("hidden_size", "intermediate_size", "num_hidden_layers", "sliding_window", "vocab_size")

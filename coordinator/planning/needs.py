@@ -8,7 +8,7 @@ from coordinator.memory import most_window_blocks
 from coordinator.step_times import Load
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.kernels.interface import HEAD_ROWS
-from stages.model.spec import ModelSpec
+from stages.model.spec import Attention, ModelSpec, Recurrence
 from stages.step import BLOCK_SIZE, Capacity
 
 _QUANTISED_INPUT = 1.375  # bytes for each activation that meets quantised weights
@@ -30,6 +30,7 @@ class Needs:
     ) -> None:
         spec, tensors = checkpoint.spec, checkpoint.tensors
         self.num_layers = spec.num_layers
+        self.cuts = spec.cuts  # the layers that a later stage may begin with
         layers = range(spec.num_layers)
         layer_bytes = [0] * spec.num_layers
         for name, tensor in tensors.items():
@@ -41,8 +42,8 @@ class Needs:
         if tensors["head"] == tensors["embedding"]:
             self.weight_bytes[0, -1] -= tensors["head"].num_bytes
         self._count_kv(checkpoint, chunk, context or spec.context)
-        row_bytes = max(_row_bytes(spec, layer) for layer in layers)
-        self.working_bytes = np.full_like(self.weight_bytes, max_rows * row_bytes)
+        input_bytes = _between(8 * spec.layer_input_size for _ in layers)  # in two buffers
+        self.working_bytes = max_rows * (_row_bytes(spec) + input_bytes)
         self.working_bytes[:, -1] += (
             4 * HEAD_ROWS[kind] + 20
         ) * spec.vocab_size  # logits and sampler
@@ -91,9 +92,7 @@ def guess_rates(spec: ModelSpec, tokens_per_read: float) -> Load:
     """
     layers = range(spec.num_layers)
     token = sum(map(spec.layer_work, layers))
-    pair = (
-        2 * spec.hidden_size * sum(1 for i in layers if spec.kv_shape(i) and not spec.window_of(i))
-    )
+    pair = sum(2 * a.q_width for a in spec.attention if isinstance(a, Attention) and not a.window)
     head = spec.vocab_size * spec.hidden_size
     return Load(*(1e-11 * work for work in (token * tokens_per_read, token, pair, pair, head)))
 
@@ -103,11 +102,26 @@ def _between(amounts: Iterable[int]) -> np.ndarray:
     return sums[None, :] - sums[:, None]
 
 
-def _row_bytes(spec: ModelSpec, layer: int) -> float:
-    """The decoder's buffers, for one token of a Step."""
-    attention, mlp, hidden = spec.attention[layer], spec.mlps[layer], spec.hidden_size
-    chosen = mlp.experts.num_chosen if mlp.experts else 1
-    floats = 4 * hidden + 2 * attention.q_width + 2 * attention.kv_width + 3 * chosen * mlp.size
-    if mlp.experts:
-        floats += chosen * hidden + mlp.experts.count
-    return 4 * floats + _QUANTISED_INPUT * (hidden + attention.q_width + chosen * mlp.size)
+def _row_bytes(spec: ModelSpec) -> float:
+    """The decoder's buffers, for one token of a Step. Layers share those of the same width."""
+    hidden = spec.hidden_size
+    floats = 2 * hidden + 2 * spec.hidden_width + 2 * spec.layer_input_size
+    floats += hidden if spec.layer_input_size else 0  # the embedding is kept
+    widths: dict[tuple[str, int], float] = {}  # the floats, by purpose and width
+    quantised = {hidden}
+    for mixer in spec.attention:
+        widths["in", mixer.input_width] = mixer.input_width
+        widths["out", mixer.output_width] = mixer.output_width * (1 + mixer.is_gated)
+        quantised.add(mixer.output_width)
+        if isinstance(mixer, Recurrence):
+            widths["convolved", mixer.conv_width] = mixer.conv_width
+    for mlp in set(spec.mlps):
+        if mlp.dense:
+            widths["dense", mlp.dense.size] = 3 * mlp.dense.size
+            quantised.add(mlp.dense.size)
+        if mlp.experts:
+            chosen, num_sums = mlp.experts.num_chosen, 2 if mlp.shared else 0
+            own = chosen * (3 * mlp.size + hidden) + num_sums * hidden
+            widths["experts", mlp.size] = own + mlp.experts.count
+            quantised.add(chosen * mlp.size)
+    return 4 * (floats + sum(widths.values())) + _QUANTISED_INPUT * sum(quantised)

@@ -9,6 +9,7 @@ import numpy as np
 from coordinator.planning.needs import Needs
 from coordinator.planning.slots import Slot
 from stages.errors import StagelineError
+from stages.model.spec import ModelSpec
 
 Split = list[tuple[Slot, range]]
 
@@ -23,7 +24,8 @@ def best_split(
 ) -> Split | None:
     """The split that fits and best meets the goal, on `count` of the slots or on any number."""
     needed = needs.total_bytes(kv_tokens)
-    is_empty = np.tri(needs.num_layers + 1, dtype=bool)
+    is_barred = np.tri(needs.num_layers + 1, dtype=bool)  # a stage needs at least one layer
+    is_barred[~np.isin(range(needs.num_layers + 1), [0, *needs.cuts])] = True
     cost_of = _throughput_cost(needs, slots) if goal == "throughput" else _latency_cost(needs)
     combine = np.maximum if goal == "throughput" else np.add
     best, best_cost = None, math.inf
@@ -33,7 +35,7 @@ def best_split(
             costs = []
             for slot in order:
                 room = slot.pool_bytes / (slot.num_sharers if is_strict else 1) - slot.process_bytes
-                costs.append(np.where(is_empty | (needed > room), np.inf, cost_of(slot)))
+                costs.append(np.where(is_barred | (needed > room), np.inf, cost_of(slot)))
             cost, cuts = _cheapest(costs, count, combine)
             if cost >= best_cost * 0.98:  # another order must be clearly better
                 continue
@@ -149,6 +151,26 @@ def check_counts(counts: Sequence[int] | None, num_stages: int | None, num_layer
         raise StagelineError(
             f"{given} adds up to {sum(counts)}, but the model has {num_layers} layers; make the "
             f"counts add up to {num_layers}."
+        )
+
+
+def check_cuts(counts: Sequence[int] | None, num_stages: int | None, spec: ModelSpec) -> None:
+    """`check_counts`, and that no stage reads KV that another one holds."""
+    check_counts(counts, num_stages, spec.num_layers)
+    cuts = spec.cuts
+    most = len(cuts) + 1
+    for cut in accumulate(counts[:-1] if counts else ()):
+        if cut not in cuts:
+            first = max(start for start in (0, *cuts) if start < cut)
+            stop = min(start for start in (*cuts, spec.num_layers) if start > cut)
+            raise StagelineError(
+                f"layers={','.join(map(str, counts or ()))} cuts before layer {cut}, but layers "
+                f"{first} to {stop - 1} share KV; keep those {stop - first} layers on one stage."
+            )
+    if num_stages is not None and num_stages > most:
+        raise StagelineError(
+            f"Cannot split this model over {num_stages} stages, because layers that share KV "
+            f"must stay on one stage; use {most} stages or fewer."
         )
 
 

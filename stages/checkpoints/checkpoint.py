@@ -1,5 +1,6 @@
 """A checkpoint: a spec and the place of each tensor. It is small, and holds no weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -7,7 +8,7 @@ from stages.checkpoints.names import unread_tensor
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import F16, F32, Q8_0, WeightType
 from stages.errors import StagelineError
-from stages.model.spec import ModelSpec
+from stages.model.spec import ModelSpec, Recurrence
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,8 @@ class Checkpoint:
     @property
     def kv_type(self) -> WeightType:
         """Float32 weights keep float32 KV."""
-        return F32 if self.tensors["0.k"].type == F32 else F16
+        keys = self.tensors.get("0.k") or self.tensors["0.qkv"]
+        return F32 if keys.type == F32 else F16
 
     def tensors_of(self, layers: range) -> dict[str, Tensor]:
         """What the stage with these layers reads."""
@@ -30,24 +32,27 @@ class Checkpoint:
         return {name: t for name, t in self.tensors.items() if name.partition(".")[0] in owners}
 
     def kv_bytes_per_token(self, layer: int) -> int:
-        return self.kv_type.row_bytes(2 * self.spec.attention[layer].kv_width)
+        return self.kv_type.row_bytes(2 * math.prod(self.spec.kv_shape(layer) or [0]))
 
     def state_bytes(self, layer: int) -> int:
         """Of one slot of a recurrent layer."""
-        return 0
+        attention = self.spec.attention[layer]
+        return F32.row_bytes(attention.state_size) if isinstance(attention, Recurrence) else 0
 
     def converted(self, weight_type: WeightType) -> "Checkpoint":
         """Hold the float matrices as `weight_type`, where their rows are whole blocks.
 
         Errors in a router or the head matter most, so routers are never quantised, and the
-        embedding and head never below Q8_0.
+        embeddings and head never below Q8_0.
         """
 
         def convert(name: str, tensor: Tensor) -> Tensor:
             fits = len(tensor.shape) == 2 and tensor.shape[1] % weight_type.block_size == 0
             if not (fits and tensor.type.is_float) or name.endswith("router"):
                 return tensor
-            is_table = name in ("embedding", "head") and not weight_type.is_float
+            is_table = (
+                name.endswith(("embedding", "input_table", "head")) and not weight_type.is_float
+            )
             return replace(tensor, converted_type=Q8_0 if is_table else weight_type)
 
         return Checkpoint(self.spec, {name: convert(name, t) for name, t in self.tensors.items()})

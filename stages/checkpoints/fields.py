@@ -29,6 +29,11 @@ class Fields:
         """An explicit null overrides a default."""
         return Fields(self.source, {**defaults, **self._values})
 
+    def with_values(self, values: Mapping[str, Any]) -> "Fields":
+        """Those that are None change nothing."""
+        given = {key: value for key, value in values.items() if value is not None}
+        return Fields(self.source, {**self._values, **given})
+
     def count(
         self, key: str, default: int | None = None, most: int = MAX_COUNT, least: int = 1
     ) -> int:

@@ -7,49 +7,29 @@ from dataclasses import replace
 from stages.checkpoints.checkpoint import Checkpoint, assemble
 from stages.checkpoints.fields import Fields
 from stages.checkpoints.files import Files
-from stages.checkpoints.gguf_config import ROPE_TENSORS, translate_header
+from stages.checkpoints.gguf_config import translate_header
+from stages.checkpoints.gguf_names import naming_of
 from stages.checkpoints.gguf_parts import read_parts
 from stages.checkpoints.hf_config import read_spec
-from stages.checkpoints.names import Naming
 from stages.checkpoints.source import ModelSource
+from stages.checkpoints.views import LogOfNegated
 from stages.checkpoints.weight_types import Q8_0, TYPE_NUMBERS
 from stages.errors import describe_bytes
 
 logger = logging.getLogger("stageline")
-
-_NAMING = Naming(
-    pattern=r"(?:blk\.(\d{1,9})\.)?(.+)(?:\.weight|(\.bias))",
-    outer={"token_embd": "embedding", "output_norm": "final_norm", "output": "head"},
-    inner={
-        "attn_norm": "attn_norm",
-        "attn_output": "o",
-        "post_attention_norm": "attn_post_norm",
-        "ffn_norm": "mlp_norm",
-        "post_ffw_norm": "mlp_post_norm",
-        "ffn_gate_inp": "router",
-        **{f"attn_{name}": name for name in ("q", "k", "v", "qkv", "q_norm", "k_norm")},
-        **{
-            f"ffn_{name}{suffix}": owner + name
-            for suffix, owner in (("", ""), ("_exps", "experts."), (".{}", "experts.{}."))
-            for name in ("gate", "up", "gate_up", "down")
-        },
-    },
-    skipped="|".join(
-        [r"(v|mm)\.", r"blk\.\d+\.(nextn\.|attn_rot_embd)", *map(re.escape, ROPE_TENSORS)]
-    ),
-)
 
 
 def open_gguf(files: Files, file: str) -> ModelSource:
     label, gguf = f"{files.label}/{file}", read_parts(files, file)
     family, config = translate_header(label, gguf)
     spec = read_spec(family, config)
-    is_fused = "blk.0.ffn_gate.weight" not in gguf.tensors  # Phi-3 keeps both in ffn_up
-    naming = replace(_NAMING, inner={**_NAMING.inner, "ffn_up": "gate_up" if is_fused else "up"})
+    naming = naming_of(spec, gguf.tensors, config.count("num_blocks"))
     found = []
     for name, file_name, tensor in naming.translate(label, spec, gguf.tensors):
         if family.gguf_pairs_rope and re.fullmatch(r"\d+\.[qk](\.bias)?", name):
             tensor = replace(tensor, paired_head_size=spec.attention[0].head_size)
+        if name.endswith("log_rates"):
+            tensor = LogOfNegated(**vars(tensor))
         if tensor.type not in TYPE_NUMBERS:
             tensor = replace(tensor, converted_type=Q8_0)
         found.append((name, file_name, tensor))

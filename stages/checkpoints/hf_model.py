@@ -5,7 +5,7 @@ from dataclasses import replace
 from stages.checkpoints.checkpoint import assemble
 from stages.checkpoints.files import Files, read_fields
 from stages.checkpoints.hf_config import find_family, read_spec
-from stages.checkpoints.names import Naming
+from stages.checkpoints.hf_names import naming_of
 from stages.checkpoints.quantised import REMEDY, join_scales, refuse_unsupported
 from stages.checkpoints.safetensors_file import read_header
 from stages.checkpoints.source import ModelSource
@@ -14,33 +14,6 @@ from stages.checkpoints.weight_types import TYPE_NUMBERS
 from stages.errors import StagelineError
 
 _INDEX = "model.safetensors.index.json"
-_NAMING = Naming(
-    pattern=r"(?:model\.|language_model\.)*(?:layers\.(\d{1,9})\.)?(.+?)(?:\.weight|(\.bias))?",
-    outer={"embed_tokens": "embedding", "norm": "final_norm", "lm_head": "head"},
-    inner={
-        "input_layernorm": "attn_norm",
-        "post_attention_layernorm": "mlp_norm",
-        "self_attn.q_norm": "q_norm",
-        "self_attn.k_norm": "k_norm",
-        "mlp.gate": "router",
-        "block_sparse_moe.gate": "router",
-        "block_sparse_moe.experts.{}.w1": "experts.{}.gate",
-        "block_sparse_moe.experts.{}.w2": "experts.{}.down",
-        "block_sparse_moe.experts.{}.w3": "experts.{}.up",
-        **{f"self_attn.{name}_proj": name for name in ("q", "k", "v", "qkv", "o")},
-        **{
-            f"mlp.{owner}{name}_proj": owner + name
-            for owner in ("", "experts.", "experts.{}.")
-            for name in ("gate", "up", "gate_up", "down")
-        },
-    },
-    skipped=r".*\.rotary_emb\.inv_freq$|(model\.)?(vision_tower|multi_modal_projector|mtp)\.",
-)
-_POST_NORMS = {  # where a branch has a norm at both ends, the names shift
-    "post_attention_layernorm": "attn_post_norm",
-    "pre_feedforward_layernorm": "mlp_norm",
-    "post_feedforward_layernorm": "mlp_post_norm",
-}
 
 
 def open_safetensors(files: Files, named: str) -> ModelSource:
@@ -53,17 +26,14 @@ def open_safetensors(files: Files, named: str) -> ModelSource:
     family, config = find_family(whole)
     refuse_unsupported(files.label, whole)
     spec = read_spec(family, config)
-    naming = replace(
-        _NAMING, inner={**_NAMING.inner, **(_POST_NORMS if spec.has_post_norms else {})}
-    )
     found, tensors = [], join_scales(whole, _read_headers(files, named))
-    for name, file_name, tensor in naming.translate(files.label, spec, tensors):
+    for name, file_name, tensor in naming_of(family).translate(files.label, spec, tensors):
         if tensor.type not in TYPE_NUMBERS:
             raise StagelineError(
                 f"In {tensor.path}, {file_name} has the type {tensor.type.name:.40}, which is not "
                 f"supported. {REMEDY}"
             )
-        if family.is_gemma and name.endswith("norm"):
+        if family.shifts_norms and name.endswith("norm") and not name.endswith("output_norm"):
             tensor = replace(tensor, shift=1.0)
         found.append((name, file_name, tensor))
     checkpoint = assemble(files.label, spec, found, bool(config.get("tie_word_embeddings")))

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from stages.checkpoints.tensor import Tensor
+from stages.checkpoints.views import reshaped, split_columns
+from stages.checkpoints.weight_types import MXFP4
 from stages.errors import StagelineError
-from stages.model.spec import ModelSpec
+from stages.model.spec import Attention, ModelSpec
 
 _NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.|$)")
 
@@ -15,13 +17,17 @@ _NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.|$)")
 class Naming:
     """In the tables, "{}" stands for an expert's number. Fused tensors get these names:
 
-    "qkv" and "gate_up", and "experts.gate" and the like for all experts in one stack.
+    "qkv" and "gate_up", and "experts.gate" and the like for all experts in one stack. An outer
+    name that begins with "input_" holds that tensor of every layer.
     """
 
-    pattern: str  # its groups are the layer's number or None, the module, and ".bias" or None
+    pattern: (
+        str  # its groups are the layer's number or None, the module, and a bias's suffix or None
+    )
     outer: Mapping[str, str]
     inner: Mapping[str, str]  # within a layer
     skipped: str  # known extras, which the text model does not need
+    interleaves_experts: bool = False  # see `Family`
 
     def translate(
         self, source: object, spec: ModelSpec, tensors: Mapping[str, Tensor]
@@ -35,34 +41,77 @@ class Naming:
             name = (self.outer if layer is None else self.inner).get(_NUMBER.sub("{}", module))
             if name is None or int(layer or 0) >= spec.num_layers:
                 raise unread_tensor(source, file_name)
-            name = name.format(*_NUMBER.findall(module))
-            if layer is None:
-                yield name + (bias or ""), file_name, tensor
-                continue
-            for part, piece in _unfuse(spec, int(layer), name, tensor):
-                yield f"{layer}.{part}{bias or ''}", file_name, piece
+            name, suffix = name.format(*_NUMBER.findall(module)), ".bias" if bias else ""
+            if layer is not None:
+                for part, piece in self._unfuse(spec, int(layer), name, tensor, bool(bias)):
+                    yield f"{int(layer)}.{part}{suffix}", file_name, piece
+            elif name.startswith("input_") and spec.layer_input_size and not bias:
+                for index, piece in enumerate(_share_out(spec, name, tensor)):
+                    yield f"{index}.{name}", file_name, piece
+            else:
+                yield name + suffix, file_name, tensor
+
+    def _unfuse(
+        self, spec: ModelSpec, layer: int, name: str, tensor: Tensor, is_bias: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        """A tensor of the wrong size is left for the check of shapes, which says what is wrong."""
+        attention, mlp = spec.attention[layer], spec.mlps[layer]
+        prefix, _, last = name.rpartition(".")
+        stacked = tensor.shape[: -1 if is_bias else -2]
+        if prefix == "experts" and mlp.experts and stacked == (mlp.experts.count,):
+            for index, owner in enumerate(mlp.expert_prefixes):
+                own = tensor.item(index)
+                if self.interleaves_experts and not is_bias and own.type != MXFP4:
+                    own = own.transposed()
+                yield from self._unfuse(spec, layer, owner + last, own, is_bias)
+        elif not tensor.shape:
+            yield name, reshaped(tensor, (1,))
+        elif last == "gate_up":
+            gate, up = (name.removesuffix(last) + part for part in ("gate", "up"))
+            if self.interleaves_experts:
+                yield from {gate: tensor.alternate(0), up: tensor.alternate(1)}.items()
+            else:
+                size = mlp.dense.size if mlp.dense and not prefix else mlp.size
+                yield from _cut(tensor, {gate: size, up: size})
+        elif name == "shared_router" and not is_bias:
+            yield name, reshaped(tensor, (1, spec.hidden_size))
+        elif isinstance(attention, Attention):
+            yield from _attention_parts(attention, name, tensor)
+        elif name == "conv" and tensor.shape[-1] == attention.conv_size:
+            yield name, reshaped(tensor, (attention.conv_width * attention.conv_size,))
+        else:
+            yield name, tensor
 
 
-def _unfuse(spec: ModelSpec, layer: int, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """A tensor of the wrong size is left for the check of shapes, which says what is wrong."""
-    attention, mlp = spec.attention[layer], spec.mlps[layer]
-    prefix, _, last = name.rpartition(".")
-    if prefix == "experts" and mlp.experts and tensor.shape[:-2] == (mlp.experts.count,):
-        for index in range(mlp.experts.count):
-            yield from _unfuse(spec, layer, f"experts.{index}.{last}", tensor.item(index))
-        return
-    sizes = {
-        "qkv": {"q": attention.q_width, "k": attention.kv_width, "v": attention.kv_width},
-        "gate_up": {"gate": mlp.size, "up": mlp.size},
-    }.get(last)
-    if sizes is None or not tensor.shape:
-        yield name, tensor
-        return
-    start = 0
-    for index, (part, size) in enumerate(sizes.items(), 1):
+def _attention_parts(attention: Attention, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
+    parts = [(name, tensor)]
+    if name == "qkv":
+        q_rows = attention.q_width * (1 + attention.is_gated)
+        parts = _cut(tensor, {"q": q_rows, "k": attention.kv_width, "v": attention.kv_width})
+    if attention.kv_source is not None:  # published files keep these, though nothing trained them
+        return [part for part in parts if part[0] not in ("k", "v", "k_norm")]
+    if attention.values_are_keys and name in ("k", "v"):
+        return [("k", tensor), ("v", tensor)] if name == "k" else [("unread v", tensor)]
+    return parts
+
+
+def _cut(tensor: Tensor, sizes: Mapping[str, int]) -> list[tuple[str, Tensor]]:
+    parts, start = [], 0
+    for index, (name, size) in enumerate(sizes.items(), 1):
         stop = tensor.shape[0] if index == len(sizes) else min(start + size, tensor.shape[0])
-        yield name.removesuffix(last) + part, tensor.rows(start, stop)
+        parts.append((name, tensor.rows(start, stop)))
         start = stop
+    return parts
+
+
+def _share_out(spec: ModelSpec, name: str, tensor: Tensor) -> list[Tensor]:
+    """Each layer's part of a tensor that makes the layer inputs."""
+    count, size = spec.num_layers, spec.layer_input_size
+    if name == "input_table" and tensor.shape[1:] == (count * size,):
+        return split_columns(tensor, count)
+    if name == "input_projection" and tensor.shape[:-1] == (count * size,):
+        return [tensor.rows(layer * size, (layer + 1) * size) for layer in range(count)]
+    return [tensor] * count
 
 
 def unread_tensor(source: object, name: str) -> StagelineError:

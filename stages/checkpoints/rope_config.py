@@ -15,8 +15,22 @@ from stages.model.rope import (
     yarn_shares,
 )
 
-_TYPES = ("default", "linear", "llama3", "yarn", "longrope")
+_TYPES = ("default", "linear", "llama3", "yarn", "longrope", "proportional")
 _ORIGINAL = "original_max_position_embeddings"
+_ENDLESS = 1e20  # a divisor from here on means that the pair does not turn
+
+
+def rope_settings(config: Fields, slides: bool) -> Fields:
+    """transformers 5 keeps them in rope_parameters, perhaps by kind of layer. 4 scatters them."""
+    new = config.section("rope_parameters")
+    kind = "sliding_attention" if slides else "full_attention"
+    is_by_kind = new.get("full_attention") or new.get("sliding_attention")
+    if slides and config.get("rope_local_base_freq"):
+        return new.section(kind).with_defaults({"rope_theta": config.get("rope_local_base_freq")})
+    new = new.section(kind) if is_by_kind else new
+    shared = {key: new.get(key, config.get(key)) for key in ("rope_theta", "partial_rotary_factor")}
+    own = config.section("rope_scaling") if config.get("rope_scaling") else new
+    return own.with_defaults(shared)
 
 
 def read_rope(rope: Fields, config: Fields, head_size: int) -> Rope:
@@ -25,15 +39,20 @@ def read_rope(rope: Fields, config: Fields, head_size: int) -> Rope:
         kind = "longrope"
     if kind not in _TYPES:
         raise rope.unsupported("RoPE type", kind, _TYPES)
-    width = int(head_size * rope.number("partial_rotary_factor", 1))
+    turned = int(head_size * rope.number("partial_rotary_factor", 1))
+    width = head_size if kind == "proportional" else turned
     if width % 2 or not 0 < width <= head_size:
         raise rope.invalid("the rotated width", f"even, and from 2 to {head_size}", width)
     theta = rope.number("rope_theta")
     if theta <= 1:
         raise rope.invalid("rope_theta", "more than 1", theta)
     frequencies = plain_frequencies(width, theta)
-    if rope.get("divisors"):  # how GGUF stores llama3 scaling
-        frequencies = frequencies / _factors(rope, "divisors", width)
+    if rope.get("divisors"):  # how GGUF stores the llama3 and proportional types
+        divisors = _factors(rope, "divisors", width)
+        frequencies = np.where(divisors < _ENDLESS, frequencies / divisors, 0)
+    if kind == "proportional":  # the whole head's frequencies, of which only the first are used
+        frequencies[turned // 2 :] = 0
+        return make_rope(frequencies / rope.number("factor", 1))
     if kind == "default":
         return make_rope(frequencies)
     if kind == "linear":
@@ -67,6 +86,6 @@ def read_rope(rope: Fields, config: Fields, head_size: int) -> Rope:
 
 def _factors(rope: Fields, key: str, width: int) -> np.ndarray:
     factors = rope.items(key, int | float, width // 2)
-    if not factors or not all(1e-9 < factor < 1e30 for factor in factors):
+    if not factors or not all(1e-9 < factor < 1e38 for factor in factors):
         raise rope.invalid(key, f"{width // 2} positive numbers", factors or None)
     return np.array(factors, np.float32)

@@ -8,8 +8,8 @@ import numpy.typing as npt
 
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import WeightType
+from stages.model.layers import Activation, Attention, Mlp, Recurrence
 from stages.model.rope import Rope
-from stages.model.spec import Attention, Mlp
 from stages.step import Pick, Sample, Span
 
 HEAD_ROWS = {"cpu": 32, "cuda": 256}  # by kind of device, for plans made before kernels are open
@@ -19,7 +19,9 @@ Buffer: TypeAlias = Any  # float32 [max rows, width], of which the batch's rows 
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
 KVCache: TypeAlias = Any
+States: TypeAlias = Any  # the slots of one recurrent layer
 BatchHandle: TypeAlias = Any
+RunsHandle: TypeAlias = Any
 
 
 class Batch(Protocol):
@@ -33,6 +35,13 @@ class Batch(Protocol):
 
     def select(self, rows: Sequence[int]) -> None:
         """One row for each of these rows of another buffer, for `gather`."""
+
+
+class Runs(Protocol):
+    """Which of a batch's rows go with which state slot."""
+
+    def load(self, runs: np.ndarray) -> None:
+        """After the batch has loaded: each span's first row, count of rows, and slot."""
 
 
 class Kernels(Protocol):
@@ -60,7 +69,14 @@ class Kernels(Protocol):
     def write_kv(self, kv: KVCache, blocks: Sequence[int], pages: np.ndarray) -> None:
         """The reverse of `read_kv`. The pages may be of another float type."""
 
+    def states(self, recurrence: Recurrence, num_slots: int) -> States: ...
+
+    def copy_state(self, states: States, source: int | None, target: int) -> None:
+        """With no source, the target becomes the state before a sequence's first token."""
+
     def batch(self, max_rows: int) -> Batch: ...
+
+    def runs(self, batch: BatchHandle) -> Runs: ...
 
     def write(self, buffer: Buffer, rows: np.ndarray) -> None: ...
 
@@ -92,7 +108,10 @@ class Kernels(Protocol):
         out: Buffer,
         add: bool = False,
     ) -> None:
-        """Set `out` to the RMS norm of x, or add that to it. `out` may be `x`."""
+        """Set `out` to the RMS norm of x, or add that to it. `out` may be `x`.
+
+        A row wider than the weight is cut into pieces of that width, and each has its own norm.
+        """
 
     def linear(
         self,
@@ -111,10 +130,11 @@ class Kernels(Protocol):
         qkv: Buffer,
         attention: Attention,
         q_weight: Vector,
-        k_weight: Vector,
+        k_weight: Vector | None,
         eps: float,
+        v_weight: Vector | None = None,
     ) -> None:
-        """The RMS norm of each query and key, in place."""
+        """The RMS norm of each query and key, and with a weight of each value, in place."""
 
     def angles(self, batch: BatchHandle, rope: Rope, out: Buffer) -> None:
         """Each row's cosines, then its sines."""
@@ -122,15 +142,48 @@ class Kernels(Protocol):
     def rotate_and_store(
         self, batch: BatchHandle, qkv: Buffer, angles: Buffer, attention: Attention, kv: KVCache
     ) -> None:
-        """Turn the queries in place, and write the turned keys and the values to the cache."""
+        """Turn the queries in place, and write any turned keys and values to the cache."""
 
     def attend(
-        self, batch: BatchHandle, qkv: Buffer, attention: Attention, kv: KVCache, out: Buffer
+        self,
+        batch: BatchHandle,
+        qkv: Buffer,
+        attention: Attention,
+        kv: KVCache,
+        out: Buffer,
+        sinks: Vector | None = None,
     ) -> None:
         """Causal attention. Every key and value, the newest included, comes from the cache."""
 
+    def recur(
+        self,
+        batch: BatchHandle,
+        runs: RunsHandle,
+        x: Buffer,
+        recurrence: Recurrence,
+        taps: Vector,
+        rates: Vector,
+        states: States,
+        out: Buffer,
+    ) -> None:
+        """Take each run's rows in order, and update its slot. `taps` is [conv size, channels]."""
+
     def gate(self, batch: BatchHandle, gate_up: Buffer, mlp: Mlp, out: Buffer) -> None:
         """The activation of a row's first half, times its second half."""
+
+    def modulate(
+        self,
+        batch: BatchHandle,
+        gate: Buffer,
+        activation: Activation,
+        x: Buffer,
+        out: Buffer,
+        start: int = 0,
+    ) -> None:
+        """The columns of x from `start`, times the activation of the gate. `out` may be `x`.
+
+        The gate is as wide as `out`, or has one value for a whole row.
+        """
 
     def experts(
         self,
@@ -142,11 +195,16 @@ class Kernels(Protocol):
         down: Sequence[Matrix],
         scale: float,
         out: Buffer,
+        add: bool = True,
+        expert_scales: Vector | None = None,
     ) -> None:
-        """Add to `out` the chosen experts' MLPs, times their shares and `scale`.
+        """Add to `out`, or set it to, the chosen experts' MLPs times their shares and scales.
 
         Only those experts are computed. The router's `logits` may be overwritten.
         """
+
+    def scale(self, batch: BatchHandle, x: Buffer, factor: float) -> None:
+        """x * factor, in place."""
 
     def cap(self, batch: BatchHandle, x: Buffer, cap: float) -> None:
         """cap * tanh(x / cap), in place."""

@@ -11,14 +11,26 @@ from typing import Any, Literal
 @dataclass(frozen=True)
 class Family:
     name: str  # model_type in config.json
-    gguf_name: str | None = None  # general.architecture; None where GGUF calls it "llama"
+    gguf_name: str | None = None  # general.architecture; None where GGUF uses another family's
     defaults: Mapping[str, Any] = field(default_factory=dict)  # for what a config leaves out
     # Which layers use sliding_window, unless layer_types says. "late" is from max_window_layers
     # on, and "pattern" is all but every sliding_window_pattern-th.
     sliding: Literal["none", "all", "late", "pattern"] = "none"
+    ends_with_full_attention: bool = False  # whatever the config says
     has_head_norms: bool = False
     has_post_norms: bool = False
-    is_gemma: bool = False  # GELU, embeddings times sqrt(hidden), norm weights stored less 1
+    has_sinks: bool = False
+    has_layer_scales: bool = False
+    gates_attention: bool = False
+    norms_values: bool = False
+    scales_scores: bool = True
+    renormalises: bool = False  # the shares of its experts, whatever the config says
+    shared_mlp: Literal["gated", "normed"] | None = None  # beside the experts
+    clamps: bool = False  # its experts' activation
+    is_gemma: bool = False  # GELU, and embeddings times sqrt(hidden)
+    shifts_norms: bool = False  # safetensors hold their weights less 1
+    # In safetensors, gate and up take turns by row, and experts of floats are [inputs, outputs].
+    interleaves_experts: bool = False
     gguf_pairs_rope: bool = False  # GGUF keeps a head's rows i and i + half side by side
 
     def variant(self, name: str, gguf_name: str | None, **changes: Any) -> "Family":
@@ -90,6 +102,7 @@ GEMMA = LLAMA.variant(
     defaults=_sizes(256000, 3072, 24576, 28, 16, 16)
     | {"head_dim": 256, "max_position_embeddings": 8192, "tie_word_embeddings": True},
     is_gemma=True,
+    shifts_norms=True,
     gguf_pairs_rope=False,
 )
 GEMMA2 = GEMMA.variant(
@@ -109,7 +122,89 @@ GEMMA3 = GEMMA2.variant(
     | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
     has_head_norms=True,
 )
+GEMMA4 = GEMMA.variant(
+    "gemma4_text",
+    "gemma4",
+    defaults=_sizes(262144, 2304, 9216, 30, 8, 4)
+    | {"max_position_embeddings": 131072, "sliding_window": 512, "sliding_window_pattern": 6}
+    | {"global_head_dim": 512, "hidden_size_per_layer_input": 256, "enable_moe_block": False}
+    | {
+        "rope_parameters": {
+            "sliding_attention": {"rope_theta": 10000},
+            "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}
+            | {"rope_theta": 1e6},
+        }
+    },
+    sliding="pattern",
+    ends_with_full_attention=True,
+    has_head_norms=True,
+    has_post_norms=True,
+    has_layer_scales=True,
+    norms_values=True,
+    scales_scores=False,
+    renormalises=True,
+    shared_mlp="normed",
+    shifts_norms=False,
+)
+GEMMA4_UNIFIED = GEMMA4.variant(
+    "gemma4_unified_text",
+    None,
+    defaults={"max_position_embeddings": 262144, "sliding_window": 1024}
+    | {"hidden_size_per_layer_input": 0},
+)
+GPT_OSS = LLAMA.variant(
+    "gpt_oss",
+    "gpt-oss",
+    defaults=_sizes(201088, 2880, 2880, 36, 64, 8)
+    | {"head_dim": 64, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5}
+    | {"sliding_window": 128, "sliding_window_pattern": 2, "rope_theta": 150000}
+    | {"num_experts": 128, "num_experts_per_tok": 4, "swiglu_limit": 7, "swiglu_alpha": 1.702}
+    | {
+        "rope_parameters": {"rope_type": "yarn", "factor": 32, "truncate": False}
+        | {"original_max_position_embeddings": 4096}
+    },
+    sliding="pattern",
+    has_sinks=True,
+    renormalises=True,
+    clamps=True,
+    interleaves_experts=True,
+    gguf_pairs_rope=False,
+)
+QWEN3_5 = LLAMA.variant(
+    "qwen3_5_text",
+    "qwen35",
+    defaults=_sizes(248320, 4096, 12288, 32, 16, 4)
+    | {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
+    | {"full_attention_interval": 4, "linear_conv_kernel_dim": 4}  # the other layers are recurrent
+    | {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
+    | {"linear_num_value_heads": 32, "linear_value_head_dim": 128},
+    has_head_norms=True,
+    gates_attention=True,
+    shifts_norms=True,
+    gguf_pairs_rope=False,
+)
+QWEN3_5_MOE = QWEN3_5.variant(
+    "qwen3_5_moe_text",
+    "qwen35moe",
+    defaults={"hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2}
+    | {"num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    renormalises=True,
+    shared_mlp="gated",
+)
 
-FAMILIES = (LLAMA, MISTRAL, MIXTRAL, GRANITE, PHI3, QWEN2, QWEN3, QWEN3_MOE, GEMMA, GEMMA2, GEMMA3)
-# Models with a vision tower, and the family of their text part.
-WRAPPERS = {"gemma3": GEMMA3, "mistral3": MISTRAL}
+FAMILIES = (
+    *(LLAMA, MISTRAL, MIXTRAL, GRANITE, PHI3, GPT_OSS),
+    *(QWEN2, QWEN3, QWEN3_MOE, QWEN3_5, QWEN3_5_MOE),
+    *(GEMMA, GEMMA2, GEMMA3, GEMMA4, GEMMA4_UNIFIED),
+)
+# Models with towers for images or sound: the family of their text part, and whether its head is
+# tied unless the config says.
+WRAPPERS = {
+    "gemma3": (GEMMA3, True),
+    "gemma4": (GEMMA4, True),
+    "gemma4_unified": (GEMMA4_UNIFIED, True),
+    "mistral3": (MISTRAL, True),
+    "qwen3_5": (QWEN3_5, False),
+    "qwen3_5_moe": (QWEN3_5_MOE, False),
+}

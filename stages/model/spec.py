@@ -2,55 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
-from stages.model.rope import Rope
+from stages.model.layers import Attention, Experts, Mlp, Recurrence, Shape
 
-Shape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class Attention:
-    """One layer's attention."""
-
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    rope: Rope
-    scale: float  # multiplies query . key
-    window: int | None = None  # a token sees this many keys, its own included
-    cap: float | None = None  # scores become cap * tanh(score / cap)
-
-    @property
-    def q_width(self) -> int:
-        return self.num_heads * self.head_size
-
-    @property
-    def kv_width(self) -> int:
-        return self.num_kv_heads * self.head_size
-
-
-@dataclass(frozen=True)
-class Experts:
-    """A router takes the softmax of its logits, and sends a token to the likeliest experts."""
-
-    count: int
-    num_chosen: int
-    renormalises: bool  # the chosen experts' shares are scaled to add up to 1
-
-
-@dataclass(frozen=True)
-class Mlp:
-    """One layer's gated MLP, or each of its experts."""
-
-    size: int
-    activation: Literal["silu", "gelu_tanh"] = "silu"
-    experts: Experts | None = None
-
-    @property
-    def prefixes(self) -> list[str]:
-        """What comes before "gate", "up" and "down" in its tensors' names."""
-        return [f"experts.{i}." for i in range(self.experts.count)] if self.experts else [""]
+__all__ = ["Attention", "Experts", "Mlp", "ModelSpec", "Recurrence"]
 
 
 @dataclass(frozen=True)
@@ -60,7 +15,7 @@ class ModelSpec:
     hidden_size: int
     context: int  # the longest sequence that the model was trained for
     norm_eps: float
-    attention: tuple[Attention, ...]  # one for each layer
+    attention: tuple[Attention | Recurrence, ...]  # one for each layer
     mlps: tuple[Mlp, ...]  # likewise
     has_head_norms: bool = False  # on each query and key, before RoPE
     has_post_norms: bool = False  # on each branch's output
@@ -68,15 +23,23 @@ class ModelSpec:
     residual_scale: float = 1.0  # on each branch's output
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    # Each layer may have a third branch, which takes an input of this size from the token alone.
+    layer_input_size: int = 0
+    has_layer_scales: bool = False  # on the residual stream, at the end of each layer
 
     @property
     def num_layers(self) -> int:
         return len(self.attention)
 
     @property
+    def hidden_width(self) -> int:
+        """Of a row between stages. Layer inputs need the embedding beside the residual stream."""
+        return self.hidden_size * (2 if self.layer_input_size else 1)
+
+    @property
     def rope_switch(self) -> int | None:
         """A sequence longer than this uses RoPE variant 1, from its first token on."""
-        return self.attention[0].rope.switch
+        return next((a.rope.switch for a in self.attention if isinstance(a, Attention)), None)
 
     @property
     def window(self) -> int | None:
@@ -86,14 +49,27 @@ class ModelSpec:
     @property
     def is_recurrent(self) -> bool:
         """Some layers keep a state for each sequence, which cannot be rewound."""
-        return False
+        return any(isinstance(attention, Recurrence) for attention in self.attention)
+
+    @property
+    def cuts(self) -> list[int]:
+        """The layers that a later stage may begin with. Layers that share KV stay together."""
+        cuts, needed = [], self.num_layers
+        for layer in range(self.num_layers - 1, 0, -1):
+            source = self.attention[layer].kv_source
+            needed = min(needed, layer if source is None else source)
+            cuts += [layer] * (needed == layer)
+        return cuts[::-1]
 
     def window_of(self, layer: int) -> int | None:
         return self.attention[layer].window
 
     def kv_shape(self, layer: int) -> tuple[int, int] | None:
         """KV heads and head size, for a layer that stores KV of its own."""
-        return self.attention[layer].num_kv_heads, self.attention[layer].head_size
+        attention = self.attention[layer]
+        if isinstance(attention, Recurrence) or attention.kv_source is not None:
+            return None
+        return attention.num_kv_heads, attention.head_size
 
     def shapes(self) -> Iterator[tuple[str, Shape]]:
         """Every tensor that the model must have, by canonical name.
@@ -106,30 +82,26 @@ class ModelSpec:
             yield from ((f"{layer}.{name}", s) for name, s in self._layer_shapes(layer).items())
 
     def layer_work(self, layer: int) -> int:
-        """Multiplications in one layer's matrix products, for one token."""
+        """Multiplications in one layer's matrix products and recurrence, for one token."""
         attention, mlp = self.attention[layer], self.mlps[layer]
-        mlp_rows = 3 * mlp.size
+        rows = attention.input_width + attention.output_width * (1 + attention.is_gated)
+        rows += 3 * self.layer_input_size + (3 * mlp.dense.size if mlp.dense else 0)
         if mlp.experts:
-            mlp_rows = mlp.experts.count + mlp.experts.num_chosen * mlp_rows
-        return self.hidden_size * (2 * attention.q_width + 2 * attention.kv_width + mlp_rows)
+            rows += mlp.experts.count + mlp.experts.num_chosen * 3 * mlp.size
+        state_work = 4 * attention.state_size if isinstance(attention, Recurrence) else 0
+        return self.hidden_size * rows + state_work
 
     def _layer_shapes(self, layer: int) -> dict[str, Shape]:
-        attention, mlp, hidden = self.attention[layer], self.mlps[layer], self.hidden_size
-        shapes: dict[str, Shape] = {
-            "attn_norm": (hidden,),
-            "q": (attention.q_width, hidden),
-            "k": (attention.kv_width, hidden),
-            "v": (attention.kv_width, hidden),
-            "o": (hidden, attention.q_width),
-            "mlp_norm": (hidden,),
-        }
-        if self.has_head_norms:
-            shapes["q_norm"] = shapes["k_norm"] = (attention.head_size,)
+        hidden, size = self.hidden_size, self.layer_input_size
+        shapes: dict[str, Shape] = {"attn_norm": (hidden,), "mlp_norm": (hidden,)}
+        shapes |= self.attention[layer].shapes(hidden, self.has_head_norms)
+        shapes |= self.mlps[layer].shapes(hidden)
         if self.has_post_norms:
             shapes["attn_post_norm"] = shapes["mlp_post_norm"] = (hidden,)
-        if mlp.experts:
-            shapes["router"] = (mlp.experts.count, hidden)
-        for prefix in mlp.prefixes:
-            shapes[f"{prefix}gate"] = shapes[f"{prefix}up"] = (mlp.size, hidden)
-            shapes[f"{prefix}down"] = (hidden, mlp.size)
+        if size:
+            shapes |= {"input_table": (self.vocab_size, size), "input_norm": (size,)}
+            shapes["input_projection"] = shapes["input_gate"] = (size, hidden)
+            shapes |= {"input_down": (hidden, size), "input_post_norm": (hidden,)}
+        if self.has_layer_scales:
+            shapes["scale"] = (1,)
         return shapes

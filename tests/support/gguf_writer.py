@@ -8,6 +8,7 @@ import numpy as np
 import transformers
 from safetensors.numpy import load_file
 
+from tests.support.gguf_families import CONVERTERS
 from tests.support.tiny import MARKERS
 
 Type = gguf.GGMLQuantizationType
@@ -16,6 +17,10 @@ ARCHITECTURES = {
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
 }
 EXPERT = re.compile(r"model\.layers\.(\d+)\.\w+\.experts\.(\d+)\.(\w+)\.weight")
 EXPERT_PARTS = {"w1": "gate", "w2": "down", "w3": "up"}
@@ -52,8 +57,13 @@ def write_gguf(folder, path, types="F32", metadata=None, edit=None, stacks_exper
     """`types` names the matrices' type, or is a list of types to use in turn."""
     config = transformers.AutoConfig.from_pretrained(folder)
     architecture = ARCHITECTURES.get(config.model_type, config.model_type)
-    values, tensors = _settings(config)
-    tensors |= _tensors(folder, config, architecture, stacks_experts)
+    is_by_layer = architecture == "gemma4"
+    values, tensors = _settings(config.per_layer_config[0] if is_by_layer else config)
+    originals = load_file(folder / "model.safetensors")
+    if architecture in CONVERTERS:
+        own_values, originals = CONVERTERS[architecture](config, originals)
+        values |= own_values
+    tensors |= _tensors(originals, config, architecture, stacks_experts)
     if edit:
         edit(tensors)
     writer = gguf.GGUFWriter(path, architecture, **options)
@@ -66,7 +76,7 @@ def write_gguf(folder, path, types="F32", metadata=None, edit=None, stacks_exper
             )
     types = [types] if isinstance(types, str) else types
     for index, (name, tensor) in enumerate(tensors.items()):
-        is_plain = tensor.ndim == 1 or "gate_inp" in name
+        is_plain = tensor.ndim == 1 or re.search(r"gate_inp|conv1d|\.bias", name)
         kind = Type["F32" if is_plain else types[index % len(types)]]
         try:
             data = gguf.quantize(np.ascontiguousarray(tensor, np.float32), kind)
@@ -90,12 +100,12 @@ def _settings(config):
 
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)
     width = int(_head_size(config) * rope.get("partial_rotary_factor", 1))
-    has_window = config.model_type in ("phi3", "gemma2", "gemma3_text")
+    has_window = config.model_type in ("phi3", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss")
     values = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
+        "feed_forward_length": get("intermediate_size"),
         "vocab_size": config.vocab_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
@@ -132,11 +142,11 @@ def _settings(config):
     return values, tensors
 
 
-def _tensors(folder, config, architecture, stacks_experts):
+def _tensors(originals, config, architecture, stacks_experts):
     number = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     tensors, experts = {}, {}
-    for name, tensor in load_file(folder / "model.safetensors").items():
+    for name, tensor in originals.items():
         if match := EXPERT.fullmatch(name):
             part = EXPERT_PARTS.get(match[3], match[3].removesuffix("_proj"))
             experts.setdefault(f"blk.{match[1]}.ffn_{part}", {})[int(match[2])] = tensor
@@ -145,9 +155,9 @@ def _tensors(folder, config, architecture, stacks_experts):
             size = _head_size(config)
             within = [i // 2 + i % 2 * size // 2 for i in range(size)]
             tensor = tensor[[head + i for head in range(0, len(tensor), size) for i in within]]
-        if "gemma" in architecture and "norm" in name:
+        if architecture in ("gemma", "gemma2", "gemma3") and "norm" in name:
             tensor = tensor + 1
-        tensors[names.get_name(name, try_suffixes=(".weight", ".bias"))] = tensor
+        tensors[names.get_name(name, try_suffixes=(".weight", ".bias")) or name] = tensor
     for name, each in experts.items():
         if stacks_experts:
             tensors[f"{name}_exps.weight"] = np.stack([each[i] for i in sorted(each)])

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 
 import tokenizers
@@ -36,18 +37,34 @@ def make_model(folder, model_type="llama", dtype=torch.float32, shard_size="1GB"
         model_type, **json.loads(json.dumps(SIZES | settings))
     )
     model = transformers.AutoModelForCausalLM.from_config(config)
-    randomise_vectors(model, centre=0 if "gemma" in model_type else 1)
+    randomise_vectors(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     return folder
 
 
+def neutral(model_type, name):
+    """The value at which a parameter does nothing."""
+    is_shifted = re.match(r"gemma(?!4)|qwen3_5", model_type) and "linear_attn" not in name
+    return float("scal" in name or ("norm" in name and not is_shifted))
+
+
 @torch.no_grad()
-def randomise_vectors(model, centre):
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.uniform_(centre - 0.5, centre + 0.5)
+def randomise_vectors(model):
+    model_type = model.config.model_type
+    for name, values in model.state_dict().items():
+        if "norm" in name or "scal" in name:
+            centre = neutral(model_type, name)
+            values.uniform_(centre - 0.5, centre + 0.5)
+            if "gemma4" in model_type and "k_norm" in name:
+                values /= 4  # nothing else scales its scores down
         elif name.endswith("bias"):
-            parameter.normal_(0, 0.3)
+            values.normal_(0, 0.3)
+        elif name.endswith("sinks"):
+            values.normal_(1, 1)
+        elif name.endswith("A_log"):  # some heads remember for hundreds of tokens
+            values.uniform_(-6, 1)
+        elif name.endswith("conv1d.weight"):
+            values.normal_(0, 0.5)
 
 
 def add_tokenizer(folder, adds_bos=True, template=TEMPLATE):

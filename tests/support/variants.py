@@ -12,6 +12,7 @@ class Variant:
     # Ways to turn a feature off: changes to config.json, or a pattern of parameters to blank.
     off: tuple = ()
     has_gguf: bool = True
+    in_llama_cpp: dict = field(default_factory=dict)  # changes that give what it computes
 
 
 def rope(kind="default", theta=10000.0, **more):
@@ -43,6 +44,28 @@ GRANITE = {
     "residual_multiplier": 0.5,
     "attention_multiplier": 0.2,
     "logits_scaling": 2.0,
+}
+GPT_OSS = {"head_dim": 16, "sliding_window": 8, "num_local_experts": 5, "num_experts_per_tok": 2}
+GPT_OSS |= {"intermediate_size": 32} | yarn(truncate=False)
+GEMMA4 = {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "layer_types": [f"{'full' if i in (1, 4, 6) else 'sliding'}_attention" for i in range(7)],
+    "hidden_size_per_layer_input": 0,
+    "initializer_range": 0.1,
+}
+LAYER_INPUTS = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+GEMMA4_EXPERTS |= {"moe_intermediate_size": 32}
+QWEN3_5 = {
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "full_attention_interval": 3,
+    "initializer_range": 0.08,  # recurrent layers magnify rounding
 }
 
 VARIANTS = {
@@ -126,5 +149,53 @@ VARIANTS = {
     ),
     "qwen3-moe-some-dense": Variant(
         "qwen3_moe", EXPERTS | {"decoder_sparse_step": 2, "mlp_only_layers": [3]}, has_gguf=False
+    ),
+    "gpt-oss": Variant(
+        "gpt_oss",
+        GPT_OSS,
+        (NO_WINDOW, yarn(), "sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias"),
+        in_llama_cpp=yarn(),
+    ),
+    "gpt-oss-clamp": Variant(  # which GGUF does not store
+        "gpt_oss",
+        GPT_OSS | {"swiglu_limit": 0.8, "swiglu_alpha": 1.2, "intermediate_size": 20},
+        ({"swiglu_limit": 7.0}, {"swiglu_alpha": 1.702}),
+        has_gguf=False,
+    ),
+    "gemma4": Variant(
+        "gemma4_text",
+        GEMMA4
+        | LAYER_INPUTS
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0},
+        (
+            NO_WINDOW,
+            gemma3_rope(rope(theta=1e6), rope()),
+            "layer_scalar",
+            "embed_tokens_per_layer",
+            "per_layer_model_projection",
+            "per_layer_projection_norm",
+        ),
+    ),
+    "gemma4-moe": Variant(
+        "gemma4_text",
+        GEMMA4 | GEMMA4_EXPERTS | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        ("router.scale", "per_expert_scale", "layernorm_1", "pre_feedforward_layernorm_2"),
+    ),
+    "qwen3.5": Variant(
+        "qwen3_5_text",
+        QWEN3_5,
+        (rope(partial_rotary_factor=1.0), "A_log", "dt_bias", "in_proj_b", "linear_attn.norm"),
+    ),
+    "qwen3.5-moe": Variant(
+        "qwen3_5_moe_text",
+        QWEN3_5 | EXPERTS | {"shared_expert_intermediate_size": 64},
+        ("shared_expert_gate", "shared_expert.up"),
+    ),
+    "qwen3.5-odd-sizes": Variant(
+        "qwen3_5_text",
+        QWEN3_5
+        | {"linear_key_head_dim": 12, "linear_value_head_dim": 37, "linear_conv_kernel_dim": 3}
+        | {"head_dim": 24, "attention_bias": True},
+        has_gguf=False,
     ),
 }

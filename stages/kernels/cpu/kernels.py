@@ -1,49 +1,25 @@
 """The operations, each recorded as calls into the C library."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import astuple
 
 import numpy as np
 from numpy import ndarray as Array
 
 from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import F32, TYPE_NUMBERS, WeightType
+from stages.checkpoints.weight_types import WeightType
 from stages.kernels.cpu.batch import TILE_TOKENS, CpuBatch
+from stages.kernels.cpu.kv_cache import CpuKV
 from stages.kernels.cpu.library import Pool, Program, Struct, load_library, uses_avx2
 from stages.kernels.cpu.matrix import PackedMatrix
 from stages.kernels.cpu.memory import Arena, zeros
+from stages.kernels.cpu.recurrence import CpuRuns, make_states
 from stages.kernels.cpu.sampler import CpuSampler
 from stages.kernels.interface import HEAD_ROWS
+from stages.model.layers import Activation, Attention, Clamp, Experts, Mlp, Recurrence
 from stages.model.rope import Rope
-from stages.model.spec import Attention, Experts, Mlp
-from stages.step import BLOCK_SIZE
 
-
-class CpuKV(Struct):
-    """`Cache` in csrc/kv_cache.h."""
-
-    def __init__(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> None:
-        self.head_size = size = attention.head_size
-        shape = (num_blocks, attention.num_kv_heads, BLOCK_SIZE * (2 * size + -size % 8))
-        self.pages = zeros(shape, np.float32 if kv_type == F32 else np.float16)
-        super().__init__(
-            self.pages, TYPE_NUMBERS[kv_type], attention.num_heads, attention.num_kv_heads, size
-        )
-
-    def read(self, blocks: Sequence[int]) -> Array:
-        pages, size = self.pages[list(blocks)], self.head_size
-        if size % 8:
-            keys, values = np.split(pages, [BLOCK_SIZE * size], axis=2)
-            values = values.reshape(*pages.shape[:2], BLOCK_SIZE, -1)[..., :size]
-            pages = np.concatenate([keys, values.reshape(keys.shape)], axis=2)
-        return pages.reshape(*pages.shape[:2], 2, -1)
-
-    def write(self, blocks: Sequence[int], pages: Array) -> None:
-        shape, size = pages.shape[:2], self.head_size
-        if size % 8:
-            values = pages[:, :, 1].reshape(*shape, BLOCK_SIZE, size)
-            values = np.pad(values, [(0, 0)] * 3 + [(0, -size % 8)])
-            pages = np.concatenate([pages[:, :, 0], values.reshape(*shape, -1)], axis=2)
-        self.pages[list(blocks)] = pages.reshape(*shape, -1)
+_ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid")  # as csrc/rows.h numbers them
 
 
 class _Routing(Struct):
@@ -86,8 +62,17 @@ class CpuKernels:
     def write_kv(self, kv: CpuKV, blocks: Sequence[int], pages: Array) -> None:
         kv.write(blocks, pages)
 
+    def states(self, recurrence: Recurrence, num_slots: int) -> Array:
+        return make_states(recurrence, num_slots)
+
+    def copy_state(self, states: Array, source: int | None, target: int) -> None:
+        states[target] = 0 if source is None else states[source]
+
     def batch(self, max_rows: int) -> CpuBatch:
         return CpuBatch(max_rows)
+
+    def runs(self, batch: CpuBatch) -> CpuRuns:
+        return CpuRuns(batch.max_rows)
 
     def write(self, buffer: Array, rows: Array) -> None:
         buffer[: len(rows)] = rows
@@ -116,7 +101,7 @@ class CpuKernels:
     def norm(
         self, batch: CpuBatch, x: Array, weight: Array, eps: float, out: Array, add: bool = False
     ) -> None:
-        self._add("norm", batch, x, weight, x.shape[1], float(eps), add, out)
+        self._add("norm", batch, x, weight, x.shape[1], len(weight), float(eps), add, out)
 
     def linear(
         self,
@@ -137,11 +122,12 @@ class CpuKernels:
         qkv: Array,
         attention: Attention,
         q_weight: Array,
-        k_weight: Array,
+        k_weight: Array | None,
         eps: float,
+        v_weight: Array | None = None,
     ) -> None:
-        sizes = (attention.num_heads, attention.num_kv_heads, attention.head_size)
-        self._add("norm_heads", batch, qkv, q_weight, k_weight, float(eps), *sizes)
+        sizes = (attention.num_heads, attention.num_stored_heads, attention.head_size)
+        self._add("norm_heads", batch, qkv, q_weight, k_weight, v_weight, float(eps), *sizes)
 
     def angles(self, batch: CpuBatch, rope: Rope, out: Array) -> None:
         variants = np.array(rope.variants, np.float32)
@@ -151,7 +137,8 @@ class CpuKernels:
         self, batch: CpuBatch, qkv: Array, angles: Array, attention: Attention, kv: CpuKV
     ) -> None:
         batch.limit_blocks(len(kv.pages))
-        self._add("rotate", batch, qkv, angles, attention.rope.width // 2, kv)
+        sizes = (attention.rope.width // 2, attention.num_stored_heads)
+        self._add("rotate", batch, qkv, angles, *sizes, kv)
 
     def attend(
         self,
@@ -165,8 +152,38 @@ class CpuKernels:
         scoring = (float(attention.scale), float(attention.cap or 0), attention.window or 0)
         self._add("attend", batch, qkv, qkv.shape[1], kv, sinks, *scoring, TILE_TOKENS, out)
 
+    def recur(
+        self,
+        batch: CpuBatch,
+        runs: CpuRuns,
+        x: Array,
+        recurrence: Recurrence,
+        taps: Array,
+        rates: Array,
+        states: Array,
+        out: Array,
+    ) -> None:
+        mixed = self._spare("mixed", len(x), recurrence.conv_width)
+        fields = (runs, *astuple(recurrence), taps, rates, states, states.shape[1], x, mixed, out)
+        self._add("convolve", *fields)
+        self._add("delta", *fields)
+
     def gate(self, batch: Struct, gate_up: Array, mlp: Mlp, out: Array) -> None:
-        self._add("gate", batch, gate_up, mlp.size, mlp.activation == "gelu_tanh", out)
+        clamp = map(float, astuple(mlp.clamp or Clamp(0, 0)))
+        self._add("gate", batch, gate_up, mlp.size, _ACTIVATIONS.index(mlp.activation), *clamp, out)
+
+    def modulate(
+        self,
+        batch: CpuBatch,
+        gate: Array,
+        activation: Activation,
+        x: Array,
+        out: Array,
+        start: int = 0,
+    ) -> None:
+        assert gate.shape[1] in (1, out.shape[1]) and start + out.shape[1] <= x.shape[1]
+        gating = (gate, gate.shape[1], _ACTIVATIONS.index(activation))
+        self._add("modulate", batch, *gating, x, x.shape[1], start, out.shape[1], out)
 
     def experts(
         self,
@@ -178,20 +195,26 @@ class CpuKernels:
         down: Sequence[PackedMatrix],
         scale: float,
         out: Array,
+        add: bool = True,
+        expert_scales: Array | None = None,
     ) -> None:
         assert mlp.experts is not None
         routing = _Routing(mlp.experts, len(x))
         both = self._spare("gate_up", routing.max_rows, 2 * mlp.size)
         gated = self._spare("gated", routing.max_rows, mlp.size)
         outputs = self._spare("outputs", routing.max_rows, out.shape[1])
-        self._add("route", batch, logits, routing, mlp.experts.renormalises, float(scale))
+        weighing = (mlp.experts.renormalises, float(scale), expert_scales)
+        self._add("route", batch, logits, routing, *weighing)
         self._add("sort", batch, routing)
         inputs = (routing.tokens, *self._inputs(batch, x, gate_up))
         self._add("linear", routing, Struct(*gate_up), routing, *inputs, 1.0, False, both)
         self.gate(routing, both, mlp, gated)
         sorted_inputs = (None, *self._inputs(routing, gated, down))
         self._add("linear", routing, Struct(*down), routing, *sorted_inputs, 1.0, False, outputs)
-        self._add("mix", batch, routing, outputs, out.shape[1], out)
+        self._add("mix", batch, routing, outputs, out.shape[1], add, out)
+
+    def scale(self, batch: CpuBatch, x: Array, factor: float) -> None:
+        self._add("scale", batch, x, x.shape[1], float(factor))
 
     def cap(self, batch: CpuBatch, x: Array, cap: float) -> None:
         self._add("cap", batch, x, x.shape[1], float(cap))

@@ -25,10 +25,16 @@ _NO_SCORE = tl.constexpr(-1e30)  # finite, so that merging two empty states give
 
 
 def attend(
-    batch: CudaBatch, qkv: Array, attention: Attention, kv: Array, out: Array, is_exact: bool
+    batch: CudaBatch,
+    qkv: Array,
+    attention: Attention,
+    kv: Array,
+    sinks: Array | None,
+    out: Array,
+    is_exact: bool,
 ) -> None:
     heads, size = attention.num_heads, attention.head_size
-    inputs = (qkv, kv, batch.positions, batch.table_starts, batch.tables)
+    inputs = (qkv, kv, sinks, batch.positions, batch.table_starts, batch.tables)
     numbers = (attention.scale * _LOG2_E, attention.cap and attention.cap * _LOG2_E)
 
     options = _options(attention, kv.element_size(), is_wide=True)
@@ -51,7 +57,7 @@ def attend(
         )
         some_heads = max(1, 512 // options["COLUMNS"])
         _merge_parts[count, ceil_div(heads, some_heads)](
-            sums, weights, rows, out, num_parts, heads, size, _MAX_PARTS, some_heads,
+            sums, weights, sinks, rows, out, num_parts, heads, size, _MAX_PARTS, some_heads,
             options["COLUMNS"], **UNFUSED,
         )  # fmt: skip
 
@@ -60,9 +66,10 @@ def _options(attention: Attention, item_bytes: int, is_wide: bool) -> dict[str, 
     """A wide tile has room for several tokens' queries."""
     group = attention.num_heads // attention.num_kv_heads
     columns = max(16, power_of_two(attention.head_size))
-    queries = 16 if not is_wide else 64 if item_bytes == 2 else 32
+    queries = 16 if not is_wide or columns > 256 else 64 if item_bytes == 2 else 32
     return {
         **UNFUSED,
+        "WIDTH": attention.input_width,
         "KV_HEADS": attention.num_kv_heads,
         "GROUP": group,
         "SIZE": attention.head_size,
@@ -72,15 +79,15 @@ def _options(attention: Attention, item_bytes: int, is_wide: bool) -> dict[str, 
         "KEYS": max(16, min(64, (1 << 14) // (columns * item_bytes))),
         "COLUMNS": columns,
         "num_warps": 4,
-        "num_stages": 3 if item_bytes == 2 else 1,
+        "num_stages": 1 if item_bytes > 2 else 2 if columns > 256 else 3,
     }
 
 
 @triton.jit(do_not_specialize=["num_parts"])
 def _attend(
-    qkv, kv, positions, table_starts, tables, work, out, sums, weights, scale, cap, num_parts,
-    MERGES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    WINDOW: tl.constexpr, BLOCK: tl.constexpr,
+    qkv, kv, sinks, positions, table_starts, tables, work, out, sums, weights, scale, cap,
+    num_parts, MERGES: tl.constexpr, WIDTH: tl.constexpr, KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, BLOCK: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """With `out`, work is [first row, count]. Without, it is one row, and a part is written."""
@@ -94,7 +101,7 @@ def _attend(
     columns = tl.arange(0, COLUMNS)[None, :]
     is_there = (token < count)[:, None] & (columns < SIZE)
     rows = (row + token).to(tl.int64)
-    at = (rows * (KV_HEADS * (GROUP + 2)) + head) * SIZE
+    at = rows * WIDTH + head * SIZE
     queries = tl.load(qkv + at[:, None] + columns, is_there, other=0.0).to(kv.dtype.element_ty)
 
     position, table = tl.load(positions + row), tables + tl.load(table_starts + row)
@@ -120,6 +127,7 @@ def _attend(
         tl.store(weights + 2 * state + 1, weight, token < count)
     else:
         at = (rows * (KV_HEADS * GROUP) + head) * SIZE
+        weight = _with_sinks(weight, top, sinks, head, token < count)
         _store_mean(out + at[:, None] + columns, weight, total, is_there)
 
 
@@ -164,7 +172,7 @@ def _walk(
 
 @triton.jit(do_not_specialize=["num_parts"])
 def _merge_parts(
-    sums, weights, rows, out, num_parts, HEADS: tl.constexpr, SIZE: tl.constexpr,
+    sums, weights, sinks, rows, out, num_parts, HEADS: tl.constexpr, SIZE: tl.constexpr,
     MAX_PARTS: tl.constexpr, SOME_HEADS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     item, head = tl.program_id(0), tl.program_id(1) * SOME_HEADS + tl.arange(0, SOME_HEADS)
@@ -179,6 +187,7 @@ def _merge_parts(
         part_total = tl.load(sums + state[:, None] * SIZE + columns, is_there, other=0.0)
         top, weight, total = _merge(top, weight, total, part_top, part_weight, part_total)
     at = (tl.load(rows + item).to(tl.int64) * HEADS + head[:, None]) * SIZE + columns
+    weight = _with_sinks(weight, top, sinks, head, head < HEADS)
     _store_mean(out + at, weight, total, (head < HEADS)[:, None] & (columns < SIZE))
 
 
@@ -194,6 +203,14 @@ def _merge(top, weight, total, other_top, other_weight, other_total):
     fade, other_fade = tl.exp2(top - new_top), tl.exp2(other_top - new_top)
     total = total * fade[:, None] + other_total * other_fade[:, None]
     return new_top, weight * fade + other_weight * other_fade, total
+
+
+@triton.jit
+def _with_sinks(weight, top, sinks, head, is_head):
+    """A sink takes its share of the weight, and has no value."""
+    if sinks is not None:
+        weight += tl.exp2(tl.load(sinks + head, is_head, other=0.0) * 1.4426950408889634 - top)
+    return weight
 
 
 @triton.jit

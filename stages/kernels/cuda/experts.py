@@ -56,6 +56,8 @@ def mix(
     mlp: Mlp,
     stacks: tuple[Stack, Stack],
     scale: float,
+    expert_scales: Array | None,
+    add: bool,
     out: Array,
 ) -> None:
     """Token t's choices are numbered from t * num_chosen, and are added up in that order."""
@@ -74,22 +76,22 @@ def mix(
     columns = power_of_two(num_experts)
     some = min(16, tile_rows(columns))
     _route[(ceil_div(count, some),)](
-        logits, chosen, shares, count, num_experts, num_chosen, mlp.experts.renormalises,
-        some, columns, **UNFUSED,
+        logits, expert_scales, chosen, shares, count, num_experts, num_chosen,
+        mlp.experts.renormalises, some, columns, **UNFUSED,
     )  # fmt: skip
     _group[(num_experts,)](chosen, members, counts, count * num_chosen, batch.max_rows, _TILE)
     gate_up.run(count, x, both, members, counts, num_chosen, num_chosen)
-    rows.gate(count * num_chosen, both, mlp.activation, gated)
+    rows.gate(count * num_chosen, both, mlp, gated)
     down.run(count, gated, results, members, counts, 1, num_chosen)
     _add_choices[(ceil_div(count * width, _TILE),)](
-        results, shares, out, count, scale, width, num_chosen, _TILE, **UNFUSED
+        results, shares, out, count, scale, width, num_chosen, add, _TILE, **UNFUSED
     )
 
 
 @triton.jit(do_not_specialize=["count"])
 def _route(
-    logits, chosen, shares, count, NUM_EXPERTS: tl.constexpr, NUM_CHOSEN: tl.constexpr,
-    RENORMALISES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    logits, expert_scales, chosen, shares, count, NUM_EXPERTS: tl.constexpr,
+    NUM_CHOSEN: tl.constexpr, RENORMALISES: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     experts = tl.arange(0, COLUMNS)[None, :]
@@ -106,7 +108,10 @@ def _route(
     counted = tl.where(is_chosen, weights, weights * 0) if RENORMALISES else weights
     at = row * NUM_CHOSEN + rank
     tl.store(chosen + at, tl.broadcast_to(experts, (ROWS, COLUMNS)), is_there & is_chosen)
-    tl.store(shares + at, weights / tl.sum(counted, 1)[:, None], is_there & is_chosen)
+    weights /= tl.sum(counted, 1)[:, None]
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + experts, experts < NUM_EXPERTS)
+    tl.store(shares + at, weights, is_there & is_chosen)
 
 
 @triton.jit(do_not_specialize=["num_choices", "capacity"])
@@ -124,11 +129,11 @@ def _group(chosen, members, counts, num_choices, capacity, TILE: tl.constexpr):
 @triton.jit(do_not_specialize=["count"])
 def _add_choices(
     results, shares, out, count, scale,
-    WIDTH: tl.constexpr, NUM_CHOSEN: tl.constexpr, TILE: tl.constexpr,
+    WIDTH: tl.constexpr, NUM_CHOSEN: tl.constexpr, ADD: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     row, column = at // WIDTH, at % WIDTH
-    total = tl.load(out + at, row < count)
+    total = tl.load(out + at, row < count) if ADD else tl.full((TILE,), 0, tl.float32)
     for i in tl.static_range(NUM_CHOSEN):
         choice = row * NUM_CHOSEN + i
         result = tl.load(results + choice * WIDTH + column, row < count)

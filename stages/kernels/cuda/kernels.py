@@ -18,13 +18,14 @@ from stages.kernels.cuda.experts import Stack, mix
 from stages.kernels.cuda.graphs import Recording
 from stages.kernels.cuda.matrix import CudaMatrix
 from stages.kernels.cuda.products import Product
+from stages.kernels.cuda.recurrence import CudaRuns, recur
 from stages.kernels.cuda.rope import angles, rotate_and_store
 from stages.kernels.cuda.sampler import CudaSampler
 from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.kernels.reference.pages import from_pages, to_pages
+from stages.model.layers import Activation, Attention, Mlp, Recurrence
 from stages.model.rope import Rope
-from stages.model.spec import Attention, Mlp
 from stages.step import BLOCK_SIZE
 
 
@@ -64,8 +65,19 @@ class CudaKernels:
         with self._device.selected():
             kv[list(blocks)] = torch.cat(from_pages(pages, kv), dim=1)
 
+    def states(self, recurrence: Recurrence, num_slots: int) -> Array:
+        with self._device.selected():
+            return self._device.zeros(num_slots, recurrence.state_size)
+
+    def copy_state(self, states: Array, source: int | None, target: int) -> None:
+        with self._device.selected():
+            states[target] = 0 if source is None else states[source]
+
     def batch(self, max_rows: int) -> CudaBatch:
         return CudaBatch(self._device, max_rows)
+
+    def runs(self, batch: CudaBatch) -> CudaRuns:
+        return CudaRuns(self._device, batch)
 
     def write(self, buffer: Buffer, rows: np.ndarray) -> None:
         with self._device.selected():
@@ -105,8 +117,10 @@ class CudaKernels:
         self, batch: CudaBatch, x: Buffer, weight: Array, eps: float, out: Buffer, add: bool = False
     ) -> None:
         source, y = x.read_as(), out.target(add)
+        options = (add, range(x.width // len(weight)))
         self._add(
-            batch, lambda: rows.norm(batch.num_launched, source.array, weight, eps, y.array, add)
+            batch,
+            lambda: rows.norm(batch.num_launched, source.array, weight, eps, y.array, *options),
         )
 
     def linear(
@@ -147,15 +161,18 @@ class CudaKernels:
         qkv: Buffer,
         attention: Attention,
         q_weight: Array,
-        k_weight: Array,
+        k_weight: Array | None,
         eps: float,
+        v_weight: Array | None = None,
     ) -> None:
         x, queries = qkv.read_as(), range(attention.num_heads)
-        keys = range(queries.stop, queries.stop + attention.num_kv_heads)
+        keys = range(queries.stop, queries.stop + attention.num_stored_heads)
+        values = range(keys.stop, keys.stop + len(keys))
 
         def launch() -> None:
-            for weight, heads in ((q_weight, queries), (k_weight, keys)):
-                rows.norm(batch.num_launched, x.array, weight, eps, x.array, False, heads)
+            for weight, heads in ((q_weight, queries), (k_weight, keys), (v_weight, values)):
+                if weight is not None and heads:
+                    rows.norm(batch.num_launched, x.array, weight, eps, x.array, False, heads)
 
         self._add(batch, launch)
 
@@ -171,15 +188,54 @@ class CudaKernels:
         self._add(batch, lambda: rotate_and_store(batch, x.array, turns.array, attention, kv))
 
     def attend(
-        self, batch: CudaBatch, qkv: Buffer, attention: Attention, kv: Array, out: Buffer
+        self,
+        batch: CudaBatch,
+        qkv: Buffer,
+        attention: Attention,
+        kv: Array,
+        out: Buffer,
+        sinks: Array | None = None,
     ) -> None:
         batch.block_limit = min(batch.block_limit, len(kv))
         x, y, is_exact = qkv.read_as(), out.overwrite(), self.is_exact
-        self._add(batch, lambda: attend(batch, x.array, attention, kv, y.array, is_exact))
+        self._add(batch, lambda: attend(batch, x.array, attention, kv, sinks, y.array, is_exact))
+
+    def recur(
+        self,
+        batch: CudaBatch,
+        runs: CudaRuns,
+        x: Buffer,
+        recurrence: Recurrence,
+        taps: Array,
+        rates: Array,
+        states: Array,
+        out: Buffer,
+    ) -> None:
+        source, y, held = x.read_as(), out.overwrite(), (recurrence, taps, rates, states)
+        self._add(batch, lambda: recur(batch, runs, source.array, *held, y.array))
 
     def gate(self, batch: CudaBatch, gate_up: Buffer, mlp: Mlp, out: Buffer) -> None:
-        x, y = gate_up.read_as(gate_up.contents.offered), out.overwrite(_may_be_large(mlp))
-        self._add(batch, lambda: rows.gate(batch.num_launched, x.array, mlp.activation, y.array))
+        x = gate_up.read_as(gate_up.contents.offered)
+        y = out.overwrite(_may_be_large(mlp.activation))
+        self._add(batch, lambda: rows.gate(batch.num_launched, x.array, mlp, y.array))
+
+    def modulate(
+        self,
+        batch: CudaBatch,
+        gate: Buffer,
+        activation: Activation,
+        x: Buffer,
+        out: Buffer,
+        start: int = 0,
+    ) -> None:
+        gates, source = gate.read_as(gate.contents.offered), x.read_as()
+        y = out.overwrite(source.may_be_large or _may_be_large(activation))
+        self._add(
+            batch,
+            lambda: rows.modulate(
+                batch.num_launched, gates.array, activation, source.array, start, y.array
+            ),
+        )
 
     def experts(
         self,
@@ -191,12 +247,18 @@ class CudaKernels:
         down: Sequence[CudaMatrix],
         scale: float,
         out: Buffer,
+        add: bool = True,
+        expert_scales: Array | None = None,
     ) -> None:
-        stacks = Stack(self._device, gate_up, False), Stack(self._device, down, _may_be_large(mlp))
-        source, scores, y = x.read_as(stacks[0].operand_type), logits.read_as(), out.read_as()
-        self._add(
-            batch, lambda: mix(batch, source.array, scores.array, mlp, stacks, scale, y.array)
-        )
+        is_large = _may_be_large(mlp.activation)
+        stacks = Stack(self._device, gate_up, False), Stack(self._device, down, is_large)
+        source, scores, y = x.read_as(stacks[0].operand_type), logits.read_as(), out.target(add)
+        options = (mlp, stacks, scale, expert_scales, add)
+        self._add(batch, lambda: mix(batch, source.array, scores.array, *options, y.array))
+
+    def scale(self, batch: CudaBatch, x: Buffer, factor: float) -> None:
+        y = x.read_as()
+        self._add(batch, lambda: rows.scale(batch.num_launched, y.array, float(factor)))
 
     def cap(self, batch: CudaBatch, x: Buffer, cap: float) -> None:
         y = x.read_as()
@@ -206,6 +268,6 @@ class CudaKernels:
         self._recorded.append((batch, launch))
 
 
-def _may_be_large(mlp: Mlp) -> bool:
+def _may_be_large(activation: Activation) -> bool:
     """Gemma, the one family with this activation, gates to values that overflow float16."""
-    return mlp.activation == "gelu_tanh"
+    return activation == "gelu_tanh"

@@ -25,11 +25,11 @@ def rotate_and_store(
     batch: CudaBatch, qkv: Array, angles: Array, attention: Attention, kv: Array
 ) -> None:
     size, half = attention.head_size, attention.rope.width // 2
-    count = batch.num_launched * (attention.num_heads + 2 * attention.num_kv_heads)
+    count = batch.num_launched * (attention.num_heads + 2 * attention.num_stored_heads)
     rows, rest = tile_rows(2 * power_of_two(half)), size - 2 * half
     _rotate_and_store[(ceil_div(count, rows),)](
-        qkv, angles, batch.slots, kv, count, attention.num_heads, attention.num_kv_heads, size,
-        half, BLOCK_SIZE, rows, power_of_two(half), rest and power_of_two(rest), **UNFUSED,
+        qkv, angles, batch.slots, kv, count, attention.num_heads, attention.num_stored_heads,
+        size, half, BLOCK_SIZE, rows, power_of_two(half), rest and power_of_two(rest), **UNFUSED,
     )  # fmt: skip
 
 

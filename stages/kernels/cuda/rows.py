@@ -1,4 +1,4 @@
-"""The operations that treat each row alone: lookups, norms, the gate and the cap."""
+"""The operations that treat each row alone: lookups, norms, gates and the cap."""
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import triton
@@ -16,6 +16,7 @@ from stages.kernels.cuda.arithmetic import (
 )
 from stages.kernels.cuda.matrix import TILE_WIDTH
 from stages.kernels.cuda.unpacking import load_weights
+from stages.model.layers import Activation, Mlp
 
 
 def look_up(
@@ -45,18 +46,35 @@ def norm(
     )  # fmt: skip
 
 
-def gate(count: int, gate_up: Array, activation: str, out: Array) -> None:
-    size = out.shape[1]
-    columns = min(power_of_two(size), TILE_SIZE // 2)
-    rows = tile_rows(2 * columns)
-    _gate[ceil_div(count, rows), ceil_div(size, columns)](
-        gate_up, out, count, size, activation, rows, columns, **UNFUSED
-    )
+def gate(count: int, gate_up: Array, mlp: Mlp, out: Array) -> None:
+    grid, tile = _tiling(count, mlp.size)
+    clamp = (float(mlp.clamp.limit), float(mlp.clamp.steepness)) if mlp.clamp else (None, None)
+    _gate[grid](gate_up, out, count, *clamp, mlp.size, mlp.activation, *tile, **UNFUSED)
+
+
+def modulate(
+    count: int, gates: Array, activation: Activation, x: Array, start: int, out: Array
+) -> None:
+    grid, tile = _tiling(count, out.shape[1])
+    widths = (gates.shape[1], x.shape[1], out.shape[1])
+    _modulate[grid](gates, x, out, count, start, *widths, activation, *tile, **UNFUSED)
+
+
+def scale(count: int, x: Array, factor: float) -> None:
+    size = count * x.shape[1]
+    _scale[(ceil_div(size, TILE_SIZE),)](x, size, factor, TILE_SIZE, **UNFUSED)
 
 
 def cap(count: int, x: Array, limit: float) -> None:
     size = count * x.shape[1]
     _cap[(ceil_div(size, TILE_SIZE),)](x, size, limit, TILE_SIZE, **UNFUSED)
+
+
+def _tiling(count: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The grid and the tile of a kernel that reads two values for each that it writes."""
+    columns = min(power_of_two(width), TILE_SIZE // 2)
+    rows = tile_rows(2 * columns)
+    return (ceil_div(count, rows), ceil_div(width, columns)), (rows, columns)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -91,20 +109,50 @@ def _norm(
     tl.store(out + at, narrow(values, out.dtype.element_ty), is_there)
 
 
+@triton.jit
+def _activate(x, ACTIVATION: tl.constexpr):
+    # GELU is x * sigmoid(steep), as SiLU is, since 1 + tanh(y) is 2 * sigmoid(2 * y).
+    steep = 1.5957691216057308 * (x + 0.044715 * x * x * x) if ACTIVATION == "gelu_tanh" else x
+    return (1.0 if ACTIVATION == "sigmoid" else x) / (1 + tl.exp(-steep))
+
+
 @triton.jit(do_not_specialize=["count"])
 def _gate(
-    gate_up, out, count,
+    gate_up, out, count, limit, steepness,
     SIZE: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_there = (rows < count) & (columns < SIZE)
     gate_up += rows * (2 * SIZE) + columns
-    x, up = tl.load(gate_up, is_there).to(tl.float32), tl.load(gate_up + SIZE, is_there)
-    # Both are x * sigmoid(steep), since 1 + tanh(y) is 2 * sigmoid(2 * y).
-    steep = x if ACTIVATION == "silu" else 1.5957691216057308 * (x + 0.044715 * x * x * x)
-    gated = x / (1 + tl.exp(-steep)) * up.to(tl.float32)
+    x = tl.load(gate_up, is_there).to(tl.float32)
+    up = tl.load(gate_up + SIZE, is_there).to(tl.float32)
+    if limit is None:
+        gated = _activate(x, ACTIVATION) * up
+    else:  # with `where`, which keeps a NaN
+        x, up = tl.where(x > limit, limit, x), tl.where(up > limit, limit, up)
+        gated = x * _activate(x * steepness, "sigmoid") * (tl.where(up < -limit, -limit, up) + 1)
     tl.store(out + rows * SIZE + columns, narrow(gated, out.dtype.element_ty), is_there)
+
+
+@triton.jit(do_not_specialize=["count", "start"])
+def _modulate(
+    gates, x, out, count, start, GATE_WIDTH: tl.constexpr, X_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    is_there = (rows < count) & (columns < WIDTH)
+    gates += rows * GATE_WIDTH + (columns * 0 if GATE_WIDTH == 1 else columns)
+    gated = _activate(tl.load(gates, is_there).to(tl.float32), ACTIVATION)
+    gated *= tl.load(x + rows * X_WIDTH + start + columns, is_there)
+    tl.store(out + rows * WIDTH + columns, narrow(gated, out.dtype.element_ty), is_there)
+
+
+@triton.jit(do_not_specialize=["size"])
+def _scale(x, size, factor, TILE: tl.constexpr):
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(x + at, tl.load(x + at, at < size) * factor, at < size)
 
 
 @triton.jit(do_not_specialize=["size"])

@@ -1,7 +1,6 @@
 """The operations in plain torch. All arithmetic is float32."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,49 +9,16 @@ from torch import Tensor as Array
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import WeightType
 from stages.kernels.interface import HEAD_ROWS
+from stages.kernels.reference.arithmetic import ACTIVATIONS, gated, rms_norm, soft_cap
+from stages.kernels.reference.batch import TorchBatch, TorchKV
 from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.kernels.reference.matrix import RawMatrix
 from stages.kernels.reference.pages import from_pages, to_pages
+from stages.kernels.reference.recurrence import TorchRuns, recur
 from stages.kernels.reference.sampler import sample_row
+from stages.model.layers import Activation, Attention, Mlp, Recurrence
 from stages.model.rope import Rope
-from stages.model.spec import Attention, Mlp
-from stages.step import BLOCK_SIZE, Pick, Sample, Span
-
-
-@dataclass(frozen=True)
-class TorchKV:
-    keys: Array  # [slots, KV heads, head size]
-    values: Array
-
-    def by_block(self) -> list[Array]:
-        """Views of the keys and the values, as [blocks, KV heads, 16, head size]."""
-        return [x.unflatten(0, (-1, BLOCK_SIZE)).transpose(1, 2) for x in (self.keys, self.values)]
-
-
-class TorchBatch:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self.num_rows = 0
-
-    def select(self, rows: Sequence[int]) -> None:
-        self.num_rows = len(rows)
-        self.indices = torch.tensor(rows, device=self._device)
-
-    def load(self, spans: Sequence[Span]) -> None:
-        self.select([token_id for span in spans for token_id in span.token_ids])
-        self.sequences = []  # each span's rows, and the slots of all its positions
-        positions, new_slots, row = [], [], 0
-        for span in spans:
-            every = torch.arange(span.start + len(span.token_ids), device=self._device)
-            blocks = torch.tensor(span.blocks, device=self._device)
-            slots = blocks[every // BLOCK_SIZE] * BLOCK_SIZE + every % BLOCK_SIZE
-            self.sequences.append((slice(row, row + len(span.token_ids)), slots))
-            positions.append(every[span.start :])
-            new_slots.append(slots[span.start :])
-            row += len(span.token_ids)
-        self.positions, self.new_slots = torch.cat(positions), torch.cat(new_slots)
-        variants = [span.rope_variant for span in spans for _ in span.token_ids]
-        self.rope_variants = torch.tensor(variants, device=self._device)
+from stages.step import BLOCK_SIZE, Pick, Sample
 
 
 class ReferenceKernels:
@@ -84,8 +50,17 @@ class ReferenceKernels:
         for half, new in zip(kv.by_block(), from_pages(pages, kv.keys)):
             half[list(blocks)] = new
 
+    def states(self, recurrence: Recurrence, num_slots: int) -> Array:
+        return self.buffer(num_slots, recurrence.state_size)
+
+    def copy_state(self, states: Array, source: int | None, target: int) -> None:
+        states[target] = 0 if source is None else states[source]
+
     def batch(self, max_rows: int) -> TorchBatch:
         return TorchBatch(self._device)
+
+    def runs(self, batch: TorchBatch) -> TorchRuns:
+        return TorchRuns()
 
     def write(self, buffer: Array, rows: np.ndarray) -> None:
         buffer[: len(rows)] = torch.tensor(rows)
@@ -112,7 +87,7 @@ class ReferenceKernels:
     def norm(
         self, batch: TorchBatch, x: Array, weight: Array, eps: float, out: Array, add: bool = False
     ) -> None:
-        y = _rms_norm(x[: batch.num_rows], weight, eps)
+        y = rms_norm(x[: batch.num_rows].unflatten(1, (-1, len(weight))), weight, eps).flatten(1)
         out[: batch.num_rows] = out[: batch.num_rows] + y if add else y
 
     def linear(
@@ -133,12 +108,15 @@ class ReferenceKernels:
         qkv: Array,
         attention: Attention,
         q_weight: Array,
-        k_weight: Array,
+        k_weight: Array | None,
         eps: float,
+        v_weight: Array | None = None,
     ) -> None:
         heads = qkv[: batch.num_rows].unflatten(1, (-1, attention.head_size))
-        queries, keys, _ = heads.split([attention.num_heads, *[attention.num_kv_heads] * 2], dim=1)
-        queries[:], keys[:] = _rms_norm(queries, q_weight, eps), _rms_norm(keys, k_weight, eps)
+        counts = [attention.num_heads, *[attention.num_stored_heads] * 2]
+        for some, weight in zip(heads.split(counts, dim=1), (q_weight, k_weight, v_weight)):
+            if weight is not None:
+                some[:] = rms_norm(some, weight, eps)
 
     def angles(self, batch: TorchBatch, rope: Rope, out: Array) -> None:
         variants = torch.tensor(rope.variants, dtype=torch.float32, device=self._device)
@@ -155,11 +133,18 @@ class ReferenceKernels:
         cos, sin = angles[: batch.num_rows, None].chunk(2, dim=-1)
         first, second = turned.chunk(2, dim=-1)
         turned[:] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        keys, values = heads[:, attention.num_heads :].to(kv.keys.dtype).chunk(2, dim=1)
-        kv.keys[batch.new_slots], kv.values[batch.new_slots] = keys, values
+        if attention.num_stored_heads:
+            keys, values = heads[:, attention.num_heads :].to(kv.keys.dtype).chunk(2, dim=1)
+            kv.keys[batch.new_slots], kv.values[batch.new_slots] = keys, values
 
     def attend(
-        self, batch: TorchBatch, qkv: Array, attention: Attention, kv: TorchKV, out: Array
+        self,
+        batch: TorchBatch,
+        qkv: Array,
+        attention: Attention,
+        kv: TorchKV,
+        out: Array,
+        sinks: Array | None = None,
     ) -> None:
         grouped = (attention.num_kv_heads, -1, attention.head_size)
         for rows, slots in batch.sequences:
@@ -172,13 +157,42 @@ class ReferenceKernels:
             scores = torch.einsum("thgd,shd->hgts", queries, keys) * attention.scale
             age = batch.positions[rows, None] - seen
             is_hidden = (age < 0) | (age >= (attention.window or len(slots)))
-            weights = (
-                _soft_cap(scores, attention.cap).masked_fill(is_hidden, -torch.inf).softmax(-1)
-            )
+            scores = soft_cap(scores, attention.cap).masked_fill(is_hidden, -torch.inf)
+            if sinks is not None:
+                column = sinks.view(*grouped[:2], 1, 1).expand(-1, -1, len(queries), 1)
+                scores = torch.cat([scores, column], dim=-1)
+            weights = scores.softmax(-1)[..., : len(seen)]
             out[rows] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
 
+    def recur(
+        self,
+        batch: TorchBatch,
+        runs: TorchRuns,
+        x: Array,
+        recurrence: Recurrence,
+        taps: Array,
+        rates: Array,
+        states: Array,
+        out: Array,
+    ) -> None:
+        for first, count, slot in runs.each:
+            rows = slice(first, first + count)
+            out[rows] = recur(x[rows], recurrence, taps, rates, states[slot])
+
     def gate(self, batch: TorchBatch, gate_up: Array, mlp: Mlp, out: Array) -> None:
-        out[: batch.num_rows] = _gate(gate_up[: batch.num_rows], mlp)
+        out[: batch.num_rows] = gated(gate_up[: batch.num_rows], mlp)
+
+    def modulate(
+        self,
+        batch: TorchBatch,
+        gate: Array,
+        activation: Activation,
+        x: Array,
+        out: Array,
+        start: int = 0,
+    ) -> None:
+        columns = x[: batch.num_rows, start : start + out.shape[1]]
+        out[: batch.num_rows] = columns * ACTIVATIONS[activation](gate[: batch.num_rows])
 
     def experts(
         self,
@@ -190,32 +204,24 @@ class ReferenceKernels:
         down: Sequence[RawMatrix],
         scale: float,
         out: Array,
+        add: bool = True,
+        expert_scales: Array | None = None,
     ) -> None:
         assert mlp.experts is not None
         shares, chosen = logits[: batch.num_rows].softmax(-1).topk(mlp.experts.num_chosen)
         if mlp.experts.renormalises:
             shares = shares / shares.sum(-1, keepdim=True)
+        if expert_scales is not None:
+            shares = shares * expert_scales[chosen]
+        if not add:
+            out[: batch.num_rows] = 0
         for expert in chosen.unique().tolist():
             rows, choice = (chosen == expert).nonzero(as_tuple=True)
-            y = down[expert].apply(_gate(gate_up[expert].apply(x[rows]), mlp))
+            y = down[expert].apply(gated(gate_up[expert].apply(x[rows]), mlp))
             out[rows] += y * shares[rows, choice, None] * scale
 
+    def scale(self, batch: TorchBatch, x: Array, factor: float) -> None:
+        x[: batch.num_rows] *= factor
+
     def cap(self, batch: TorchBatch, x: Array, cap: float) -> None:
-        x[: batch.num_rows] = _soft_cap(x[: batch.num_rows], cap)
-
-
-def _rms_norm(x: Array, weight: Array, eps: float) -> Array:
-    mean = x.square().mean(-1, keepdim=True)
-    mean = mean.masked_fill(mean.isinf(), torch.nan)  # an overflow must not become 0
-    return x * (mean + eps).rsqrt() * weight
-
-
-def _soft_cap(x: Array, cap: float | None) -> Array:
-    return x if cap is None else cap * (x / cap).tanh()
-
-
-def _gate(gate_up: Array, mlp: Mlp) -> Array:
-    gate, up = gate_up.chunk(2, dim=1)
-    if mlp.activation == "silu":
-        return torch.nn.functional.silu(gate) * up
-    return torch.nn.functional.gelu(gate, approximate="tanh") * up
+        x[: batch.num_rows] = soft_cap(x[: batch.num_rows], cap)

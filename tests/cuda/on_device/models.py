@@ -11,6 +11,7 @@ from stageline import Coordinator
 from stages.checkpoints.formats import open_model
 from stages.kernels.choice import open_kernels
 from stages.kernels.cuda import graphs, opening, rows
+from stages.model.spec import Mlp
 from stages.step import Pick, Span
 from tests.cuda.on_device import DEVICE
 from tests.support import tiny
@@ -135,6 +136,8 @@ def test_the_check_at_start_up_passes_these_kernels_and_catches_a_wrong_one(monk
     kernels = open_kernels("cuda", DEVICE, 1)
     opening.check(kernels)
     gate = rows.gate
-    monkeypatch.setattr(rows, "gate", lambda count, x, _, out: gate(count, x, "gelu_tanh", out))
+    monkeypatch.setattr(
+        rows, "gate", lambda n, x, mlp, out: gate(n, x, Mlp(mlp.size, "gelu_tanh"), out)
+    )
     with pytest.raises(opening.DisagreementError):
         opening.check(kernels)

@@ -27,14 +27,24 @@ typedef struct {
     Routing *routing;
     int64_t renormalises;
     double scale;
+    const float *expert_scales; /* may be null */
 } Route;
+
+/* The first of equals. With a NaN there, it is still the index of one of the values. */
+static int32_t index_of_largest(const float *values, int64_t count) {
+    F8 peaks = splat(-INFINITY);
+    for (int64_t i = 0; i < count; i += 8) peaks = larger(load_some(values + i, count - i, -INFINITY), peaks);
+    float peak = max_lane(peaks);
+    int32_t index = 0;
+    while (index < count - 1 && values[index] < peak) index++;
+    return index;
+}
 
 static void route_row(const Route *op, int64_t row) {
     int64_t num_experts = op->routing->num_experts, num_chosen = op->routing->num_chosen;
     float *shares = op->logits + row * num_experts, *weights = op->routing->weights + row * num_chosen;
     int32_t *experts = op->routing->experts + row * num_chosen;
-    float most = shares[0], kept = 0;
-    for (int64_t e = 1; e < num_experts; e++) most = MAX(most, shares[e]);
+    float most = shares[index_of_largest(shares, num_experts)], kept = 0;
     F8 totals = splat(0);
     for (int64_t e = 0; e < num_experts; e += 8) {
         F8 share = exponential(load_some(shares + e, num_experts - e, -INFINITY) - most);
@@ -42,13 +52,13 @@ static void route_row(const Route *op, int64_t row) {
         totals += share;
     }
     for (int64_t i = 0; i < num_chosen; i++) {
-        int32_t best = 0;
-        for (int32_t e = 1; e < num_experts; e++) best = shares[e] > shares[best] ? e : best;
+        int32_t best = index_of_largest(shares, num_experts);
         experts[i] = best, weights[i] = shares[best], kept += shares[best], shares[best] = -1;
     }
     float total = sum_lanes(totals);
     if (op->renormalises && isfinite(total)) total = kept;
     for (int64_t i = 0; i < num_chosen; i++) weights[i] = weights[i] / total * (float)op->scale;
+    for (int64_t i = 0; op->expert_scales && i < num_chosen; i++) weights[i] *= op->expert_scales[experts[i]];
 }
 BY_ROW(route, Route)
 
@@ -83,7 +93,7 @@ typedef struct {
     const int64_t *num_rows;
     const Routing *routing;
     const float *outputs;
-    int64_t width;
+    int64_t width, add;
     float *out;
 } Mix;
 
@@ -97,7 +107,7 @@ static void mix_row(const Mix *op, int64_t row) {
             F8 output = load_some(op->outputs + op->routing->rows[i] * width + c, width - c, 0);
             sum = fused(splat(op->routing->weights[i]), output, sum);
         }
-        store_some(out + c, width - c, load_some(out + c, width - c, 0) + sum);
+        store_some(out + c, width - c, op->add ? load_some(out + c, width - c, 0) + sum : sum);
     }
 }
 BY_ROW(mix, Mix)

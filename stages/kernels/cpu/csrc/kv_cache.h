@@ -14,7 +14,6 @@ typedef struct {
 } Cache;
 
 INLINE int64_t value_stride(const Cache *cache) { return CEIL_DIV(cache->head_size, 8) * 8; }
-INLINE int64_t qkv_width(const Cache *c) { return (c->num_heads + 2 * c->num_kv_heads) * c->head_size; }
 INLINE int64_t key_bytes(const Cache *c) { return KV_BLOCK * c->head_size * float_bytes(c->type); }
 
 INLINE int64_t page_bytes(const Cache *cache) {
@@ -47,15 +46,18 @@ BY_ROW(angles, Angles)
 typedef struct {
     const Batch *batch;
     float *qkv;
-    const float *q_weight, *k_weight;
+    const float *q_weight, *k_weight, *v_weight; /* the last may be null */
     double eps;
     int64_t num_heads, num_kv_heads, head_size;
 } NormHeads;
 
 static void norm_heads_row(const NormHeads *op, int64_t row) {
     float *head = op->qkv + row * (op->num_heads + 2 * op->num_kv_heads) * op->head_size;
-    for (int64_t h = 0; h < op->num_heads + op->num_kv_heads; h++, head += op->head_size)
-        rms_norm(head, h < op->num_heads ? op->q_weight : op->k_weight, op->head_size, op->eps, 0, head);
+    int64_t first_value = op->num_heads + op->num_kv_heads;
+    for (int64_t h = 0; h < first_value + op->num_kv_heads; h++, head += op->head_size) {
+        const float *weight = h < op->num_heads ? op->q_weight : h < first_value ? op->k_weight : op->v_weight;
+        if (weight) rms_norm(head, weight, op->head_size, op->eps, 0, head);
+    }
 }
 BY_ROW(norm_heads, NormHeads)
 
@@ -64,6 +66,7 @@ typedef struct {
     float *qkv;
     const float *angles;
     int64_t num_pairs;
+    int64_t num_stored; /* the cache's KV heads, or 0 if a row has only queries */
     const Cache *cache;
 } Rotate;
 
@@ -77,8 +80,8 @@ static void rotate_row(const Rotate *op, int64_t row) {
     const Batch *batch = op->batch;
     int64_t size = cache.head_size, pairs = op->num_pairs, position = batch->positions[row];
     const float *cos = op->angles + 2 * row * pairs, *sin = cos + pairs;
-    float *qkv = op->qkv + row * qkv_width(&cache);
-    for (int64_t h = 0; h < cache.num_heads + cache.num_kv_heads; h++) {
+    float *qkv = op->qkv + row * (cache.num_heads + 2 * op->num_stored) * size;
+    for (int64_t h = 0; h < cache.num_heads + op->num_stored; h++) {
         float *first = qkv + h * size, *second = first + pairs;
         for (int64_t i = 0; i < pairs; i++) {
             float a = first[i], b = second[i];
@@ -86,7 +89,7 @@ static void rotate_row(const Rotate *op, int64_t row) {
         }
     }
     int64_t block = batch->blocks[batch->tables[row] + position / KV_BLOCK], slot = position % KV_BLOCK;
-    for (int64_t h = 0; h < cache.num_kv_heads; h++) {
+    for (int64_t h = 0; h < op->num_stored; h++) {
         const float *key = qkv + (cache.num_heads + h) * size, *value = key + cache.num_kv_heads * size;
         uint8_t *keys = page_of(&cache, block, h), *values = keys + key_bytes(&cache);
         for (int64_t d = 0; d < size; d++) put(cache.type, keys, d * KV_BLOCK + slot, key[d]);

@@ -1,6 +1,7 @@
 /* The list of operations. Each instruction set includes it once, after its own tiles. */
 #include "attention.h"
 #include "linear.h"
+#include "recurrence.h"
 #include "sampler.h"
 
 #define ROW_OPERATION(name, Args) {#name, sizeof(Args), count_row_tasks, run_##name, NULL}
@@ -10,6 +11,8 @@ const Operation OPERATIONS[] = {
     ROW_OPERATION(gather, Gather),
     ROW_OPERATION(norm, Norm),
     ROW_OPERATION(gate, Gate),
+    ROW_OPERATION(modulate, Modulate),
+    ROW_OPERATION(scale, Scale),
     ROW_OPERATION(cap, Cap),
     ROW_OPERATION(quantize, Quantize),
     ROW_OPERATION(angles, Angles),
@@ -20,6 +23,8 @@ const Operation OPERATIONS[] = {
     {"sort", sizeof(Sort), count_one_task, run_sort, sort_scratch},
     {"linear", sizeof(Linear), count_linear, run_linear, NULL},
     {"attend", sizeof(Attend), count_attend, run_attend, attend_scratch},
+    {"convolve", sizeof(Recur), count_convolve, run_convolve, convolve_scratch},
+    {"delta", sizeof(Recur), count_delta, run_delta, delta_scratch},
     {"sample", sizeof(Sample), count_sample, run_sample, sample_scratch},
     {NULL, 0, NULL, NULL, NULL},
 };

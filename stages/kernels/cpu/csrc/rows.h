@@ -66,36 +66,85 @@ static void rms_norm(const float *x, const float *weight, int64_t width, float e
 typedef struct {
     const int64_t *num_rows;
     const float *x, *weight;
-    int64_t width;
+    int64_t width, size; /* of a row, and of the weight */
     double eps;
     int64_t add;
     float *out;
 } Norm;
 
 static void norm_row(const Norm *op, int64_t row) {
-    rms_norm(op->x + row * op->width, op->weight, op->width, op->eps, op->add, op->out + row * op->width);
+    for (int64_t at = row * op->width; at < (row + 1) * op->width; at += op->size)
+        rms_norm(op->x + at, op->weight, op->size, op->eps, op->add, op->out + at);
 }
 BY_ROW(norm, Norm)
+
+enum { SILU, GELU_TANH, SIGMOID };
+
+/* SiLU and the tanh form of GELU are both x times a sigmoid. */
+INLINE F8 activate(int activation, F8 x) {
+    F8 inner = activation == GELU_TANH ? 1.5957691216f * fused(0.044715f * x * x, x, x) : x;
+    return (activation == SIGMOID ? splat(1) : x) / (1 + exponential(-inner));
+}
+
+INLINE F8 at_most(F8 x, float limit) { return choose(x > splat(limit), splat(limit), x); } /* keeps a NaN */
 
 typedef struct {
     const int64_t *num_rows;
     const float *gate_up;
-    int64_t width, is_gelu;
+    int64_t width, activation;
+    double limit, steepness; /* of a clamp; a limit of 0 is none */
     float *out;
 } Gate;
 
-/* SiLU and the tanh form of GELU are both x times a sigmoid. */
 static void gate_row(const Gate *op, int64_t row) {
     int64_t width = op->width;
-    const float *gate = op->gate_up + 2 * row * width, *up = gate + width;
-    float *out = op->out + row * width;
+    const float *gates = op->gate_up + 2 * row * width, *ups = gates + width;
+    float *out = op->out + row * width, limit = op->limit, steepness = op->steepness;
     for (int64_t c = 0; c < width; c += 8) {
-        F8 x = load_some(gate + c, width - c, 0), inner = x;
-        if (op->is_gelu) inner = 1.5957691216f * fused(0.044715f * x * x, x, x);
-        store_some(out + c, width - c, x / (1 + exponential(-inner)) * load_some(up + c, width - c, 0));
+        F8 gate = load_some(gates + c, width - c, 0), up = load_some(ups + c, width - c, 0);
+        if (limit) {
+            gate = at_most(gate, limit), up = 1 - at_most(-at_most(up, limit), limit);
+            gate *= activate(SIGMOID, gate * steepness);
+        } else {
+            gate = activate(op->activation, gate);
+        }
+        store_some(out + c, width - c, gate * up);
     }
 }
 BY_ROW(gate, Gate)
+
+typedef struct {
+    const int64_t *num_rows;
+    const float *gate;
+    int64_t gate_width, activation;
+    const float *x;
+    int64_t x_width, start, width;
+    float *out;
+} Modulate;
+
+static void modulate_row(const Modulate *op, int64_t row) {
+    int64_t width = op->width;
+    const float *gates = op->gate + row * op->gate_width, *x = op->x + row * op->x_width + op->start;
+    float *out = op->out + row * width;
+    for (int64_t c = 0; c < width; c += 8) {
+        F8 gate = op->gate_width == 1 ? splat(*gates) : load_some(gates + c, width - c, 0);
+        store_some(out + c, width - c, activate(op->activation, gate) * load_some(x + c, width - c, 0));
+    }
+}
+BY_ROW(modulate, Modulate)
+
+typedef struct {
+    const int64_t *num_rows;
+    float *x;
+    int64_t width;
+    double factor;
+} Scale;
+
+static void scale_row(const Scale *op, int64_t row) {
+    float *x = op->x + row * op->width, factor = op->factor;
+    for (int64_t c = 0; c < op->width; c++) x[c] *= factor;
+}
+BY_ROW(scale, Scale)
 
 typedef struct {
     const int64_t *num_rows;

@@ -1,0 +1,153 @@
+"""Gated DeltaNet. A program takes the tokens of one sequence in order, whatever their number.
+
+A slot holds the convolution's tail, and then each head's matrix as [value size, head size].
+"""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor as Array
+
+from stages.kernels.cuda.arithmetic import UNFUSED, ceil_div, power_of_two
+from stages.kernels.cuda.batch import CudaBatch
+from stages.kernels.cuda.device import Device
+from stages.model.spec import Recurrence
+
+_TOKENS, _CHANNELS = 16, 128  # one step of the convolution
+_STATE_TILE = 2048  # the part of a matrix that one warp keeps in its registers
+
+
+class CudaRuns:
+    """On the ladder there is a run for every row, so that a graph's grids never change."""
+
+    def __init__(self, device: Device, batch: CudaBatch) -> None:
+        self._device, self._batch = device, batch
+        with device.selected():
+            self.each = device.zeros(batch.max_rows, 3, dtype=torch.int32)
+        self.num_launched = 0
+
+    def load(self, runs: np.ndarray) -> None:
+        self.num_launched = self._batch.num_launched if self._batch.is_on_ladder else len(runs)
+        padded = np.zeros((self.num_launched, 3), np.int32)  # a run of padding has no rows
+        padded[: len(runs)] = runs
+        with self._device.selected():
+            self._device.upload(padded, self.each[: len(padded)])
+
+
+def recur(
+    batch: CudaBatch,
+    runs: CudaRuns,
+    x: Array,
+    recurrence: Recurrence,
+    taps: Array,
+    rates: Array,
+    states: Array,
+    out: Array,
+) -> None:
+    width, slot_size = recurrence.conv_width, states.shape[1]
+    mixed = batch.scratch("mixed", batch.max_rows, width)
+    _convolve[runs.num_launched, ceil_div(width, _CHANNELS)](
+        runs.each, x, taps, states, mixed, x.shape[1], width, slot_size, recurrence.conv_size,
+        power_of_two(recurrence.conv_size), _TOKENS, _CHANNELS, **UNFUSED,
+    )  # fmt: skip
+    columns = power_of_two(recurrence.head_size)
+    values = min(power_of_two(recurrence.value_size), max(1, _STATE_TILE // columns))
+    _delta[runs.num_launched, recurrence.num_heads, ceil_div(recurrence.value_size, values)](
+        runs.each, x, mixed, rates, states, out, recurrence.head_size**-0.5, slot_size,
+        recurrence.tail_size, recurrence.num_heads, recurrence.num_key_heads, recurrence.head_size,
+        recurrence.value_size, recurrence.is_tiled, values, columns, num_warps=1, **UNFUSED,
+    )  # fmt: skip
+
+
+@triton.jit
+def _run(runs, states, SLOT_SIZE: tl.constexpr):
+    """This program's first row, its count of rows, and its state."""
+    runs += 3 * tl.program_id(0)
+    slot = tl.load(runs + 2).to(tl.int64)
+    return tl.load(runs).to(tl.int64), tl.load(runs + 1), states + slot * SLOT_SIZE
+
+
+@triton.jit
+def _inputs(x, tail, tokens, is_there, X_WIDTH: tl.constexpr, WIDTH: tl.constexpr):
+    """`tail` points just past its end, so the tokens before a run have negative numbers."""
+    new = tl.load(x + tokens * X_WIDTH, is_there & (tokens >= 0), other=0.0)
+    old = tl.load(tail + tokens * WIDTH, is_there & (tokens < 0), other=0.0)
+    return tl.where(tokens < 0, old, new)
+
+
+@triton.jit
+def _convolve(
+    runs, x, taps, states, mixed, X_WIDTH: tl.constexpr, WIDTH: tl.constexpr,
+    SLOT_SIZE: tl.constexpr, TAPS: tl.constexpr, TAIL_ROWS: tl.constexpr,
+    TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    first, count, tail = _run(runs, states, SLOT_SIZE)
+    channels = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    is_channel = channels < WIDTH
+    x += first * X_WIDTH + channels
+    tail += (TAPS - 1) * WIDTH + channels
+    for start in range(0, count, TOKENS):
+        tokens = start + tl.arange(0, TOKENS)[:, None]
+        is_there = (tokens < count) & is_channel
+        total = tl.full((TOKENS, CHANNELS), 0, tl.float32)
+        for tap in tl.static_range(TAPS):
+            inputs = _inputs(x, tail, tokens + (tap + 1 - TAPS), is_there, X_WIDTH, WIDTH)
+            total += inputs * tl.load(taps + tap * WIDTH + channels, is_channel, other=0.0)
+        tl.store(
+            mixed + (first + tokens) * WIDTH + channels, total / (1 + tl.exp(-total)), is_there
+        )
+
+    back = tl.arange(0, TAIL_ROWS)[:, None] + (1 - TAPS)
+    is_kept = (back < 0) & is_channel & (count > 0)
+    kept = _inputs(x, tail, count + back, is_kept, X_WIDTH, WIDTH)
+    tl.debug_barrier()  # other threads may still be reading the old tail
+    tl.store(tail + back * WIDTH, kept, is_kept)
+
+
+@triton.jit
+def _unit(at, is_there):
+    head = tl.load(at, is_there, other=0.0)
+    return head / tl.sqrt(tl.sum(head * head, 1)[:, None] + 1e-6)
+
+
+@triton.jit
+def _softplus(x):
+    """log(1 + y) loses the digits of a small y, so its series serves there."""
+    y = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0.0) + tl.where(y < 0.01, y * (1 - y * (0.5 - y / 3)), tl.log(1 + y))
+
+
+@triton.jit
+def _delta(
+    runs, x, mixed, rates, states, out, scale, SLOT_SIZE: tl.constexpr, TAIL_SIZE: tl.constexpr,
+    HEADS: tl.constexpr, KEY_HEADS: tl.constexpr, SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
+    IS_TILED: tl.constexpr, VALUES: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """The rows of a matrix are independent of each other, so a program takes only some."""
+    first, count, state = _run(runs, states, SLOT_SIZE)
+    head = tl.program_id(1)
+    key_head = head % KEY_HEADS if IS_TILED else head // (HEADS // KEY_HEADS)
+    values = tl.program_id(2) * VALUES + tl.arange(0, VALUES)[:, None]
+    columns = tl.arange(0, COLUMNS)[None, :]
+    is_value, is_column = values < VALUE_SIZE, columns < SIZE
+    values += head * VALUE_SIZE
+    state += TAIL_SIZE + values * SIZE + columns
+    is_held = is_value & is_column & (count > 0)
+    matrix, rate = tl.load(state, is_held, other=0.0), tl.load(rates + head)
+
+    KEY_WIDTH: tl.constexpr = KEY_HEADS * SIZE
+    WIDTH: tl.constexpr = 2 * KEY_WIDTH + HEADS * VALUE_SIZE
+    for token in range(count):
+        row = first + token
+        gates, inputs = x + row * (WIDTH + 2 * HEADS) + WIDTH + head, mixed + row * WIDTH
+        query = _unit(inputs + key_head * SIZE + columns, is_column)
+        key = _unit(inputs + KEY_WIDTH + key_head * SIZE + columns, is_column)
+        value = tl.load(inputs + 2 * KEY_WIDTH + values, is_value, other=0.0)
+        matrix *= tl.exp(rate * _softplus(tl.load(gates + HEADS)))
+        change = (value - tl.sum(matrix * key, 1)[:, None]) / (1 + tl.exp(-tl.load(gates)))
+        matrix += change * key
+        answer = tl.sum(matrix * query, 1)[:, None] * scale
+        tl.store(out + row * (HEADS * VALUE_SIZE) + values, answer, is_value)
+    tl.store(state, matrix, is_held)

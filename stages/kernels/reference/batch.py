@@ -1,0 +1,45 @@
+"""A Step's rows, and the KV slots that they use."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor as Array
+
+from stages.step import BLOCK_SIZE, Span
+
+
+@dataclass(frozen=True)
+class TorchKV:
+    keys: Array  # [slots, KV heads, head size]
+    values: Array
+
+    def by_block(self) -> list[Array]:
+        """Views of the keys and the values, as [blocks, KV heads, 16, head size]."""
+        return [x.unflatten(0, (-1, BLOCK_SIZE)).transpose(1, 2) for x in (self.keys, self.values)]
+
+
+class TorchBatch:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.num_rows = 0
+
+    def select(self, rows: Sequence[int]) -> None:
+        self.num_rows = len(rows)
+        self.indices = torch.tensor(rows, device=self._device)
+
+    def load(self, spans: Sequence[Span]) -> None:
+        self.select([token_id for span in spans for token_id in span.token_ids])
+        self.sequences = []  # each span's rows, and the slots of all its positions
+        positions, new_slots, row = [], [], 0
+        for span in spans:
+            every = torch.arange(span.start + len(span.token_ids), device=self._device)
+            blocks = torch.tensor(span.blocks, device=self._device)
+            slots = blocks[every // BLOCK_SIZE] * BLOCK_SIZE + every % BLOCK_SIZE
+            self.sequences.append((slice(row, row + len(span.token_ids)), slots))
+            positions.append(every[span.start :])
+            new_slots.append(slots[span.start :])
+            row += len(span.token_ids)
+        self.positions, self.new_slots = torch.cat(positions), torch.cat(new_slots)
+        variants = [span.rope_variant for span in spans for _ in span.token_ids]
+        self.rope_variants = torch.tensor(variants, device=self._device)
