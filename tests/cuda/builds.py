@@ -37,11 +37,15 @@ class Unread(RandomTensor):
         return iter(())
 
 
-def shapes():
-    """One layer each of Llama-3.1-8B, Gemma-2-9B and Qwen3-30B-A3B."""
-    folder = str(ROOT / "configs/shapes/llama-3.1-8b")
+def one_layer(shape, layer):
+    folder = str(ROOT / "configs/shapes" / shape)
     whole = open_model(folder, random_weights="auto").checkpoint.spec
-    llama = replace(whole, attention=whole.attention[:1], mlps=whole.mlps[:1])
+    return replace(whole, attention=(whole.attention[layer],), mlps=(whole.mlps[layer],))
+
+
+def shapes():
+    """One layer each of Llama-3.1-8B, Gemma-2-9B and Qwen3-30B-A3B, and of the later families."""
+    llama = one_layer("llama-3.1-8b", 0)
     rope = make_rope(plain_frequencies(256, 10000))
     gemma = replace(
         llama,
@@ -60,7 +64,12 @@ def shapes():
         mlps=(Mlp(768, experts=Experts(128, 8, renormalises=True)),),
         has_head_norms=True,
     )
-    return {"llama": llama, "gemma": gemma, "qwen": qwen}
+    return {"llama": llama, "gemma": gemma, "qwen": qwen} | {
+        "gpt-oss": one_layer("gpt-oss-120b", 0),
+        "gemma4": one_layer("gemma-4-26b-a4b", 5),  # with heads of 512
+        "gemma4-inputs": one_layer("gemma-4-e4b", 5),
+        "qwen3.5": one_layer("qwen3.5-35b-a3b", 0),  # a recurrent one
+    }
 
 
 def launches(card, spec, type_name, is_exact, num_rows):
@@ -92,6 +101,9 @@ def chosen_builds(card, specs):
         launch[0]: launch for launch in small[::-1] if launch[0].__name__ != "_multiply"
     }.values()
     yield last("_cap", "gemma", "BF16", False, 1)
+    yield last("_scale", "gemma4-inputs", "BF16", False, 1)
+    for name in ("_convolve", "_delta", "_modulate"):
+        yield last(name, "qwen3.5", "BF16", False, 1)
     yield last("_multiply", "llama", "BF16", True, 4096)
     for name, step in VARIANTS[card]:
         yield last(name, *step)
@@ -100,24 +112,30 @@ def chosen_builds(card, specs):
 # The largest tiles go to the cards with the least room for them.
 VARIANTS = {
     80: [
+        ("_gate", ("gpt-oss", "BF16", False, 1)),
+        ("_merge_parts", ("gpt-oss", "BF16", False, 1)),
         ("_multiply", ("llama", "Q8_0", False, 4096)),
         ("_multiply", ("llama", "Q4_1", False, 1)),
         ("_multiply", ("llama", "IQ4_NL", False, 1)),
         ("_attend", ("llama", "BF16", False, 4096)),
     ],
     86: [
+        ("_attend", ("gemma4", "BF16", True, 4096)),
         ("_multiply", ("llama", "Q8_0", True, 4096)),
         ("_multiply", ("llama", "F16", True, 1)),
         ("_multiply", ("llama", "Q5_0", False, 1)),
         ("_attend", ("gemma", "BF16", True, 4096)),
     ],
     89: [
+        ("_attend", ("gemma4", "F32", False, 1)),
         ("_multiply", ("llama", "Q6_K", False, 1)),
         ("_multiply", ("qwen", "Q4_0", False, 4096)),
         ("_multiply", ("llama", "F32", False, 1)),
         ("_attend", ("llama", "F32", False, 1)),
     ],
     90: [
+        ("_attend", ("gpt-oss", "BF16", False, 4096)),
+        ("_route", ("gemma4", "BF16", False, 1)),
         ("_multiply", ("llama", "Q4_K", False, 1)),
         ("_multiply", ("llama", "Q5_1", False, 4096)),
         ("_multiply", ("qwen", "MXFP4", False, 1)),

@@ -15,8 +15,9 @@ from stages.kernels.cuda.kernels import CudaKernels
 from stages.kernels.interface import Kernels
 from stages.kernels.reference.kernels import ReferenceKernels
 from stages.model.decoder import Decoder
+from stages.model.layers import Attention, Experts, Mlp, Recurrence, Shared
 from stages.model.rope import make_rope, plain_frequencies
-from stages.model.spec import Attention, Experts, Mlp, ModelSpec
+from stages.model.spec import ModelSpec
 from stages.model.weights import load_weights
 from stages.step import Pick, Span, blocks_for
 
@@ -60,10 +61,14 @@ def check(kernels: Kernels) -> None:
 
 
 def _small_model() -> Checkpoint:
-    """A dense layer and one of experts. All are chosen, so rounding cannot change the choice."""
-    attention = Attention(4, 2, 64, make_rope(plain_frequencies(64, 10000)), 0.125)
-    mlps = (Mlp(768), Mlp(256, experts=Experts(2, 2, renormalises=True)))
-    spec = ModelSpec("check", 256, 256, _LENGTH, 1e-5, (attention,) * 2, mlps)
+    """Attention with a dense MLP, then a recurrence with experts.
+
+    All of the experts are chosen, so rounding cannot change the choice.
+    """
+    rope, recurrence = make_rope(plain_frequencies(64, 10000)), Recurrence(2, 1, 64, 64, 4)
+    mixers = (Attention(4, 2, 64, rope, 0.125, has_sinks=True), recurrence)
+    experts = Mlp(256, experts=Experts(2, 2, renormalises=True), shared=Shared(256, "gated"))
+    spec = ModelSpec("check", 256, 256, _LENGTH, 1e-5, mixers, (Mlp(768), experts))
     checkpoint = random_checkpoint(spec, BF16, is_tied=True)
     by_name = {weight_type.name: weight_type for weight_type in NATIVE_TYPES.values()}
     types = {"0.down": by_name["Q4_K"], "1.o": by_name["Q8_0"], "0.o": F16}

@@ -20,9 +20,12 @@ from tests.support.gguf_writer import write_gguf
 from tests.support.tiny import Oracle, token_ids
 from tests.support.variants import VARIANTS
 from tests.test_kernels import decoder
+from tests.test_layers import assert_blocks_before_the_window_are_never_used, with_slots
 
 PROMPT = token_ids(12)  # past the windows
 SMALL = {"num_hidden_layers": 2, "vocab_size": 260, "num_key_value_heads": 1}
+BOTH_KINDS = ["sliding_attention", "full_attention"]
+ONE_RECURRENT = {"full_attention_interval": 2, "linear_num_value_heads": 4}
 
 
 def make(folder, name, **more):
@@ -43,6 +46,14 @@ def start(model, **settings):
         ("llama-odd-sizes", {"attention_bias": True}),
         ("gemma2", {}),
         ("qwen3-moe", {"num_experts": 4, "num_experts_per_tok": 2}),
+        ("gpt-oss-clamp", {"num_local_experts": 3}),
+        ("gemma4-moe", {"layer_types": BOTH_KINDS, "num_experts": 3}),
+        (
+            "gemma4",
+            {"num_hidden_layers": 3, "num_kv_shared_layers": 1, "vocab_size_per_layer_input": 260}
+            | {"layer_types": [*BOTH_KINDS, "full_attention"]},
+        ),
+        ("qwen3.5-moe", ONE_RECURRENT | {"num_experts": 4}),
     ],
 )
 def test_a_family_gives_what_transformers_gives(tmp_path, name, more):
@@ -62,14 +73,20 @@ def test_narrow_weights_give_the_reference_within_their_rounding(tmp_path, types
     assert np.abs(gaps).mean() < 8 * 2.0 ** (-11 if types == "F16" else -8)
 
 
-def test_exact_bits_do_not_depend_on_split_chunk_or_batch(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("name", "more"), [("mistral", {}), ("qwen3.5", ONE_RECURRENT)])
+def test_exact_bits_do_not_depend_on_split_chunk_or_batch(tmp_path, monkeypatch, name, more):
     monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)  # quicker to interpret
-    folder, sampling = make(tmp_path, "mistral", dtype=torch.bfloat16), seeded(2, 1)
+    folder, sampling = make(tmp_path, name, dtype=torch.bfloat16, **more), seeded(2, 1)
     with start(folder, exact=True) as llm:
         assert llm.status().exact
         alone = llm.generate(PROMPT, sampling)
     with start(folder, exact=True, stages=2, chunk=11) as llm:
         assert bits(llm.generate_batch([PROMPT, [7], [8]], sampling)[0]) == bits(alone)
+
+
+def test_blocks_before_the_window_are_never_used(monkeypatch):
+    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)
+    assert_blocks_before_the_window_are_never_used(open_kernels("cuda", DEVICE, 1))
 
 
 @pytest.fixture(scope="module")
@@ -98,6 +115,31 @@ def test_a_graph_replays_the_launches_that_it_captured_on_new_rows(one_layer, mo
             each.forward(spans, None)
         np.testing.assert_allclose(*(np.asarray(each.read_hidden()) for each in pair), atol=1e-4)
     assert len(captured) == 2
+
+
+def test_a_graph_follows_each_sequences_state_from_slot_to_slot(tmp_path, monkeypatch):
+    folder = make(tmp_path, "qwen3.5-odd-sizes", num_hidden_layers=1, linear_num_value_heads=2)
+    checkpoint = open_model(str(folder)).checkpoint
+    captured, capture = [], graphs.capture if DEVICE == "cuda" else capture_in_a_list
+    monkeypatch.setattr(graphs, "capture", lambda launch: captured.append(1) or capture(launch))
+    kernels = open_kernels("cuda", DEVICE, 1)
+    kernels._device.has_graphs = True
+    captured.clear()
+    pair = [with_slots(checkpoint, k) for k in (kernels, open_kernels("reference", "cpu", 1))]
+
+    def span(ids, start, source, target):
+        return Span(ids, start, [0, 0], states=(source, target))
+
+    steps = [
+        [span(range(18), 0, 0, 0), span([7], 0, 1, 1)],  # more than one tile of tokens
+        [span([1], 18, 0, 2), span([2], 1, 1, 1), span([3], 0, 0, 3)],  # padded to four rows
+        [span([4], 19, 2, 2), span([5], 18, 0, 0), span([6], 1, 3, 3), span([8], 2, 1, 1)],
+    ]
+    for spans in steps:
+        for each in pair:
+            each.forward(spans, None)
+        np.testing.assert_allclose(*(np.asarray(each.read_hidden()) for each in pair), atol=1e-4)
+    assert len(captured) == 1
 
 
 def capture_in_a_list(launch):
