@@ -11,11 +11,12 @@ import triton.language as tl
 from stages.kernels.cuda.arithmetic import UNFUSED, power_of_two
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
+from stages.kernels.reference.sampler import steer
 from stages.step import MAX_TOP, Pick, Sample
 
 _SORTED_ROWS = 32  # sorting needs several times the room of its logits
 _COLDEST = 1e-30  # a temperature must survive as a float32
-_NUM_SETTINGS = tl.constexpr(8)
+_NUM_SETTINGS = tl.constexpr(9)
 
 
 class CudaSampler:
@@ -48,16 +49,25 @@ class CudaSampler:
         settings = np.array([_settings(pick, n, size) for pick, n in zip(picks, num_tops)], float)
         self._device.upload(settings, self._settings[:count])
         needs_order = [n > 0 or _is_ordered(pick) for pick, n in zip(picks, num_tops)]
-        step = _SORTED_ROWS if any(needs_order) else count
+        step = _SORTED_ROWS if any(needs_order) or any(p.steering for p in picks) else count
         for start in range(0, count, step):
-            some, order = slice(start, min(start + step, count)), self._no_order
-            if any(needs_order[some]):
-                order = logits[some].argsort(dim=1, descending=True, stable=True)
+            some = slice(start, min(start + step, count))
+            own = steered = logits[some]
+            if any(pick.steering for pick in picks[some]):
+                rows = zip(own, (pick.steering for pick in picks[some]))
+                steered = torch.stack([steer(row, how) if how else row for row, how in rows])
+            order = own_order = _ranked(steered) if any(needs_order[some]) else self._no_order
+            if steered is not own and any(num_tops[some]):
+                own_order = _ranked(own)
             _sample[(some.stop - start,)](
-                logits[some], order, self._settings[some], self._answers[some], size,
+                own, own_order, steered, order, self._settings[some], self._answers[some], size,
                 min(power_of_two(size), 4096), 1 + MAX_TOP, power_of_two(MAX_TOP),
                 num_warps=16, **UNFUSED,
             )  # fmt: skip
+
+
+def _ranked(logits: torch.Tensor) -> torch.Tensor:
+    return logits.argsort(dim=1, descending=True, stable=True)
 
 
 def _is_ordered(pick: Pick) -> bool:
@@ -77,19 +87,25 @@ def _settings(pick: Pick, num_top: int, size: int) -> tuple[float, ...]:
         pick.min_p,
         pick.uniform,
         num_top if pick.logprobs else -1,
+        pick.steering is not None and pick.token_id is None,
     )
 
 
 @triton.jit
 def _sample(
-    logits, order, settings, answers,
+    logits, own_order, steered, order, settings, answers,
     SIZE: tl.constexpr, TILE: tl.constexpr, NUM_PAIRS: tl.constexpr, TOP_TILE: tl.constexpr,
 ):  # fmt: skip
+    """The token comes from the steered logits, and the log-probabilities from the others."""
     row = tl.program_id(0).to(tl.int64)
-    logits, order = logits + row * SIZE, order + row * SIZE
+    logits, own_order = logits + row * SIZE, own_order + row * SIZE
+    steered, order = steered + row * SIZE, order + row * SIZE
     settings, answers = settings + row * _NUM_SETTINGS, answers + row * (2 * NUM_PAIRS)
-    top, likeliest = _top(logits, SIZE, TILE)
-    if top == float("inf"):
+    top, likeliest = _top(logits, SIZE, TILE, False)
+    peak = top
+    if tl.load(settings + 8) > 0:
+        peak, likeliest = _top(steered, SIZE, TILE, True)
+    if (top == float("inf")) | (tl.abs(peak) == float("inf")):
         tl.store(answers, -1.0)
         return
 
@@ -103,9 +119,9 @@ def _sample(
         )
         top_p, min_p = tl.load(settings + 4), tl.load(settings + 5).to(tl.float32)
         if top_p < 1:
-            kept = 1 + _place(logits, order, is_ordered, top, temperature, 0.0, kept, top_p, TILE)
+            kept = 1 + _place(steered, order, is_ordered, peak, temperature, 0.0, kept, top_p, TILE)
         uniform = tl.load(settings + 6)
-        token = _place(logits, order, is_ordered, top, temperature, min_p, kept, uniform, TILE)
+        token = _place(steered, order, is_ordered, peak, temperature, min_p, kept, uniform, TILE)
         if is_ordered:
             token = tl.load(order + token).to(tl.int32)
     tl.store(answers, token)
@@ -116,19 +132,20 @@ def _sample(
         tl.store(answers + 1, tl.load(logits + token) - top - log_total)
         ranks = tl.arange(0, TOP_TILE)
         is_asked = ranks < num_top
-        others = tl.load(order + ranks, is_asked, other=0)
+        others = tl.load(own_order + ranks, is_asked, other=0)
         tl.store(answers + 2 + 2 * ranks, others, is_asked)
         tl.store(answers + 3 + 2 * ranks, tl.load(logits + others) - top - log_total, is_asked)
 
 
 @triton.jit
-def _top(logits, SIZE: tl.constexpr, TILE: tl.constexpr):
-    """The top logit and the first token that has it. Infinity if any logit is not finite."""
+def _top(logits, SIZE: tl.constexpr, TILE: tl.constexpr, IS_MASKED: tl.constexpr):
+    """The top logit and the first token that has it. Infinity if an unmasked one is not finite."""
     best, best_id = tl.full((TILE,), -float("inf"), tl.float32), tl.arange(0, TILE)
     for start in tl.range(0, SIZE, TILE, num_stages=3):
         ids = start + tl.arange(0, TILE)
         values = tl.load(logits + ids, ids < SIZE, other=0.0)
-        values = tl.where(tl.abs(values) < float("inf"), values, float("inf"))
+        if not IS_MASKED:
+            values = tl.where(tl.abs(values) < float("inf"), values, float("inf"))
         is_better = (ids < SIZE) & (values > best)
         best, best_id = tl.where(is_better, values, best), tl.where(is_better, ids, best_id)
     top = tl.max(best, 0)

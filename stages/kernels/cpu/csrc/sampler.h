@@ -9,10 +9,18 @@ typedef struct {
 } Pick;
 
 typedef struct {
+    int64_t count;
+    const int32_t *token_ids;
+    const float *penalties, *offsets;
+    const uint8_t *mask; /* null allows every token */
+} Steering;
+
+typedef struct {
     const int64_t *num_rows;
     const float *logits;
     int64_t vocab_size;
     const Pick *picks;
+    const Steering *steerings;
     int64_t stride;     /* of the two arrays below: the token first, then the likeliest ones */
     int32_t *token_ids; /* -1 if the logits are not finite */
     float *logprobs;
@@ -20,7 +28,7 @@ typedef struct {
 
 typedef struct {
     const float *logits;
-    int64_t size;
+    int64_t size, num_allowed; /* the others are at minus infinity */
     float most;
     float *weights;
     uint64_t *ranks;
@@ -109,18 +117,35 @@ static int32_t choose_token(const Row *row, const Pick *pick) {
     float band = 6 * pick->temperature;
     int64_t count;
     if (pick->top_k) {
-        count = rank_likeliest(row, band, MIN(pick->top_k, row->size), INFINITY);
+        count = rank_likeliest(row, band, MIN(pick->top_k, row->num_allowed), INFINITY);
         double mass = 0, sum = 0;
         for (int64_t i = 0; i < count; i++) mass += row->weights[id_of(row->ranks[i])];
         for (int64_t i = 0; i < count; i++)
             if ((sum += row->weights[id_of(row->ranks[i])]) > pick->top_p * mass) count = i + 1;
     } else {
-        count = rank_likeliest(row, band, row->size, pick->top_p * total);
+        count = rank_likeliest(row, band, row->num_allowed, pick->top_p * total);
     }
     return draw(row, row->ranks, count, pick->min_p, pick->uniform);
 }
 
-static size_t sample_scratch(const void *args) { return ((const Sample *)args)->vocab_size * (2 * 8 + 4); }
+/* Chooses from a steered copy, which leaves the logits as they are for the log-probabilities. */
+static int32_t choose_steered(Row row, const Pick *pick, const Steering *steering) {
+    if (!steering->count && !steering->mask) return choose_token(&row, pick);
+    float *steered = memcpy(row.weights + row.size, row.logits, row.size * sizeof(float));
+    for (int64_t i = 0; i < steering->count; i++) {
+        float *logit = steered + steering->token_ids[i], penalty = steering->penalties[i];
+        *logit = (*logit > 0 ? *logit / penalty : *logit * penalty) + steering->offsets[i];
+    }
+    row.logits = steered, row.most = -INFINITY, row.num_allowed = 0;
+    for (int64_t i = 0; i < row.size; i++) {
+        if (steering->mask && !(steering->mask[i / 8] >> i % 8 & 1)) steered[i] = -INFINITY;
+        row.most = MAX(row.most, steered[i]);
+        row.num_allowed += steered[i] > -INFINITY;
+    }
+    return isfinite(row.most) ? choose_token(&row, pick) : -1;
+}
+
+static size_t sample_scratch(const void *args) { return ((const Sample *)args)->vocab_size * (2 * 8 + 2 * 4); }
 
 static int64_t count_sample(const void *args, int64_t threads) { return *((const Sample *)args)->num_rows; }
 
@@ -130,14 +155,15 @@ static void run_sample(const void *args, Task task) {
     int32_t *ids = op->token_ids + task.index * op->stride;
     float *logprobs = op->logprobs + task.index * op->stride;
     Row row = {.logits = op->logits + task.index * op->vocab_size, .size = op->vocab_size, .ranks = task.scratch};
-    row.weights = (float *)(row.ranks + 2 * row.size);
+    row.weights = (float *)(row.ranks + 2 * row.size), row.num_allowed = row.size;
     F8 peaks = splat(-INFINITY), zeros = splat(0);
     for (int64_t i = 0; i < row.size; i += 8) {
         F8 logits = load_some(row.logits + i, row.size - i, row.logits[0]);
         peaks = larger(logits, peaks), zeros += logits - logits;
     }
     row.most = max_lane(peaks);
-    ids[0] = sum_lanes(zeros) != 0 ? -1 : pick->token_id >= 0 ? pick->token_id : choose_token(&row, pick);
+    if (sum_lanes(zeros) != 0) ids[0] = -1;
+    else ids[0] = pick->token_id >= 0 ? pick->token_id : choose_steered(row, pick, op->steerings + task.index);
     if (ids[0] < 0 || !pick->logprobs) return;
     double log_total = log(weigh(&row, 1));
     int64_t num_top = rank_likeliest(&row, 6, MIN(pick->num_top, row.size), INFINITY);
