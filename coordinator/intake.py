@@ -2,12 +2,18 @@
 
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from coordinator.chat_reply import ChatReply
+from coordinator.grammars import Grammars
 from coordinator.job import Job
 from coordinator.request import Request
 from coordinator.sampling import Sampling
+from coordinator.steering import Steerer
+from coordinator.text.conversation import begin_turn
+from coordinator.text.formats.format import Turn
+from coordinator.text.lark import Rules
 from coordinator.text.reply import ReplyText
 from coordinator.text.template import Message
 from coordinator.text.tokenizer import Tokenizer
@@ -19,6 +25,8 @@ Prompt = str | Sequence[int]
 class ChatPrompt(list[int]):
     """Token ids whose reply is a message of its own, not the rest of their text."""
 
+    turn: Turn | None = None
+
 
 @dataclass(frozen=True)
 class Intake:
@@ -28,6 +36,7 @@ class Intake:
     context: int
     kv_tokens: int
     rope_switch: int | None
+    _grammars: Grammars = field(default_factory=Grammars, init=False, repr=False, compare=False)
 
     def job(self, prompt: Prompt, sampling: Sampling | None) -> Job:
         sampling = Sampling() if sampling is None else sampling
@@ -42,6 +51,7 @@ class Intake:
         limit = min(self.context, self.kv_tokens) + sampling.overhang
         max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
         stop_token_ids = frozenset(self._checked(sampling.stop_token_ids))
+        turn = prompt.turn if isinstance(prompt, ChatPrompt) else None
         request = Request(
             token_ids,
             max_length=min(len(token_ids) + max_tokens, limit),
@@ -50,11 +60,18 @@ class Intake:
             stop_token_ids=stop_token_ids.union(() if sampling.ignore_eos else self.stop_token_ids),
             scores_prompt=sampling.echo and sampling.wants_logprobs,
             rope_switch=self.rope_switch,
+            steer=self._steerer(token_ids, sampling, turn),
         )
         if self.tokenizer is None:
             return Job(request, sampling, None)
-        is_turn = isinstance(prompt, ChatPrompt) and not sampling.echo
-        return Job(request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop, is_turn))
+        if turn is None or sampling.echo:
+            return Job(request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop))
+        marker_ids = self.tokenizer.marker_ids(turn.markers).values()
+        reply = ReplyText(
+            self.tokenizer, token_ids, sampling.stop, not turn.is_begun, {*marker_ids}
+        )
+        is_json = sampling.json_object or sampling.json_schema is not None
+        return Job(request, sampling, reply, ChatReply(turn, is_json))
 
     def jobs(
         self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
@@ -85,8 +102,26 @@ class Intake:
                 f"{name} would go to the chat template and change nothing; "
                 f"pass Sampling({name}={variables[name]!r:.40}) after the messages."
             )
-        text = self._within_reason(tokenizer, tokenizer.render_chat(messages, **variables))
-        return ChatPrompt(tokenizer.encode(text, special=True))  # the template writes its own BOS
+        text, turn = begin_turn(tokenizer, messages, variables)
+        text = self._within_reason(tokenizer, text)
+        prompt = ChatPrompt(tokenizer.encode(text, special=True))  # the template writes its own BOS
+        prompt.turn = turn
+        return prompt
+
+    def _steerer(self, prompt: list[int], sampling: Sampling, turn: Turn | None) -> Steerer | None:
+        self._checked(sampling.logit_bias or ())
+        schema, matcher = sampling.reply_schema, None
+        if schema is not None or (turn is not None and turn.tools.needs_grammar):
+            tokenizer = self._need_tokenizer("JSON replies")
+            if sampling.ignore_eos:
+                raise StagelineError("A tool call has to end, so it cannot go with ignore_eos.")
+            markers = tokenizer.marker_ids(() if turn is None else turn.format.markers)
+            rules = Rules(markers)
+            answer = None if schema is None else rules.json(schema)
+            source = rules.source(answer or "" if turn is None else turn.grammar(rules, answer))
+            vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, (*markers.values(),))
+            matcher = self._grammars.matcher(source, *vocabulary)
+        return Steerer.if_needed(prompt, sampling, matcher)
 
     def _token_ids(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):

@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 
+from coordinator.chat_reply import ChatReply
 from coordinator.request import Request
 from coordinator.results import Completion, Delta
 from coordinator.sampling import Sampling
+from coordinator.steering import Steerer
 from coordinator.text.reply import ReplyText
 from stages.errors import StagelineError
 from stages.step import Sample
@@ -15,49 +17,66 @@ from stages.step import Sample
 class Job:
     """The engine's thread feeds it. Any thread may wait on `future`."""
 
-    def __init__(self, request: Request, sampling: Sampling, reply: ReplyText | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        sampling: Sampling,
+        reply: ReplyText | None,
+        chat: ChatReply | None = None,
+    ) -> None:
         self.request = request
         self.future: Future[Completion] = Future()
         self.owner: object = None  # kept alive meanwhile: a Coordinator closes once it is dropped
         self.on_delta: Callable[[Delta], None] | None = None
+        self.scores: list[Sample] = []
         self._sampling = sampling
-        self._reply = reply
+        self._reply, self._chat = reply, chat
         self._echo = self._reply.echo() if self._reply and sampling.echo else ""
         self._pieces: list[str] = []
-        self._scores: list[Sample] = []
         self._samples: list[Sample] = []
         self._first_token_s: float | None = None
 
     def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> None:
+        """Tokens are read one by one, so a reply is the same however many come in a Step."""
         if finish_reason == "error":
-            self.fail(
-                StagelineError(
-                    f"The logits after {len(self.request.token_ids)} tokens are not finite. "
-                    "Check that the model file is intact, or try dtype='float32'."
-                )
-            )
+            self.fail(StagelineError(self._explain_error()))
             return
-        num_scores = self.request.num_scored - len(self._scores)
-        self._scores += samples[:num_scores]
+        num_scores = self.request.num_scored - len(self.scores)
+        self.scores += samples[:num_scores]
         new = samples[num_scores:]
         if not (new or finish_reason):
             return
-        self._samples += new
         if self._first_token_s is None:
             self._first_token_s = now_s
-        text, finish_reason = self._read(_ids(new), finish_reason)
-        self._pieces.append(text)
-        if self.on_delta is not None:
-            self.on_delta(
-                Delta(text, _ids(new), self._logprobs(new), self._top(new), finish_reason)
-            )
-        if finish_reason:
-            with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
-                self.future.set_result(self._completion(finish_reason, now_s))
+        for index in range(max(1, len(new))):
+            is_last = index + 1 >= len(new)
+            if reason := self._take(new[index : index + 1], finish_reason if is_last else None):
+                with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
+                    self.future.set_result(self._completion(reason, now_s))
+                return
 
     def fail(self, error: StagelineError) -> None:
         with contextlib.suppress(InvalidStateError):
             self.future.set_exception(error)
+
+    def _explain_error(self) -> str:
+        steer = self.request.steer
+        return (isinstance(steer, Steerer) and steer.error) or (
+            f"The logits after {len(self.request.token_ids)} tokens are not finite. "
+            "Check that the model file is intact, or try dtype='float32'."
+        )
+
+    def _take(self, new: Sequence[Sample], finish_reason: str | None) -> str | None:
+        """Pass on at most one token. Returns why the reply ends, if it does."""
+        self._samples += new
+        text, finish_reason = self._read(_ids(new), finish_reason)
+        delta = Delta(text, _ids(new), self._logprobs(new), self._top(new), finish_reason)
+        if self._chat is not None:
+            delta = self._chat.read(delta)
+        self._pieces.append(delta.text)
+        if self.on_delta is not None:
+            self.on_delta(delta)
+        return delta.finish_reason
 
     def _read(self, token_ids: list[int], finish_reason: str | None) -> tuple[str, str | None]:
         """The text that can be shown now, and why the reply ends, if it does."""
@@ -68,12 +87,12 @@ class Job:
             text += self._reply.push(token_id)
         if finish_reason:
             text += self._reply.flush()
-        return text, "stop" if self._reply.has_stopped else finish_reason
+        return text, "stop" if self._reply.stop_string else finish_reason
 
     def _completion(self, finish_reason: str, now_s: float) -> Completion:
         request, first_token_s = self.request, self._first_token_s or now_s
         has_scores = request.scores_prompt
-        return Completion(
+        completion = Completion(
             text="".join(self._pieces),
             token_ids=_ids(self._samples),
             finish_reason=finish_reason,
@@ -83,9 +102,12 @@ class Job:
             decode_s=now_s - first_token_s,
             logprobs=self._logprobs(self._samples),
             top_logprobs=self._top(self._samples),
-            prompt_logprobs=self._logprobs(self._scores) if has_scores else None,
-            prompt_top_logprobs=self._top(self._scores) if has_scores else None,
+            prompt_logprobs=self._logprobs(self.scores) if has_scores else None,
+            prompt_top_logprobs=self._top(self.scores) if has_scores else None,
         )
+        if self._chat is None or self._reply is None:
+            return completion
+        return self._chat.complete(completion, self._reply.stop_string)
 
     def _logprobs(self, samples: Sequence[Sample]) -> list[float] | None:
         if not self._sampling.wants_logprobs:

@@ -1,17 +1,22 @@
 """How one request's tokens are chosen, and when it ends."""
 
 import hashlib
+import json
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
+from coordinator.text.schemas import schema_text
 from coordinator.validated import Validated
+from stages.errors import StagelineError
 from stages.step import MAX_TOP, Pick
 
 _GREEDY_BELOW = 1e-6  # dividing by less overflows, and the outcome would be greedy anyway
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+_Bias = Annotated[float, Field(ge=-100, le=100)]
+_MAX_LISTED_TOKENS = 1 << 18
 
 
 class Sampling(Validated):
@@ -50,11 +55,54 @@ class Sampling(Validated):
     top_logprobs: int = Field(
         default=0, ge=0, le=MAX_TOP, description="Report this many alternatives too."
     )
+    presence_penalty: float = Field(
+        default=0.0, ge=-2, le=2, description="Taken from the logit of each token in the reply."
+    )
+    frequency_penalty: float = Field(
+        default=0.0, ge=-2, le=2, description="The same, once for each time that it is there."
+    )
+    repetition_penalty: float = Field(
+        default=1.0,
+        ge=0.01,
+        le=100,
+        description="Shrinks the logit of each token in the prompt or the reply. 1 is off.",
+    )
+    logit_bias: dict[int, _Bias] | None = Field(
+        default=None, description='Added to the logits of these token ids: {"17": -100}.'
+    )
+    json_object: bool = Field(default=False, description="Reply with a JSON object.")
+    json_schema: Any = Field(  # a dict, its JSON or a pydantic model; it is kept as JSON
+        default=None, description="Reply with JSON that fits this JSON Schema."
+    )
 
     @field_validator("stop", mode="before")
     @classmethod
     def _allow_one_string(cls, value: Any) -> Any:
         return (value,) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", "stop_token_ids", mode="before")
+    @classmethod
+    def _read_tokens(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.count("{") == 1 and "[" not in value:
+            value = json.loads(value)  # as a flag or a cell has it
+        if isinstance(value, Sized) and len(value) > _MAX_LISTED_TOKENS:
+            raise ValueError(f"it should name at most {_MAX_LISTED_TOKENS:,} tokens")
+        return value
+
+    @field_validator("json_schema")
+    @classmethod
+    def _read_schema(cls, value: Any) -> str:
+        return schema_text(value, "json_schema")
+
+    def model_post_init(self, context: Any) -> None:
+        if self.ignore_eos and (self.json_object or self.json_schema):
+            raise StagelineError("A JSON reply has to end, so it cannot go with ignore_eos.")
+
+    @property
+    def reply_schema(self) -> dict[str, Any] | None:
+        if self.json_schema is not None:
+            return json.loads(self.json_schema)
+        return {"type": "object"} if self.json_object else None
 
     def choices(self, n: int) -> list["Sampling"]:
         """Settings for n different replies to one prompt. The first is these settings."""

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import queue
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from coordinator.engine import Engine
 from coordinator.job import Job
 from coordinator.results import Completion, Delta
+from stages.step import Sample
 
 
 class _BaseStream:
@@ -27,6 +28,15 @@ class _BaseStream:
         future = self._job.future
         has_result = future.done() and not future.cancelled() and future.exception() is None
         return future.result() if has_result else None
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self._job.request.token_ids[: self._job.request.num_prompt]
+
+    @property
+    def prompt_scores(self) -> Sequence[Sample]:
+        """With echo and logprobs: each prompt token after the first, from the first Delta on."""
+        return self._job.scores
 
     def close(self) -> None:
         """Cancel the request and free its KV. Dropping the stream does the same."""

@@ -11,18 +11,20 @@ from stages.errors import StagelineError
 class Validated(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, /, **values: Any) -> None:
         """None stands for the default."""
         known = type(self).model_fields
+        for name in (name[:80] for name in values if name not in known):
+            close = difflib.get_close_matches(name, known, n=1)
+            remedy = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(known)}."
+            raise StagelineError(f"There is no option {name!r}. {remedy}")
         try:
-            super().__init__(**{k: v for k, v in values.items() if v is not None or k not in known})
+            super().__init__(**{name: v for name, v in values.items() if v is not None})
         except ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
-            if name not in known:
-                close = difflib.get_close_matches(name, known, n=1)
-                remedy = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(known)}."
-                raise StagelineError(f"There is no option {name!r}. {remedy}") from None
+            if values.get(name) is None:
+                raise StagelineError(f"{name} is missing; it is required.") from None
             reason = (
                 problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             )

@@ -1,12 +1,14 @@
 """Batch jobs: formats, bad rows and resuming."""
 
 import fcntl
+import hashlib
 import json
 import subprocess
 
 import pytest
 
 from stageline import Coordinator, Sampling, run_batch
+from stageline.batch.identity import _identify
 from tests.support import tiny
 from tests.support.checks import STAGELINE, assert_idle, cli, refused, wait_until
 from tests.support.stand_ins import failing_on, start_with
@@ -164,3 +166,47 @@ def test_the_command_reads_a_config_and_says_where_the_output_is(model, llm, tmp
         (1, llm.generate("ok", GREEDY).text),
         (3, llm.generate("the", GREEDY).text),
     ]
+
+
+def test_an_output_from_before_sampling_gained_fields_is_resumed(llm, paths):
+    source, out = paths
+    write(source, [{"prompt": "ok"}, {"prompt": "the"}])
+    job = {
+        "input": f"sha256:{hashlib.sha256(source.read_bytes()).hexdigest()}",
+        "format": "jsonl",
+        "encoding": "utf-8",
+        "model": _identify(llm.status().model),
+        "max_tokens": 4,
+        "temperature": 0.0,
+        "ignore_eos": True,
+    }
+    out.with_name("out.jsonl.resume").write_text(json.dumps({"version": 1, "job": job}))
+    old = {"id": 1, "line": 1, "text": "old", "finish_reason": "length"}
+    write(out, [old | {"prompt_tokens": 2, "completion_tokens": 4}])
+    assert run_batch(llm, *paths, GREEDY).resumed == 1
+    assert [row["text"] for row in read(out)] == ["old", llm.generate("the", GREEDY).text]
+    with refused("another job", "logit_bias"):
+        run_batch(llm, *paths, GREEDY.replace(logit_bias={9: 1}))
+
+
+def test_rows_take_schemas_and_tools_and_refuse_images(llm, paths):
+    schema = {"type": "object", "properties": {"a": {"enum": [1]}}, "required": ["a"]}
+    tool = {"type": "function", "function": {"name": "f", "parameters": schema}}
+    wanted = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": [2]}}}
+    image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+    calling = {"tools": [tool], "tool_choice": "required", "parallel_tool_calls": False}
+    rows = [
+        {"prompt": "ok"},
+        {"prompt": "ok", "json_schema": {"const": "own"}},
+        {"body": {"messages": HELLO, "response_format": wanted}},
+        {"body": {"messages": HELLO, "response_format": {"type": "text"}, **calling}},
+        {"messages": image},
+        {"prompt": "ok", "json_schema": {"type": "strung"}},
+    ]
+    write(paths[0], rows)
+    sampling = Sampling(max_tokens=99, seed=0, json_schema={"const": True})
+    *texts, call, picture, bad = read(run_batch(llm, *paths, sampling).path)
+    assert [json.loads(row["text"]) for row in texts] == [True, "own", [2]]
+    assert call["tool_calls"] == [{"name": "f", "arguments": {"a": 1}}]
+    assert "image input" in picture["error"] and "strung" in bad["error"]
+    assert run_batch(llm, *paths, sampling).resumed == len(rows)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from coordinator.text.reply import ReplyText
 from stageline import Coordinator, Sampling, load_tokenizer
+from stages.step import Sample
 from tests.support import tiny
 from tests.support.checks import cli, refused
 from tests.support.gguf_writer import write_gguf
@@ -186,3 +187,36 @@ def test_a_base_model_names_the_flag_for_a_template(tmp_path):
     folder = tiny.add_tokenizer(tiny.make_model(tmp_path), template=None)
     with Coordinator(folder) as llm, refused("--chat-template"):
         llm.chat(CHAT)
+
+
+@pytest.mark.parametrize(
+    ("fields", "medium"),
+    [
+        ({"content": [{"type": "text", "text": "a"}, {"type": "image", "text": "b"}]}, "image"),
+        ({"content": [{"image_url": {"url": "data:,"}}]}, "image"),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "audio"),
+        ({"content": {"type": "video"}}, "video"),
+        ({"content": "look", "images": ["AAAA"]}, "image"),
+    ],
+)
+def test_images_and_audio_are_refused_by_name(tokenizer, fields, medium):
+    with refused(f"{medium} input", "only text"):
+        tokenizer.render_chat([{"role": "user"} | fields])
+
+
+def test_a_template_for_tools_is_used_only_with_tools(model, tmp_path):
+    folder = tiny.copy_with(model, tmp_path / "m")
+    (folder / "chat_template.jinja").unlink()
+    named = {"default": "plain", "tool_use": "{{ tools[0].name }}"}
+    templates = [{"name": name, "template": source} for name, source in named.items()]
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template=templates)
+    ours = load_tokenizer(folder)
+    assert (ours.render_chat(CHAT), ours.render_chat(CHAT, tools=[{"name": "f"}])) == ("plain", "f")
+
+
+def test_tokens_that_come_together_end_at_a_stop_string_as_they_would_alone(model, tokenizer):
+    with Coordinator(model) as llm:
+        job = llm._intake.job("ok", Sampling(stop="b"))
+    job.feed([Sample(token_id) for token_id in tokenizer.encode("abc")], None, 1.0)
+    done = job.future.result(timeout=0)
+    assert (done.text, done.token_ids) == ("a", tokenizer.encode("ab"))

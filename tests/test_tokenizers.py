@@ -119,10 +119,11 @@ def test_markers_that_a_file_stores_as_plain_tokens_are_still_markers(greedy_bpe
     assert ours.stop_token_ids == {3, size + 1}
 
 
-def test_qwen_text_is_normalised_as_its_original_tokenizer_does(greedy_bpe):
+@pytest.mark.parametrize(("rule", "name"), [("qwen2", "Qwen2"), ("qwen35", "Qwen3_5")])
+def test_qwen_text_is_normalised_as_its_original_tokenizer_does(greedy_bpe, rule, name):
     vocab, merges = greedy_bpe["vocab"], greedy_bpe["merges"]
-    reference = transformers.Qwen2Tokenizer(vocab=vocab, merges=merges)
-    ours = read_gguf_tokenizer("test", byte_level_metadata(greedy_bpe, [], "qwen2"))
+    reference = getattr(transformers, f"{name}Tokenizer")(vocab=vocab, merges=merges)
+    ours = read_gguf_tokenizer("test", byte_level_metadata(greedy_bpe, [], rule))
     texts = [*TEXTS, "cafe\u0301"]
     assert [*map(ours.encode, texts)] == reference(texts)["input_ids"]
 
@@ -156,3 +157,44 @@ def test_sentencepiece_spaces_markers_and_user_tokens_agree_with_llama_cpp(
         for special in (True, False):
             assert ours.encode(text, special) == theirs(text, special), text
     assert (ours.encode_prompt(""), ours.stop_token_ids) == ([1], {2, 259})
+
+
+def test_gpt_oss_stops_after_an_answer_or_a_call_but_not_between_messages(greedy_bpe):
+    markers, size = ["<|end|>", "<|return|>", "<|call|>"], len(greedy_bpe["vocab"])
+    vocab = greedy_bpe["vocab"] | {marker: size + i for i, marker in enumerate(markers)}
+    metadata = byte_level_metadata(greedy_bpe | {"vocab": vocab}, markers, "gpt-4o")
+    assert read_gguf_tokenizer("test", metadata).stop_token_ids == {3, size + 1, size + 2}
+
+
+def test_gemma_4_agrees_with_transformers_and_llama_cpp(model, tmp_path):
+    markers = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>"]
+    shown = ["<|tool_call>", '<|"|>', "<|tool_response>"]  # user-defined in a GGUF file
+    spelt = [text.replace(" ", "▁") for text in TEXTS[:60]]
+    letters = sorted({c for text in spelt for c in text if c.isascii()} | {"▁", "é"})
+    pairs = {pair for text in spelt for pair in itertools.pairwise(text) if {*pair} <= {*letters}}
+    merges = sorted((a, b) for a, b in pairs if (a == "\n") == (b == "\n"))  # as in the real one
+    random.Random(0).shuffle(merges)
+    tokens = [*markers, *shown, *(f"<0x{b:02X}>" for b in range(256)), *letters]
+    tokens += map("".join, merges)
+    types = [3] * len(markers) + [4] * len(shown) + [6] * 256
+    metadata = {
+        "tokenizer.ggml.model": "gemma4",
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": types + [1] * (len(tokens) - len(types)),
+        "tokenizer.ggml.merges": [*map(" ".join, merges)],
+        "tokenizer.ggml.add_space_prefix": False,
+        "tokenizer.ggml.add_bos_token": False,
+        "tokenizer.ggml.bos_token_id": 2,
+        "tokenizer.ggml.pre": None,
+    }
+    path = write_gguf(model, tmp_path / "m.gguf", metadata=metadata)
+    ours, vocab = load_tokenizer(path), {token: i for i, token in enumerate(tokens)}
+    reference = transformers.GemmaTokenizer(vocab, merges, extra_special_tokens=markers[5:] + shown)
+    texts = [*TEXTS, '<|turn>model\n <|tool_call>call:f{a:<|"|> b<|"|>}']
+    encoded = [ours.encode(text, special=True) for text in texts]
+    assert encoded == reference(texts, add_special_tokens=False)["input_ids"]
+    assert [ours.decode(ids, special=True) for ids in encoded] == texts
+    assert (ours.encode_prompt(""), ours.stop_token_ids) == ([2], {1, 6, 9})
+    assert ours.decode(range(5, 10)) == ""
+    theirs = peer.encoder(path)
+    assert encoded == [theirs(text, special=True) for text in texts]

@@ -1,6 +1,6 @@
 """Byte-level BPE, and the rules by which each family cuts text into words first."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 import tokenizers
@@ -14,9 +14,9 @@ _SPACES = r"\s+(?!\S)|\s+"
 _GPT2 = rf"{_ENDINGS}| ?\p{{L}}+| ?\p{{N}}+|{_SYMBOLS}|{_SPACES}"
 
 
-def _by_letters(digits: int) -> str:
-    words = rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+"
-    return rf"{words}|\p{{N}}{{1,{digits}}}|{_SYMBOLS}[\r\n]*|\s*[\r\n]+|{_SPACES}"
+def _by_letters(digits: int, letters: str = r"\p{L}") -> str:
+    words, symbols = f"(?i:{_ENDINGS})|{_LEAD}[{letters}]+", rf" ?[^\s{letters}\p{{N}}]+"
+    return rf"{words}|\p{{N}}{{1,{digits}}}|{symbols}[\r\n]*|\s*[\r\n]+|{_SPACES}"
 
 
 def _by_case(digits: int, ending: str = "") -> str:
@@ -38,6 +38,7 @@ SPLIT_RULES = {  # by tokenizer.ggml.pre
         "gpt-2": SplitRule((_GPT2,)),
         "smollm refact starcoder": SplitRule((r"\p{N}", _GPT2)),
         "qwen2 deepseek-r1-qwen": SplitRule((_by_letters(1),), is_nfc=True),
+        "qwen35": SplitRule((_by_letters(1, r"\p{L}\p{M}"),), is_nfc=True),
         "llama-bpe llama3 llama-v3": SplitRule((_by_letters(3),), True, adds_bos=True),
         "dbrx smaug-bpe": SplitRule((_by_letters(3),)),
         "tekken": SplitRule((_by_case(1),), True, adds_bos=True),
@@ -47,14 +48,17 @@ SPLIT_RULES = {  # by tokenizer.ggml.pre
 }
 
 
+def usable_merges(merges: Sequence[str], vocab: Container[str]) -> list[tuple[str, str]]:
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
+    return [pair for pair in pairs if pair[0] + pair[1] in vocab]
+
+
 def build_byte_level(
     tokens: Sequence[str], merges: Sequence[str], rule: SplitRule
 ) -> tokenizers.Tokenizer:
     vocab = {token: index for index, token in enumerate(tokens)}
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in merges)]
-    usable = [pair for pair in pairs if pair[0] + pair[1] in vocab]
     backend = tokenizers.Tokenizer(
-        models.BPE(vocab, usable, ignore_merges=rule.prefers_whole_words)
+        models.BPE(vocab, usable_merges(merges, vocab), ignore_merges=rule.prefers_whole_words)
     )
     if rule.is_nfc:
         backend.normalizer = normalizers.NFC()

@@ -5,7 +5,8 @@ from typing import Any
 import tokenizers
 
 from coordinator.text.byte_level import SPLIT_RULES, build_byte_level
-from coordinator.text.sentencepiece import build_sentencepiece
+from coordinator.text.formats.gemma import Gemma4
+from coordinator.text.sentencepiece import build_from_merges, build_sentencepiece
 from coordinator.text.template import ChatTemplate
 from coordinator.text.tokenizer import TURN_ENDS, Tokenizer
 from stages.checkpoints.fields import Fields
@@ -15,7 +16,8 @@ from stages.errors import StagelineError, first_line
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 # The originals' generation configs stop on these, and a GGUF file has room for only some.
 _TEXT_ENDS = (*TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "<|eom_id|>", "<eos>")
-_MARKERS = (*_TEXT_ENDS, "<start_of_turn>", "<|im_start|>", "<bos>")  # often stored as plain tokens
+# Files often store these as plain tokens.
+_MARKERS = {*_TEXT_ENDS, "<start_of_turn>", "<|im_start|>", "<bos>", "<|turn>"}
 _KEEP_SPACE_AFTER = ("<unk>", "<s>", "<|endoftext|>")  # in Phi-3, unlike its role markers
 
 
@@ -24,20 +26,25 @@ def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | Non
     kind = fields.text("model", "none")
     if kind in ("none", "no_vocab"):
         return None
-    if kind not in ("llama", "gpt2"):
+    if kind not in ("llama", "gpt2", "gemma4"):
         raise _unsupported(label, "tokenizer type", kind)
     is_sentencepiece = kind == "llama"
-    if not is_sentencepiece and fields.text("pre", "missing") not in SPLIT_RULES:
+    if kind == "gpt2" and fields.text("pre", "missing") not in SPLIT_RULES:
         raise _unsupported(label, "tokenizer split rule", fields.text("pre", "missing"))
     tokens = fields.items("tokens", str)
     types = fields.items("token_type", int, len(tokens)) or [1] * len(tokens)
     scores = fields.items("scores", float, len(tokens)) or [0.0] * len(tokens)
     merges = fields.items("merges", str)
+    # llama.cpp's converter shows these to its own parser. The originals hide them.
+    hidden = {*Gemma4().markers, "<|tool_response>", "<tool_response|>"} if kind == "gemma4" else ()
     eats_space = is_sentencepiece and metadata.get("general.architecture") == "phi3"
     try:
         if is_sentencepiece:
             adds_bos, adds_space = True, bool(fields.get("add_space_prefix", True))
             backend = build_sentencepiece(tokens, scores, "▁", adds_space)
+        elif kind == "gemma4":
+            adds_space = bool(fields.get("add_space_prefix", False))
+            adds_bos, backend = True, build_from_merges(tokens, merges, adds_space)
         else:
             rule = SPLIT_RULES[fields.text("pre")]
             adds_bos, backend = rule.adds_bos, build_byte_level(tokens, merges, rule)
@@ -45,7 +52,7 @@ def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | Non
             [
                 tokenizers.AddedToken(
                     token,
-                    special=token_type != _USER_DEFINED,
+                    special=token_type != _USER_DEFINED or token in hidden,
                     normalized=False,
                     rstrip=eats_space and token not in _KEEP_SPACE_AFTER,
                 )
@@ -61,12 +68,15 @@ def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | Non
         return found if type(found) is int and 0 <= found < len(tokens) else None
 
     bos_id, template = token_id("bos_token_id", 1), metadata.get("tokenizer.chat_template")
+    for_tools = Fields(label, metadata).text("tokenizer.chat_template.tool_use", "") or None
+    # Early Gemma 4 files say that there is no BOS, and the model is useless without one.
+    adds_bos = kind == "gemma4" or fields.get("add_bos_token", adds_bos)
     return Tokenizer(
         backend,
         bos_id=bos_id,
         eos_id=token_id("eos_token_id", 2),
-        prefix_ids=[bos_id] if bos_id is not None and fields.get("add_bos_token", adds_bos) else [],
-        template=ChatTemplate(template) if isinstance(template, str) else None,
+        prefix_ids=[bos_id] if bos_id is not None and adds_bos else [],
+        template=ChatTemplate(template, None, for_tools) if isinstance(template, str) else None,
         end_markers=_TEXT_ENDS,
     )
 

@@ -27,13 +27,14 @@ def read_hf_tokenizer(files: Files, name: str = "tokenizer.json") -> Tokenizer:
     markers = {key: text for key, text in texts.items() if text is not None}
     ids = {key: backend.token_to_id(text) for key, text in markers.items()}
     bos_id = ids.get("bos_token")
-    template = _template_source(files, config)
+    templates = _template_sources(files, config)
+    template = templates.get("default")
     return Tokenizer(
         backend,
         bos_id=bos_id,
         eos_id=ids.get("eos_token"),
         prefix_ids=_prefix_ids(backend, config, bos_id),
-        template=None if template is None else ChatTemplate(template, markers),
+        template=ChatTemplate(template, markers, templates.get("tool_use")) if template else None,
     )
 
 
@@ -51,15 +52,15 @@ def _prefix_ids(backend: tokenizers.Tokenizer, config: Fields, bos_id: int | Non
     return added[:1] if bos_id is None else []
 
 
-def _template_source(files: Files, config: Fields) -> str | None:
+def _template_sources(files: Files, config: Fields) -> dict[str, str]:
     if "chat_template.jinja" in files.names:
-        return read_text(files.fetch("chat_template.jinja"))
+        return {"default": read_text(files.fetch("chat_template.jinja"))}
     source = config.get("chat_template") or read_fields(files, "chat_template.json").get(
         "chat_template"
     )
+    named = {"default": source}
     if isinstance(source, list):
         named = {
-            item.get("name"): item.get("template") for item in source if isinstance(item, dict)
+            str(item.get("name")): item.get("template") for item in source if isinstance(item, dict)
         }
-        source = named.get("default")
-    return source if isinstance(source, str) else None
+    return {name: text for name, text in named.items() if isinstance(text, str)}

@@ -1,7 +1,7 @@
 """A reply's text as its tokens arrive: whole characters only, and nothing past a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import compress
 
 from coordinator.text.tokenizer import Tokenizer
@@ -14,6 +14,7 @@ class ReplyText:
         prompt: Sequence[int],
         stops: Sequence[str],
         is_new_text: bool = False,
+        shown_ids: Collection[int] = (),  # markers that are kept in the text
     ) -> None:
         self._tokenizer, self._prompt, self._stops = tokenizer, tuple(prompt), stops
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -23,7 +24,8 @@ class ReplyText:
         )
         self._held = ""  # it could be the beginning of a stop string
         self._is_shown: list[bool] = []  # markers count for stop strings, but are not shown
-        self.has_stopped = False
+        self._shown_ids = shown_ids
+        self.stop_string: str | None = None  # the one that has ended the reply
 
     def echo(self) -> str:
         """The prompt as the model read it, without the BOS in front."""
@@ -33,7 +35,7 @@ class ReplyText:
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show."""
-        is_shown = token_id not in self._tokenizer.special_ids
+        is_shown = token_id not in self._tokenizer.special_ids or token_id in self._shown_ids
         data = self._tokenizer.token_bytes(token_id, self._is_first)
         if is_shown:
             self._is_first = False
@@ -45,15 +47,15 @@ class ReplyText:
         return self._add(self._utf8.decode(b"", final=True), True) + self._release(len(self._held))
 
     def _add(self, text: str, is_shown: bool) -> str:
-        if self.has_stopped:
+        if self.stop_string is not None:
             return ""
         self._held += text
         self._is_shown += [is_shown] * len(text)
         # The stop string that is complete first wins, however the text is cut into tokens.
-        found = [(i + len(s), i) for s in self._stops if (i := self._held.find(s)) >= 0]
+        found = [(i + len(s), i, s) for s in self._stops if (i := self._held.find(s)) >= 0]
         if found:
-            text = self._release(min(found)[1])
-            self.has_stopped, self._held = True, ""
+            _, start, self.stop_string = min(found)
+            text, self._held = self._release(start), ""
             return text
         for start in range(len(self._held)):
             if any(stop.startswith(self._held[start:]) for stop in self._stops):

@@ -8,23 +8,37 @@ from typing import Any, NoReturn
 
 import jinja2
 import jinja2.ext
+import jinja2.nodes
 import jinja2.sandbox
 
+from coordinator.text.messages import read_messages
 from stages.errors import StagelineError, first_line
 
 Message = Mapping[str, Any]
-_EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 
 
 class ChatTemplate:
-    def __init__(self, source: str, markers: Mapping[str, str] | None = None) -> None:
-        self._source, self._markers = source, markers or {}
+    def __init__(
+        self, source: str, markers: Mapping[str, str] | None = None, tool_source: str | None = None
+    ) -> None:
+        """Some models have a second template, for conversations with tools."""
+        self.source, self._markers = source, markers or {}
+        self._for_tools = self if tool_source is None else ChatTemplate(tool_source, markers)
+
+    def choose(self, has_tools: bool) -> "ChatTemplate":
+        return self._for_tools if has_tools else self
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        tree = self._compiled.environment.parse(self.source)
+        return {node.name for node in tree.find_all(jinja2.nodes.Name)}
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise StagelineError(f"The messages are {messages!r:.80}; give a list like {_EXAMPLE}.")
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        given = {"messages": [_checked(message) for message in messages]}
+        given = {"messages": read_messages(messages)}
         template = self._compiled
         try:
             return template.render({**defaults, **self._markers, **variables, **given})
@@ -44,29 +58,12 @@ class ChatTemplate:
         environment.globals["raise_exception"] = _refuse
         environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            return environment.from_string(self._source)
+            return environment.from_string(self.source)
         except jinja2.TemplateSyntaxError as error:
             raise StagelineError(
                 f"The chat template is invalid at line {error.lineno}: {first_line(error)}. "
                 "Name a correct one with chat_template."
             ) from None
-
-
-def _checked(message: Any) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise StagelineError(f"The message {message!r:.80} has no role; write it as in {_EXAMPLE}.")
-    content = message.get("content")
-    if isinstance(content, list) and all(map(_is_text_part, content)):
-        content = "\n".join(part["text"] for part in content)
-    elif content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise StagelineError(f"A message's content is {content!r:.80}; only text is supported.")
-    return {**message, "content": content}
-
-
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

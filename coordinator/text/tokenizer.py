@@ -10,7 +10,9 @@ import tokenizers
 from coordinator.text.template import ChatTemplate, Message
 from stages.errors import StagelineError
 
-TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>")  # often listed nowhere
+# These are often listed nowhere. Gemma 4 ends a turn of calls by opening the first result.
+TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # with these, <|end|> only ends a message of the turn
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SAMPLE_CHARS = 1 << 16
 
@@ -47,7 +49,10 @@ class Tokenizer:
         self.adds_bos = bos_id in self._prefix_ids
         added = backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
-        turn_ends = {i for i, token in added.items() if token.content in end_markers}
+        self._added_ids = {token.content: i for i, token in added.items()}
+        if self._added_ids.keys() >= _HARMONY_ENDS:
+            end_markers = [*{*end_markers, *_HARMONY_ENDS} - {"<|end|>"}]
+        turn_ends = set(self.marker_ids(end_markers).values())
         self.stop_token_ids = frozenset(turn_ends if eos_id is None else {eos_id, *turn_ends})
         self.vocab_size: int = backend.get_vocab_size()
         self._anchor = next(i for i in range(self.vocab_size) if self._is_whole_text(i))
@@ -87,15 +92,23 @@ class Tokenizer:
                 self._bytes[key] = self._find_bytes(token_id, is_first)
         return self._bytes[key]
 
-    def render_chat(self, messages: Sequence[Message], **variables: Any) -> str:
+    def marker_ids(self, markers: Iterable[str]) -> dict[str, int]:
+        """Those of the markers that are tokens of their own."""
+        return {marker: self._added_ids[marker] for marker in markers if marker in self._added_ids}
+
+    def need_template(self) -> ChatTemplate:
         if self.template is None:
             raise StagelineError(
                 "This model has no chat template. Give a raw prompt, or name a template file "
                 "with chat_template (--chat-template)."
             )
+        return self.template
+
+    def render_chat(self, /, messages: Sequence[Message], **variables: Any) -> str:
+        template = self.need_template().choose(bool(variables.get("tools")))
         ends = {"bos_token": self.bos_id, "eos_token": self.eos_id}
         markers = {name: self._backend.id_to_token(i) for name, i in ends.items() if i is not None}
-        return self.template.render(messages, markers | variables)
+        return template.render(messages, markers | variables)
 
     def is_surely_longer(self, text: str, num_tokens: int) -> bool:
         """A quick no for a huge text, which stops reading once it has seen enough."""

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
+from coordinator.chat_reply import ChatCompletion
 from coordinator.coordinator import Coordinator
 from coordinator.results import Completion
 from stageline.batch.rows import Defaults, Row
@@ -98,6 +99,8 @@ class _Flight:
             "prompt_tokens": done.prompt_tokens,
             "completion_tokens": len(done.token_ids),
         }
+        if isinstance(done, ChatCompletion) and (done.reasoning or done.tool_calls):
+            answer |= {name: getattr(done, name) for name in ("content", "reasoning", "tool_calls")}
         logprobs = {name: value for name in _LOGPROBS if (value := getattr(done, name)) is not None}
         if logprobs or self._llm.tokenizer is None:
             answer["token_ids"] = done.token_ids

@@ -13,15 +13,7 @@ _EXAMPLE = '{"id": 1, "prompt": "Hello"}'
 _URLS = ("/v1/chat/completions", "/v1/completions")
 # What an OpenAI body may hold that changes no reply: these names, and these values.
 _HARMLESS = frozenset({"metadata", "model", "service_tier", "store", "stream", "user"})
-_NEUTRAL = {
-    "best_of": 1,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "n": 1,
-    "presence_penalty": 0,
-    "response_format": {"type": "text"},
-    "tool_choice": "auto",
-}
+_NEUTRAL = {"best_of": 1, "modalities": ["text"], "n": 1}
 
 
 class _Object(dict[str, Any]):

@@ -9,10 +9,13 @@ from typing import Any
 from coordinator.coordinator import Coordinator
 from coordinator.intake import Prompt
 from coordinator.sampling import Sampling
+from coordinator.text.conversation import CHAT_FIELDS, chat_keywords
+from coordinator.text.schemas import read_response_format
 from stages.errors import StagelineError
 
 PROMPT_FIELDS = frozenset({"prompt", "messages"})
-KNOWN_FIELDS = PROMPT_FIELDS | {"id", "tools", *Sampling.model_fields}
+_CHAT_FIELDS = (*CHAT_FIELDS, "chat_template_kwargs")
+KNOWN_FIELDS = PROMPT_FIELDS | {"id", "response_format", *_CHAT_FIELDS, *Sampling.model_fields}
 _NAME_OF = {name.replace("_", ""): name for name in (*KNOWN_FIELDS, "body")} | {
     "customid": "custom_id",
     "maxcompletiontokens": "max_tokens",
@@ -75,12 +78,15 @@ class Defaults:
             if prompt is None:
                 raise StagelineError("The row has neither 'prompt' nor 'messages'. Give one.")
             if not (self.chat and isinstance(prompt, str)):
+                if fields.get("tool_choice") not in (None, "auto", "none"):
+                    raise StagelineError("tool_choice needs a chat. Give 'messages', or --chat.")
                 return prompt
             messages = [{"role": "user", "content": prompt}]
         messages = _list_if_json(messages)
         if self.system is not None and _lacks_system(messages):
             messages = [{"role": "system", "content": self.system}, *messages]
-        return llm.chat_prompt(messages, tools=_list_if_json(fields.get("tools")))
+        options = {name: _parse_if_json(fields.get(name)) for name in _CHAT_FIELDS}
+        return llm.chat_prompt(messages, **chat_keywords(options))
 
     def sampling_for(self, fields: Mapping[str, Any]) -> Sampling:
         own = {
@@ -88,6 +94,9 @@ class Defaults:
             for name, value in fields.items()
             if name in Sampling.model_fields
         }
+        if "response_format" in fields:
+            given = read_response_format(_parse_if_json(fields["response_format"]))
+            own = {"json_object": None, "json_schema": None} | own | given
         return self.sampling.replace(**own) if own else self.sampling
 
 
@@ -97,12 +106,16 @@ def _lacks_system(messages: Any) -> bool:
 
 
 def _list_if_json(value: Any) -> Any:
-    """A cell of a table holds a list as JSON."""
+    return _parse_if_json(value, (list,))
+
+
+def _parse_if_json(value: Any, kinds: tuple[type, ...] = (list, dict, bool)) -> Any:
+    """A cell of a table holds these as JSON."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
-    return parsed if isinstance(parsed, list) else value
+    return parsed if isinstance(parsed, kinds) else value
 
 
 def _from_cell(name: str, text: str) -> Any:

@@ -1,0 +1,39 @@
+"""Pairs earlier tool calls with their results, for the templates that need them so."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+from coordinator.text.formats.format import History
+
+Message = dict[str, Any]
+
+
+def with_results(messages: History) -> Iterator[tuple[Message, list[tuple[Any, Any]]]]:
+    """Each message with its (call, result) pairs. None stands for a side that is missing."""
+    groups: list[tuple[Message, History]] = []
+    for message in messages:
+        if message["role"] == "tool" and groups and "tool_calls" in groups[-1][0]:
+            groups[-1][1].append(message)
+        else:
+            groups.append((message, []))
+    for message, results in groups:
+        calls = message.get("tool_calls", [])
+        by_id = {result.get("tool_call_id"): result for result in results}
+        if len(by_id) == len(results) and by_id.keys() <= {call.get("id", 0) for call in calls}:
+            yield message, [(call, by_id.pop(call.get("id"), None)) for call in calls]
+        else:
+            yield message, list(zip_longest(calls, results))
+
+
+def one_call_at_a_time(messages: History) -> History:
+    """Splits a message of several calls, and puts each call's result right after it."""
+    ordered: History = []
+    for message, pairs in with_results(messages):
+        if not pairs:
+            ordered.append(message)
+        for call, result in pairs:
+            ordered += [message | {"tool_calls": [call]}] if call else []
+            ordered += [result] if result else []
+            message = {"role": "assistant", "content": ""}
+    return ordered

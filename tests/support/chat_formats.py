@@ -1,0 +1,130 @@
+"""Tiny models that speak each chat format, and what each would say."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+import tokenizers
+
+from stages.stage import Stage
+from stages.step import Sample
+from tests.support import tiny
+from tests.support.stand_ins import start_with
+
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "city": {"type": "string"},
+                "days": {"type": "integer"},
+                "units": {"type": "array", "items": {"enum": ["C", "F"]}},
+                "wind": {"type": "boolean"},
+            },
+            "required": ["city"],
+        },
+    },
+}
+CLOCK = {"type": "function", "function": {"name": "clock", "description": "The time."}}
+ARGUMENTS = {"city": 'São "P",\n{x:1}', "days": 2, "units": ["C", "F"], "wind": True}
+_JSON = r'{"city": "São \"P\",\n{x:1}", "days": 2, "units": ["C", "F"], "wind": true}'
+_CALL = f'{{"name": "weather", "arguments": {_JSON}}}'
+_XML = "".join(
+    f"<parameter={key}>\n{value}\n</parameter>\n"
+    for key, value in (ARGUMENTS | {"units": '["C", "F"]', "wind": "true"}).items()
+)
+_GEMMA = 'city:<|"|>São "P",\n{x:1}<|"|>,days:2,units:[<|"|>C<|"|>,<|"|>F<|"|>],wind:true'
+_NEXT = "<|end|><|start|>assistant"
+
+
+@dataclass(frozen=True)
+class Speaker:
+    markers: str  # its special tokens
+    call: str  # of weather, with ARGUMENTS
+    thought: str = ""  # that says "Hm."
+    answer_lead: str = ""
+    signs: str = ""  # what else its template holds
+    prompt_end: str = ""
+
+
+SPEAKERS = {
+    "hermes": Speaker(
+        "<tool_call> </tool_call> <think> </think>",
+        f"<tool_call>\n{_CALL}\n</tool_call>",
+        "<think>\nHm.\n</think>\n\n",
+    ),
+    "hermes with no tokens": Speaker(
+        "", f"<tool_call>\n{_CALL}\n</tool_call>", "<think>Hm.</think>", signs="</think>"
+    ),
+    "qwen xml": Speaker(
+        "<tool_call> </tool_call> <think> </think>",
+        f"<tool_call>\n<function=weather>\n{_XML}</function>\n</tool_call>",
+        "Hm.\n</think>\n\n",
+        signs="<function= <parameter=",
+        prompt_end="<think>\n",
+    ),
+    "llama 3": Speaker(
+        "<|python_tag|> <|start_header_id|>",
+        _CALL.replace("arguments", "parameters"),
+        signs="ipython",
+    ),
+    "mistral": Speaker("[TOOL_CALLS]", f"[TOOL_CALLS][{_CALL}]"),
+    "mistral named": Speaker(
+        "[TOOL_CALLS] [ARGS] [THINK] [/THINK]",
+        f"[TOOL_CALLS]weather[ARGS]{_JSON}",
+        "[THINK]Hm.[/THINK]",
+    ),
+    "granite": Speaker("<|tool_call|> <|start_of_role|>", f"<|tool_call|>[{_CALL}]"),
+    "gemma 4": Speaker(
+        '<|tool_call> <tool_call|> <|channel> <channel|> <|"|> <turn|> <|tool_response>',
+        f"<|tool_call>call:weather{{{_GEMMA}}}<tool_call|>",
+        "<|channel>thought\nHm.\n<channel|>",
+    ),
+    "harmony": Speaker(
+        "<|start|> <|channel|> <|message|> <|end|> <|constrain|> <|return|> <|call|>",
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{_JSON}",
+        f"<|channel|>analysis<|message|>Hm.{_NEXT}",
+        answer_lead="<|channel|>final<|message|>",
+        signs="#}{{ reasoning_effort }}{#",
+    ),
+}
+
+
+def make_speaker(model, folder, name):
+    """Its template prints what it is given as JSON, and keeps the family's signs in a comment."""
+    speaker, folder = SPEAKERS[name], tiny.copy_with(model, folder, max_position_embeddings=4096)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(speaker.markers.split())
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(
+        f"{{# {speaker.markers} {speaker.signs} #}}\n"
+        "{{ {'tools': tools, 'messages': messages} | tojson }}"
+        f"{{{{ {speaker.prompt_end!r} }}}}"
+    )
+    return folder
+
+
+@contextlib.contextmanager
+def puppet(model, **settings):
+    """A Coordinator with `say(text)`. A token that a grammar forbids fails the request."""
+    script = []
+
+    class Puppet(Stage):
+        def compute(self, step):
+            step, picks = super().compute(step), step.picks
+            if not (script and self.is_last):
+                return step
+            return replace(step, samples=[_obey(script.pop(0), pick) for pick in picks])
+
+    def say(text, end="<|im_end|>"):
+        script[:] = llm.tokenizer.encode(text + end, special=True)
+
+    with start_with(Puppet, model, **settings) as llm:
+        llm.say = say
+        yield llm
+
+
+def _obey(token_id, pick):
+    mask = pick.steering and pick.steering.mask
+    return Sample(None if mask and not mask[token_id // 8] >> token_id % 8 & 1 else token_id)
