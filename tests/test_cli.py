@@ -73,6 +73,7 @@ def test_bench_reports_three_rates(model):
         (["{model}", "hi", "--stages", "8"], "7 layers over 8 stages"),
         (["{model}", "hi", "--stages", "two"], "stages='two'"),
         (["{model}", "hi", "--top-p", "7"], "top_p='7'"),
+        (["{model}", "hi", "--json-schema", "[1"], "json_schema is not valid JSON"),
         (["{model}", "", "--ids"], "no tokens"),
         (["{model}", "5,999", "--ids"], "999"),
         (["{model}", "x" * 2000], "context=1024"),
@@ -96,7 +97,8 @@ def test_importing_and_asking_for_help_load_neither_torch_nor_ray():
     command = [sys.executable, "-X", "importtime", "-m", "stageline", "run", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "--stages" in result.stdout and "typer" in imported and not {"torch", "ray"} & imported
+    assert "--stages" in result.stdout and "typer" in imported
+    assert not {"torch", "ray", "fastapi", "llguidance"} & imported
 
 
 @pytest.mark.parametrize("name", ["cluster", "stages", "coordinator"])

@@ -64,6 +64,8 @@ def test_a_wheel_built_from_the_source_archive_runs_on_ray(source, model, tmp_pa
         command, "run", model, "ok", "--stages", 2, "--max-tokens", 3, "--exact", cwd=tmp_path
     )
     assert "cpu kernels" in result.stderr and "decode:" in result.stderr
+    page = "from stageline.server.page import page_response; print(page_response().body)"
+    assert "drawTimeline" in run(command.with_name("python"), "-c", page, cwd=tmp_path).stdout
 
 
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")

@@ -16,12 +16,14 @@ from stageline.cli.chat import chat
 from stageline.cli.llama2c import llama2c
 from stageline.cli.plan import doctor, plan
 from stageline.cli.run import run
+from stageline.cli.serve import serve
+from stageline.cli.status import status
 from stageline.cli.terminal import note
 from stageline.cli.verify import verify
 from stages.errors import StagelineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, chat, batch, plan, doctor, verify, bench, llama2c):
+for command in (run, chat, serve, status, batch, plan, doctor, verify, bench, llama2c):
     app.command()(command)
 
 

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, get_type_hints
 
@@ -10,8 +12,11 @@ from pydantic.fields import FieldInfo
 
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
+from stages.errors import StagelineError
 
 Model = Annotated[str, typer.Argument(help="A Hub id, a folder or a model file.")]
+_KEY_VARIABLE = "STAGELINE_API_KEY"
+ApiKey = Annotated[str | None, typer.Option(help=f"The server's key. Default: ${_KEY_VARIABLE}.")]
 
 # Small models ramble at 1.0, and repeat themselves at 0.
 _COMMAND_DEFAULTS = {"temperature": 0.6}
@@ -60,6 +65,17 @@ def with_flags(*hidden: str) -> Callable[[Callable[..., None]], Callable[..., No
     return decorate
 
 
+def read_api_key(flag: str | None) -> str | None:
+    """An empty key is refused, because it is more often a slip than a wish for none."""
+    key = os.environ.get(_KEY_VARIABLE) if flag is None else flag
+    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
+        raise StagelineError(
+            "The API key is empty, or has spaces or characters outside ASCII. Correct "
+            f"{_KEY_VARIABLE if flag is None else '--api-key'}, or leave it out."
+        )
+    return key
+
+
 def _was_typed(invocation: typer.Context, name: str) -> bool:
     """A flag wins over the file even where it repeats the default."""
     source = invocation.get_parameter_source(name)
@@ -79,10 +95,11 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     elif default is not None:
         default = str(default)
     is_number = any(word in str(field.annotation) for word in ("int", "'float'"))
+    is_json = name in ("json_schema", "logit_bias")
     option = typer.Option(
         f"--{flag}",
         help=field.description,
-        metavar="N" if is_number else None,
+        metavar="JSON" if is_json else "N" if is_number else None,
         rich_help_panel=panel,
     )
     return _keyword(name, Annotated[kind, option], default)

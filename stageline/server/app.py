@@ -1,0 +1,106 @@
+"""The routes."""
+
+import time
+from collections.abc import Awaitable, Callable
+from datetime import datetime, timezone
+from functools import partial
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+
+from coordinator.coordinator import Coordinator
+from stageline.server.chat import Chat
+from stageline.server.completions import Completions
+from stageline.server.errors import ApiError, error_response, json_response
+from stageline.server.gate import Gate
+from stageline.server.messages import Messages
+from stageline.server.page import page_response
+from stageline.server.responses import Responses
+from stageline.server.service import Options, Service
+from stageline.server.tokens import count_tokens, detokenize, tokenize
+from stages.errors import StagelineError
+
+_STEPS_SHOWN = 512
+
+
+def make_app(llm: Coordinator, options: Options) -> FastAPI:
+    """Routes that are not async run on the framework's own threads, which no prompt can occupy."""
+    app = FastAPI(openapi_url=None, redirect_slashes=False)  # its documentation loads from a CDN
+    service, started = Service(llm, options), int(time.time())
+    app.add_middleware(Gate, api_key=options.api_key, metrics=service.metrics)
+    app.add_exception_handler(StagelineError, _refuse)
+    app.add_exception_handler(HTTPException, _refuse)
+    for path, handler in {
+        "/v1/completions": partial(service.generate, Completions),
+        "/v1/chat/completions": partial(service.generate, Chat),
+        "/v1/responses": partial(service.generate, Responses),
+        "/v1/messages": partial(service.generate, Messages),
+        "/v1/messages/count_tokens": partial(service.compute, count_tokens),
+        "/tokenize": partial(service.compute, tokenize),
+        "/detokenize": partial(service.compute, detokenize),
+    }.items():
+        app.post(path)(_endpoint(handler))
+
+    def describe_model() -> dict[str, Any]:
+        """With both OpenAI's fields and Anthropic's."""
+        return {
+            "id": options.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "stageline",
+            "max_model_len": llm.status().context,
+            "type": "model",
+            "display_name": options.name,
+            "created_at": datetime.fromtimestamp(started, timezone.utc).isoformat(),
+        }
+
+    @app.get("/v1/models")
+    def models() -> Response:
+        return json_response({"object": "list", "data": [describe_model()], "has_more": False})
+
+    @app.get("/v1/models/{name:path}")
+    def model(name: str) -> Response:
+        if name != options.name:
+            raise ApiError(404, f"There is no model {name!r:.80}; this is {options.name!r}.")
+        return json_response(describe_model())
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    def health() -> Response:
+        status = llm.status()  # it needs no key, so it gives no details
+        state = "ok" if status.is_ready else "recovering" if status.error is None else "stopped"
+        return json_response({"status": state}, 200 if status.is_ready else 503)
+
+    @app.get("/metrics")
+    def metrics() -> Response:
+        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/status")
+    def status(steps: str | None = None) -> Response:
+        return json_response(service.metrics.overview(0 if steps is None else _STEPS_SHOWN))
+
+    app.api_route("/", methods=["GET", "HEAD"])(page_response)
+    return app
+
+
+def _endpoint(
+    handler: Callable[[Request], Awaitable[Response]],
+) -> Callable[[Request], Awaitable[Response]]:
+    async def endpoint(request: Request) -> Response:
+        return await handler(request)
+
+    return endpoint
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        message = (
+            f"There is no {request.method:.20} {request.scope['path']!r:.80}. OpenAI clients need "
+            "a base URL that ends in /v1, and Anthropic clients one that does not."
+        )
+        response = error_response(ApiError(error.status_code, message))
+        response.headers.update(error.headers or {})
+        return response
+    assert isinstance(error, StagelineError)
+    return error_response(error)

@@ -1,0 +1,122 @@
+"""Reads a request's body within the limits, and sorts its fields."""
+
+import asyncio
+import json
+import math
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+
+from coordinator.sampling import Sampling
+from coordinator.text.schemas import is_deeper
+from coordinator.validated import Validated
+from stageline.server.errors import ApiError
+from stages.errors import StagelineError, first_line
+
+MAX_BODY_BYTES = 16 << 20
+MAX_DEPTH = 128
+MAX_ITEMS = 1 << 16  # messages in a conversation
+_MAX_CONTAINERS = 1 << 20  # brackets, counted before anything is parsed
+_SILENCE_S = 60
+# Fields that change no reply: labels, billing, and hints for caches.
+_HARMLESS = frozenset({
+    "cache_control", "client_metadata", "diagnostics", "inference_geo", "metadata", "model",
+    "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
+    "safety_identifier", "service_tier", "speed", "store", "user",
+})  # fmt: skip
+_SAMPLING = frozenset({
+    "frequency_penalty", "ignore_eos", "logit_bias", "min_p", "presence_penalty",
+    "repetition_penalty", "seed", "stop", "stop_token_ids", "temperature", "top_k", "top_p",
+})  # fmt: skip
+
+T = TypeVar("T")
+B = TypeVar("B", bound="Body")
+
+
+async def receive_body(request: Request) -> bytes:
+    declared, data = int(request.headers.get("content-length", 0)), bytearray()
+    chunks = request.stream()
+    try:
+        while max(declared, len(data)) <= MAX_BODY_BYTES:
+            data += await asyncio.wait_for(anext(chunks), _SILENCE_S)
+    except StopAsyncIteration:
+        return bytes(data)
+    except (asyncio.TimeoutError, ClientDisconnect):
+        raise ApiError(
+            408, f"The body broke off after {len(data):,} bytes. Send it again."
+        ) from None
+    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes. Send less.")
+
+
+def parse_body(data: bytes) -> dict[str, Any]:
+    if data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
+        raise StagelineError(f"The body has over {_MAX_CONTAINERS:,} opening brackets. Send less.")
+    too_deep = StagelineError(f"The body nests over {MAX_DEPTH} deep. Flatten it.")
+    try:
+        value = json.loads(data, parse_constant=_refuse_number, parse_float=_finite)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise StagelineError(f"The body is not valid JSON: {first_line(error)}.") from None
+    if not isinstance(value, dict):
+        raise StagelineError(f"The body is {value!r:.60}; send a JSON object.")
+    if is_deeper(value, MAX_DEPTH):
+        raise too_deep
+    return value
+
+
+def _refuse_number(text: str) -> NoReturn:
+    raise ValueError(f"{text:.40} is not a finite number")
+
+
+def _finite(text: str) -> float:
+    return number if math.isfinite(number := float(text)) else _refuse_number(text)
+
+
+class Body(Validated):
+    """A field that is neither declared, harmless nor at its neutral value is refused."""
+
+    neutral: ClassVar[dict[str, Any]] = {}
+    samples: ClassVar[bool] = True  # whether it takes Sampling's fields
+
+    sampling_options: dict[str, Any] = {}  # noqa: RUF012  (pydantic copies it)
+
+    @classmethod
+    def read(cls: type[B], values: dict[str, Any]) -> B:
+        own, options = {}, {}
+        for name, value in values.items():
+            if name in cls.model_fields and name != "sampling_options":
+                own[name] = value
+            elif name in _SAMPLING and cls.samples:
+                options[name] = value
+            elif not (name in _HARMLESS or value is None or value == cls.neutral.get(name)):
+                raise unsupported(name, value)
+        return cls(**own, sampling_options=options)
+
+    def sampling(self, **more: Any) -> Sampling:
+        options = self.sampling_options | {k: v for k, v in more.items() if v is not None}
+        if options.get("top_k") == -1:  # how other servers switch it off
+            del options["top_k"]
+        if options.get("top_p") == 0:  # here the likeliest token alone; for Sampling it is off
+            options["top_p"] = 1e-9
+        return Sampling(**options)
+
+
+def unsupported(name: str, value: Any) -> StagelineError:
+    return StagelineError(f"{ascii(name[:80])[1:-1]}={value!r:.80} is not supported. Leave it out.")
+
+
+def member(holder: Any, key: str, kind: type[T], default: T | None = None) -> T:
+    """A field of an object inside the body. It is required unless it has a default."""
+    value = holder.get(key) if isinstance(holder, dict) else None
+    value = default if value is None and isinstance(holder, dict) else value
+    if not isinstance(value, kind):
+        raise StagelineError(f"{holder!r:.80} needs {key!r}, of the type {kind.__name__}.")
+    return value
+
+
+def only(holder: dict[str, Any], label: str, *keys: str) -> None:
+    for key, value in holder.items():
+        if key not in keys and value is not None:
+            raise unsupported(f"{label}.{key}", value)

@@ -1,0 +1,120 @@
+"""/v1/completions"""
+
+import codecs
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from coordinator.coordinator import Coordinator
+from coordinator.intake import Prompt
+from coordinator.results import Delta
+from coordinator.sampling import Sampling
+from coordinator.streams import AsyncStream
+from coordinator.text.schemas import read_response_format
+from coordinator.text.tokenizer import Tokenizer
+from stageline.server.body import unsupported
+from stageline.server.choices import Choices, Json, joined_logprobs, spell
+from stageline.server.generation import Generation
+from stages.errors import StagelineError
+from stages.step import MAX_TOP
+
+MAX_REPLIES = 1024  # prompts times n
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class Completions(Choices):
+    id_prefix, kinds = "cmpl-", ("text_completion", "text_completion")
+    neutral: ClassVar[Json] = {"suffix": "", "skip_special_tokens": True}
+
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP)
+    best_of: int | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of", self.best_of)
+        if self.num_replies > MAX_REPLIES:
+            raise StagelineError(
+                f"The prompts times n come to {self.num_replies:,}, and the limit is "
+                f"{MAX_REPLIES:,}. Send them in several requests."
+            )
+
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        return prompt if is_several else [prompt]
+
+    @property
+    def num_replies(self) -> int:
+        return len(self.prompts) * self.n
+
+    def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
+        sampling = self.sampling(
+            max_tokens=_DEFAULT_MAX_TOKENS if self.token_limit is None else self.token_limit,
+            echo=self.echo,
+            logprobs=self.logprobs is not None,
+            top_logprobs=self.logprobs,
+            **read_response_format(self.response_format),
+        )
+        return self.prompts, sampling.choices(self.n)
+
+    async def pieces(self, generation: Generation) -> AsyncIterator[Json]:
+        tables = [_Table(generation.tokenizer, stream, self.echo) for stream in generation.streams]
+        async for index, delta in generation.deltas():
+            logprobs = None if self.logprobs is None else tables[index].rows(delta)
+            if delta.text or logprobs or delta.finish_reason:
+                yield {
+                    "index": index,
+                    "text": delta.text,
+                    "logprobs": logprobs,
+                    "finish_reason": delta.finish_reason,
+                }
+
+    def joined(self, pieces: list[Json]) -> Json:
+        text = "".join(piece["text"] for piece in pieces)
+        return {"text": text, "logprobs": joined_logprobs(pieces)}
+
+
+class _Table:
+    """One choice's log-probabilities, with the place of each token in its text."""
+
+    def __init__(self, tokenizer: Tokenizer | None, stream: AsyncStream, echoes: bool) -> None:
+        self._tokenizer, self._stream, self._owes_prompt = tokenizer, stream, echoes
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._offset, self._is_first = 0, echoes
+        self._columns: dict[str, list[Any]] = {}
+
+    def rows(self, delta: Delta) -> Json:
+        tokenizer = self._tokenizer
+        self._columns = {k: [] for k in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
+        if self._owes_prompt:
+            self._owes_prompt = False
+            first, *rest = self._stream.prompt_ids
+            is_bos = tokenizer is not None and tokenizer.adds_bos and first == tokenizer.bos_id
+            self._add(first, None, {}, is_shown=not is_bos)
+            for token_id, score in zip(rest, self._stream.prompt_scores):
+                self._add(token_id, score.logprob, dict(score.top), is_shown=True)
+        tops = delta.top_logprobs or [{}] * len(delta.token_ids)
+        for token_id, logprob, top in zip(delta.token_ids, delta.logprobs or (), tops):
+            self._add(token_id, logprob, top, not (tokenizer and token_id in tokenizer.special_ids))
+        return self._columns
+
+    def _add(
+        self, token_id: int, logprob: float | None, top: Mapping[int, float], is_shown: bool
+    ) -> None:
+        name, data = spell(self._tokenizer, token_id, self._is_first)
+        named: dict[str, float] = {}
+        if logprob is not None:  # the token itself is always among its alternatives
+            for other, value in {**top, token_id: logprob}.items():
+                named.setdefault(spell(self._tokenizer, other, self._is_first)[0], value)
+        for column, item in zip(
+            self._columns.values(), (name, logprob, named or None, self._offset)
+        ):
+            column.append(item)
+        if is_shown:
+            self._offset += len(self._utf8.decode(data))
+            self._is_first = False

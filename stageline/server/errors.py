@@ -1,0 +1,60 @@
+"""Errors as the clients expect them. One body serves both OpenAI's and Anthropic's."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Response
+
+from stages.errors import StagelineError
+
+_TYPE_OF = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
+_HEADERS_OF = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+
+class ApiError(StagelineError):
+    """A StagelineError with no status of its own is a 400."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def describe_error(error: StagelineError) -> dict[str, Any]:
+    message, status = str(error), getattr(error, "status", 400)
+    field = re.match(r"(\w+)(=| is missing)", message)
+    is_too_long = message.startswith("The prompt has") and "Shorten" in message
+    code = "context_length_exceeded" if is_too_long else None  # agents compact their history on it
+    return {
+        "type": "error",
+        "error": {
+            "message": message,
+            "type": _TYPE_OF.get(status, "invalid_request_error"),
+            "param": field and field[1],
+            "code": "invalid_api_key" if status == 401 else code,
+        },
+    }
+
+
+def error_response(error: StagelineError) -> Response:
+    status = getattr(error, "status", 400)
+    return json_response(describe_error(error), status, _HEADERS_OF.get(status))
+
+
+def json_response(
+    value: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(to_json(value), status, headers, "application/json")
+
+
+def to_json(value: Any) -> str:
+    """In ASCII, so that no character can be taken for the end of a line, or fail to encode."""
+    return json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,45 @@
+"""What each API has to say: which replies to generate, and how to write them."""
+
+import secrets
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any
+
+from coordinator.coordinator import Coordinator
+from coordinator.intake import Prompt
+from coordinator.sampling import Sampling
+from stageline.server.body import Body
+from stageline.server.errors import to_json
+from stageline.server.generation import Generation
+
+
+class Exchange(Body):
+    stream: bool = False
+
+    @property
+    def num_replies(self) -> int:
+        return 1
+
+    @abstractmethod
+    def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
+        """Each prompt is continued once with each Sampling. This runs on a worker thread."""
+
+    @abstractmethod
+    async def whole(self, generation: Generation) -> dict[str, Any]:
+        """The response's body."""
+
+    @abstractmethod
+    def events(self, generation: Generation) -> AsyncIterator[str]:
+        """Server-sent events. A failure on the way becomes the last of them."""
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def data_event(value: Any) -> str:
+    return f"data: {to_json(value)}\n\n"
+
+
+def named_event(value: dict[str, Any]) -> str:
+    return f"event: {value['type']}\n{data_event(value)}"

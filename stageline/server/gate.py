@@ -1,0 +1,62 @@
+"""What every request passes: the key is checked, a failure gets a body, the response is counted.
+
+It is plain ASGI, because the framework's own kind of middleware hides a closed connection.
+"""
+
+import hmac
+import logging
+import traceback
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stageline.server.errors import ApiError, error_response
+from stageline.server.metrics import Metrics
+
+logger = logging.getLogger("stageline")
+_OPEN_PATHS = ("/", "/health")
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
+        self._app, self._api_key, self._metrics = app, api_key, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        has_begun = False
+
+        async def counted(message: Message) -> None:
+            nonlocal has_begun
+            if message["type"] == "http.response.start":
+                has_begun = True
+                route = getattr(scope.get("route"), "path", "other")  # never the client's own text
+                self._metrics.saw_response(route, message["status"])
+            await send(message)
+
+        if not self._is_allowed(scope):
+            refusal = ApiError(
+                401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            )
+            await error_response(refusal)(scope, receive, counted)
+            return
+        try:
+            await self._app(scope, receive, counted)
+        except Exception as error:
+            name = type(error).__name__  # without its message, which may quote a prompt
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            logger.error("A request failed with %s:\n%s", name, frames)
+            if not has_begun:
+                failure = ApiError(500, f"The server failed with {name}. Its log says where.")
+                await error_response(failure)(scope, receive, counted)
+
+    def _is_allowed(self, scope: Scope) -> bool:
+        if self._api_key is None or scope["path"] in _OPEN_PATHS:
+            return True
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (
+            token.strip() if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", ""),
+        )
+        return any(hmac.compare_digest(key.encode(), self._api_key.encode()) for key in offered)

@@ -1,0 +1,71 @@
+"""The socket, and uvicorn on it."""
+
+import contextlib
+import socket
+from collections.abc import Callable
+
+import uvicorn
+
+from coordinator.coordinator import Coordinator
+from coordinator.sampling import Sampling
+from stageline.server.app import make_app
+from stageline.server.service import Options
+from stages.errors import StagelineError
+
+_BACKLOG = 4096
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """A port in use shows before the model loads. It does not listen yet, so no client waits."""
+    with contextlib.ExitStack() as cleanup:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            family, kind, protocol, _, address = min(found)  # IPv4, if the name has both
+            bound = cleanup.enter_context(socket.socket(family, kind, protocol))
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise _cannot_listen(host, port, error) from None
+        cleanup.pop_all()
+        return bound
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> StagelineError:
+    reason = getattr(error, "strerror", None) or "it is not an address"
+    return StagelineError(
+        f"Cannot listen on {host!r:.80}, port {port}: {reason}. Choose another --host or --port."
+    )
+
+
+class Server(uvicorn.Server):
+    """Setting `should_exit`, as a signal does, closes the port and lets running requests finish."""
+
+    def __init__(
+        self, llm: Coordinator, options: Options, bound: socket.socket, drain_s: int | None = None
+    ) -> None:
+        config = uvicorn.Config(
+            make_app(llm, options),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=75,  # longer than clients keep a connection, so that they close it
+            timeout_graceful_shutdown=drain_s,
+        )
+        super().__init__(config)
+        self._llm, self._socket = llm, bound
+        host, port = bound.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def serve_until_stopped(self, on_ready: Callable[[], None]) -> None:
+        """It is ready once a token has crossed every stage."""
+        self._llm.generate([0], Sampling(max_tokens=1))
+        try:
+            self._socket.listen(_BACKLOG)
+        except OSError as error:
+            host, port = self._socket.getsockname()[:2]
+            raise _cannot_listen(host, port, error) from None
+        on_ready()
+        self.run([self._socket])
