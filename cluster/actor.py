@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from cluster.pipeline import Node
+from cluster.pipeline import BrokenError, Node
 from stages.errors import StagelineError, first_line
 
 START_S = 120
@@ -63,11 +63,12 @@ class Remote:
     name: str  # for messages
     node: Node
     actor: Any
+    loss: str | None = None  # why it is no longer trusted
 
     @classmethod
     def launch(cls, name: str, node: Node, strategy: Any, num_gpus: float = 0) -> "Remote":
         options = {"num_cpus": 0, "num_gpus": num_gpus, "scheduling_strategy": strategy}
-        actor: Any = ray.remote(actor_class()).options(max_concurrency=6, **options).remote()
+        actor: Any = ray.remote(actor_class()).options(max_concurrency=16, **options).remote()
         return cls(name, node, actor)
 
     def call(self, method: str, *args: Any) -> Future:
@@ -122,17 +123,13 @@ def gather(
         meanwhile()
 
 
-def call_all(callees: Sequence[Callee], method: str, *args: Any) -> list[Any]:
-    return gather(callees, [callee.call(method, *args) for callee in callees])
-
-
 def explain(name: str, error: BaseException) -> StagelineError:
     """One line for a failed call."""
     cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
     if isinstance(cause, StagelineError):
         return StagelineError(f"{name}: {cause}")
     if isinstance(cause, ray.exceptions.RayError):
-        return StagelineError(
-            f"{name} died. Check whether it was killed or ran out of memory, then start again."
-        )
+        if isinstance(cause, ray.exceptions.OutOfMemoryError) or "low on memory" in str(cause):
+            return BrokenError(f"{name} died: Ray ended it because its node ran out of memory.")
+        return BrokenError(f"{name} died: it crashed, was killed or lost its node.")
     return StagelineError(f"{name} failed with {type(cause).__name__}: {first_line(cause)}.")

@@ -2,7 +2,7 @@
 
 import socket
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -15,15 +15,21 @@ _CHECK_EVERY_S = 2.5
 
 
 def start_workers(
-    remotes: Sequence[Remote], environment: dict[str, str], timeout_s: float
+    remotes: Sequence[Remote],
+    environment: dict[str, str],
+    timeout_s: float,
+    meanwhile: Callable[[], None] = lambda: None,
 ) -> list[tuple[str, str | None]]:
     """Each actor's versions, and what keeps it from running, if anything does."""
+    if not remotes:
+        return []
     own_version = actor_class()().identify()[1]["stageline"]
     calls = [remote.actor.identify.remote().future() for remote in remotes]
-    identities = gather(remotes, calls, timeout_s, meanwhile=_PortCheck(remotes, calls))
+    identities = gather(remotes, calls, timeout_s, _PortCheck(remotes, calls, meanwhile))
     problems = [_problem(origins, found["stageline"], own_version) for origins, found in identities]
     fit = [remote for remote, problem in zip(remotes, problems) if problem is None]
-    gather(fit, [remote.actor.start.remote(environment).future() for remote in fit], timeout_s)
+    calls = [remote.actor.start.remote(environment).future() for remote in fit]
+    gather(fit, calls, timeout_s, meanwhile)
     versions = [", ".join(f"{k} {v}" for k, v in found.items() if v) for _, found in identities]
     return list(zip(versions, problems))
 
@@ -31,12 +37,16 @@ def start_workers(
 class _PortCheck:
     """Ray waits for ever on an actor whose port is blocked, so try the port ourselves."""
 
-    def __init__(self, remotes: Sequence[Remote], calls: Sequence[Future]) -> None:
+    def __init__(
+        self, remotes: Sequence[Remote], calls: Sequence[Future], also: Callable[[], None]
+    ) -> None:
+        self._also = also
         self._waiting = list(zip(remotes, calls))
         self._closed: set[tuple[str, int]] = set()
         self._next_s = time.monotonic() + _CHECK_EVERY_S
 
     def __call__(self) -> None:
+        self._also()
         if time.monotonic() < self._next_s:
             return
         for remote, call in self._waiting:

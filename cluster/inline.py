@@ -3,12 +3,12 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 from cluster.node import inspect_node, open_seat, time_seat
-from cluster.pipeline import Host, LoadProgress, Node, Seat, StageFactory
+from cluster.pipeline import Health, Host, LoadProgress, Node, Seat, StageFactory, Timeouts
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.machine import count_cores, count_gpus, free_memory
 from stages.stage import Stage, StageConfig
@@ -34,7 +34,13 @@ class InlineSite:
     def wait_for(self, count: int, device: str, timeout_s: float) -> None:
         """This machine will not grow."""
 
-    def open(self, seats: Sequence[Seat]) -> "InlinePipeline":
+    def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
+        return []
+
+    def addresses(self) -> set[str]:
+        return {"local"}
+
+    def open(self, seats: Sequence[Seat], timeouts: Timeouts, title: str) -> "InlinePipeline":
         return InlinePipeline(seats)
 
     def close(self) -> None:
@@ -42,7 +48,10 @@ class InlineSite:
 
 
 class InlinePipeline:
+    """Its stages cannot be lost without the coordinator, so there is nothing to repair."""
+
     num_parallel = 1
+    can_break = False
 
     def __init__(self, seats: Sequence[Seat]) -> None:
         # Stages on one device share their kernels, and so one thread pool.
@@ -56,10 +65,13 @@ class InlinePipeline:
         self._sent: deque[Step] = deque()
         self._woken = threading.Event()
 
+    def reseat(self, seats: Sequence[Seat], origins: Sequence[int | None]) -> bool:
+        return True
+
     def load(
         self, configs: Sequence[StageConfig], make_stage: StageFactory, progress: LoadProgress
     ) -> None:
-        for config, kernels in zip(configs, self._kernels):
+        for config, kernels in [*zip(configs, self._kernels)][len(self._stages) :]:
             self._stages.append(
                 make_stage(config, kernels, partial(progress.loading, config.index))
             )
@@ -94,6 +106,15 @@ class InlinePipeline:
 
     def wake(self) -> None:
         self._woken.set()
+
+    def examine(self, on_wait: Callable[[], None]) -> list[Health]:
+        return [Health.WELL] * len(self.hosts)
+
+    def condemn(self, stage: int) -> None:
+        """It shares this process, so a new one would fare no better."""
+
+    def last_words(self) -> str:
+        return ""
 
     def close(self) -> None:
         self._stages, self._kernels = [], []

@@ -15,26 +15,28 @@ _END = b"end"
 class Member:
     def __init__(self) -> None:
         self.links: Links | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a call that was given up on may still be running
         self._served: Links | None = None  # links whose sockets a serving thread will close
 
     def listen(self, setup: LinkSetup) -> str:
         """Leave the last ring, and return the address of this member's inbox in the next."""
-        self.leave()
-        self.links = Links(setup)
-        return self.links.listen()
+        with self._lock:
+            self.leave()
+            self.links = Links(setup)
+            return self.links.listen()
 
     def connect(self, next_address: str) -> bool:
-        assert self.links is not None
-        return self.links.connect(next_address, HELLO_S)
+        with self._lock:
+            return self.links is not None and self.links.connect(next_address, HELLO_S)
 
     def leave(self) -> None:
+        """It waits for the Step that is being computed."""
         with self._lock:
             links, self.links = self.links, None
-        if links is not None:
-            if links is not self._served:
-                links.close_sockets()
-            links.terminate()
+            if links is not None:
+                if links is not self._served:
+                    links.close_sockets()
+                links.terminate()
 
     def clock(self) -> float:
         return time.monotonic()

@@ -2,15 +2,45 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple, Protocol
 
 from stages.checkpoints.checkpoint import Checkpoint
+from stages.errors import StagelineError
 from stages.kernels.interface import Kernels
 from stages.speed import Speed
 from stages.stage import Stage, StageConfig
 from stages.step import Capacity, Step
 
 StageFactory = Callable[[StageConfig, Kernels, Callable[[int], None]], Stage]
+
+
+class BrokenError(StagelineError):
+    """The pipeline cannot pass Steps on, and a repair may help."""
+
+    def __init__(self, message: str, is_crash: bool = True) -> None:
+        super().__init__(message)
+        self.is_crash = is_crash  # a stage died or hung, which a request can cause
+
+
+class CutError(BrokenError):
+    """Two members of a ring are alive, and cannot reach each other."""
+
+    def __init__(self, message: str, nodes: Sequence["Node"] = ()) -> None:
+        super().__init__(message, is_crash=False)
+        self.nodes = nodes  # the receiver's, then the sender's
+
+
+class Health(Enum):
+    WELL = 1
+    STAGE_LOST = 2  # its node can take another
+    NODE_SILENT = 3  # it may come back, with the stage
+    NODE_GONE = 4
+
+
+class Timeouts(NamedTuple):
+    stage_s: float = 4  # for an answer to a control call
+    step_s: float = 600  # for one stage's share of one Step
 
 
 class LinkSpeed(NamedTuple):
@@ -58,6 +88,7 @@ class Host:
     device: str
     kernels: str
     is_exact: bool
+    log: str = ""  # the file that its stderr goes to
 
 
 class LoadProgress(Protocol):
@@ -69,12 +100,27 @@ class LoadProgress(Protocol):
 class Pipeline(Protocol):
     """A ring of stages. One thread drives it; any thread may call `wake`."""
 
-    hosts: Sequence[Host]
-    num_parallel: int  # how many Steps it can compute at the same time
+    can_break: bool  # with no Step in it, and so needs probes while idle
+
+    @property
+    def hosts(self) -> Sequence[Host]: ...
+
+    @property
+    def num_parallel(self) -> int:
+        """How many Steps it can compute at the same time."""
+
+    def reseat(self, seats: Sequence[Seat], origins: Sequence[int | None]) -> bool:
+        """End the epoch, and have a stage in each seat, with fresh links between them.
+
+        An origin is the present index of that seat, or None for a new one. Stages that are well
+        stay as they are. Returns False if another job holds a device. Even after an error, the
+        indices are the new ones.
+        """
 
     def load(
         self, configs: Sequence[StageConfig], make_stage: StageFactory, progress: LoadProgress
-    ) -> None: ...
+    ) -> None:
+        """A stage reads only the layers that it lacks."""
 
     def rehearse(self, context: int) -> list[int]:
         """Run a worst-case Step on each GPU stage. Returns the bytes then free on each device."""
@@ -83,17 +129,26 @@ class Pipeline(Protocol):
         """Give every stage a new, empty KV shard."""
 
     def begin_epoch(self, epoch: int) -> None:
-        """Open fresh links. No Step that was sent before comes back."""
+        """Start passing Steps on, once after each `reseat`."""
 
     def send(self, step: Step) -> None: ...
 
     def receive(self, timeout_s: float | None) -> Step | None:
         """The next Step to return, or None after the timeout or a `wake`.
 
-        Raises StagelineError if a stage has died.
+        Raises BrokenError if a stage or a link is lost.
         """
 
     def wake(self) -> None: ...
+
+    def examine(self, on_wait: Callable[[], None]) -> list[Health]:
+        """How each stage is. From now on every long wait calls `on_wait`, which may raise."""
+
+    def condemn(self, stage: int) -> None:
+        """Have the next `reseat` replace a stage that still answers."""
+
+    def last_words(self) -> str:
+        """The last error that a lost stage wrote, if any."""
 
     def close(self) -> None:
         """Release everything. Safe to call twice."""
@@ -117,7 +172,16 @@ class Site(Protocol):
     def wait_for(self, count: int, device: str, timeout_s: float) -> None:
         """Show an autoscaler the demand for so many GPUs or nodes, and wait until it is met."""
 
-    def open(self, seats: Sequence[Seat]) -> Pipeline | None:
-        """Start the stages and check their links. None if another job took a device first."""
+    def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
+        """A survey of the wanted nodes that leaves out whichever fail. Any thread may call it."""
+
+    def addresses(self) -> set[str]:
+        """Of the live nodes."""
+
+    def open(self, seats: Sequence[Seat], timeouts: Timeouts, title: str) -> Pipeline | None:
+        """Start the stages and check their links. None if another job took a device first.
+
+        Messages call a stage by the title and its index.
+        """
 
     def close(self) -> None: ...

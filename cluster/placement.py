@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import socket
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,10 +13,11 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from cluster.keeper import start_keeper
-from cluster.pipeline import Node, Seat
+from cluster.pipeline import Health, Node, Seat
 
 logger = logging.getLogger("stageline")
 _WAIT_S = 3
+_CONNECT_S = 1.5
 _TOKEN = 0.0001  # of a node's own resource; Ray refuses an empty bundle
 _CLAIM = 0.51  # of the same, which only one pipeline can hold
 
@@ -36,33 +38,60 @@ def list_nodes() -> list[Node]:
     return sorted(nodes, key=lambda node: (len(node.address), node.address, node.id))
 
 
+def node_health(node: Node) -> Health:
+    """Ray takes up to a minute to call a node dead, so try its raylet's port too."""
+    entry = next((e for e in ray.nodes() if e["NodeID"] == node.id and e["Alive"]), None)
+    if entry is None:
+        return Health.NODE_GONE
+    try:
+        socket.create_connection((node.address, entry["NodeManagerPort"]), _CONNECT_S).close()
+    except ConnectionRefusedError:
+        return Health.NODE_GONE
+    except OSError:
+        return Health.NODE_SILENT
+    return Health.WELL
+
+
 class Reservation:
-    """A group cannot be resized, so each stage has its own. They are held all or none.
+    """A group cannot be resized, so each stage has its own.
 
     Nobody waits while holding a part, so Coordinators that start at once cannot deadlock.
     """
 
-    def __init__(self) -> None:
-        self.groups: list[Any] = []
+    def __init__(self, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        self._groups: list[Any] = []
         self._keeper: Any = None
 
-    def reserve(self, seats: Sequence[Seat], is_shared: bool) -> bool:
-        for seat, bundle in zip(seats, _bundles(seats, is_shared)):
+    def reserve(self, seats: Sequence[Seat]) -> list[Any]:
+        """A group for each seat, or none at all."""
+        first = len(self._groups)
+        for seat, bundle in zip(seats, _bundles(seats, self._is_shared)):
             where = [{"ray.io/node-id": seat.node.id}]
-            self.groups.append(placement_group([bundle], bundle_label_selector=where))
-        deadline_s = time.monotonic() + _WAIT_S
-        if not all(group.wait(max(0.1, deadline_s - time.monotonic())) for group in self.groups):
-            self.release()
-            return False
-        self._keeper = start_keeper(self.groups)
-        if is_shared and any(seat.device == "cpu" and seat.node.is_busy for seat in seats):
+            self._groups.append(placement_group([bundle], bundle_label_selector=where))
+        groups, deadline_s = self._groups[first:], time.monotonic() + _WAIT_S
+        if not all(group.wait(max(0.1, deadline_s - time.monotonic())) for group in groups):
+            for group in groups:
+                self.release(group)
+            return []
+        self._end_keeper()
+        self._keeper = start_keeper(self._groups)
+        if self._is_shared and any(seat.device == "cpu" and seat.node.is_busy for seat in seats):
             logger.warning("Ray has too few free cores, so stages share theirs with other work.")
-        return True
+        return groups
 
-    def release(self) -> None:
-        while self.groups and ray.is_initialized():
+    def release(self, group: Any) -> None:
+        self._groups.remove(group)
+        if ray.is_initialized():
             with contextlib.suppress(Exception):  # a handle from a session that has ended
-                remove_placement_group(self.groups.pop())
+                remove_placement_group(group)
+
+    def release_all(self) -> None:
+        while self._groups:
+            self.release(self._groups[-1])
+        self._end_keeper()
+
+    def _end_keeper(self) -> None:
         if self._keeper is not None:
             ray.kill(self._keeper)
             self._keeper = None

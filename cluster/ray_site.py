@@ -1,16 +1,18 @@
 """A Ray, local or a cluster: what its nodes have, and starting a pipeline on them."""
 
 import contextlib
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.actor import START_S, Callee, Local, Remote, gather
+from cluster.crew import Crew
 from cluster.handshake import start_workers
-from cluster.pipeline import LinkSpeed, Node, Seat
-from cluster.placement import Reservation, list_nodes, wait_for_devices
+from cluster.pipeline import Health, LinkSpeed, Node, Seat, Timeouts
+from cluster.placement import list_nodes, node_health, wait_for_devices
 from cluster.ray_pipeline import RayPipeline
 from cluster.ray_session import ray_session
 from cluster.ring import Network, time_link
@@ -18,6 +20,8 @@ from cluster.worker import Worker
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.shared_file import SharedFile
 from stages.errors import StagelineError
+
+_SPARE_S = 20
 
 
 class RaySite:
@@ -34,12 +38,9 @@ class RaySite:
         uses_gpus: bool,
         kernels: str,
     ) -> None:
-        self._files, self._network, self._uses_gpus, self._kernels = (
-            files,
-            network,
-            uses_gpus,
-            kernels,
-        )
+        self._files, self._network = files, network
+        self._uses_gpus, self._kernels = uses_gpus, kernels
+        self._lock = threading.Lock()
         self._scouts: dict[str, Callee] = {}
         self._checks: dict[str, tuple[str, str | None]] = {}  # each scout's versions and problem
         with contextlib.ExitStack() as cleanup:
@@ -62,21 +63,28 @@ class RaySite:
                 f"{', '.join(node.address for node in nodes)}; name some of those."
             )
         nodes = [node for node in nodes if node.address in only or not only]
-        if not self._uses_gpus:
-            nodes = [replace(node, gpus=(), total_gpus=0) for node in nodes]
-        wanted = [node for node in nodes if node.cores or node.gpus or only or is_thorough]
-        self._send_scouts(wanted, is_thorough)
-        fit = [node for node in wanted if self._checks[node.id][1] is None]
-        scouts = [self._scouts[node.id] for node in fit]
-        calls = [s.call("inspect_node", n, self._files, is_thorough) for s, n in zip(scouts, fit)]
-        found = {node.id: node for node in gather(scouts, calls, START_S)}
+        wanted = [
+            node for node in nodes if node.cores or self._count(node).gpus or only or is_thorough
+        ]
+        found = self._inspect(wanted, is_thorough)
+        fit = {i: node for i, node in found.items() if self._checks[i][1] is None}
         if is_thorough or len(fit) > 1:
-            found = self._with_links(found)
-        for node in wanted:
-            versions, problem = self._checks[node.id]
-            node = found.get(node.id, node)
-            found[node.id] = replace(node, versions=versions, problem=node.problem or problem)
-        return [found.get(node.id, node) for node in nodes]
+            found |= self._with_links(fit)
+        return [found.get(node.id) or self._count(node) for node in nodes]
+
+    def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
+        nodes = [node for node in map(self._count, list_nodes()) if is_wanted(node)]
+        nodes = [node for node in nodes if node_health(node) == Health.WELL]
+        with self._lock:
+            try:
+                return [n for n in self._inspect(nodes, False, _SPARE_S).values() if not n.problem]
+            except StagelineError:
+                return []
+            finally:
+                self._dismiss_scouts()
+
+    def addresses(self) -> set[str]:
+        return {node.address for node in list_nodes()}
 
     def measure(self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint) -> list[Node]:
         able = [n for n in nodes if (n.cores if device == "cpu" else n.gpus) and not n.problem]
@@ -90,22 +98,38 @@ class RaySite:
         if self.is_shared:
             wait_for_devices(count, device, timeout_s)
 
-    def open(self, seats: Sequence[Seat]) -> RayPipeline | None:
+    def open(self, seats: Sequence[Seat], timeouts: Timeouts, title: str) -> RayPipeline | None:
+        self._dismiss_scouts()
+        crew = Crew(self.is_shared, self._files, self._environment, timeouts, title)
+        pipeline = RayPipeline(crew, self._here, self._network, timeouts)
         with contextlib.ExitStack() as cleanup:
-            reservation = Reservation()
-            cleanup.callback(reservation.release)
-            if not reservation.reserve(seats, self.is_shared):
+            cleanup.callback(pipeline.close)
+            if not pipeline.reseat(seats, [None] * len(seats)):
                 return None
-            self._dismiss_scouts()
-            places = (self._here, self._network, self._files, self._environment)
-            pipeline = RayPipeline(seats, reservation, *places)
             cleanup.pop_all()
             return pipeline
 
     def close(self) -> None:
         self._cleanup.close()
 
-    def _send_scouts(self, nodes: Sequence[Node], is_thorough: bool) -> None:
+    def _count(self, node: Node) -> Node:
+        return node if self._uses_gpus else replace(node, gpus=(), total_gpus=0)
+
+    def _inspect(
+        self, nodes: Sequence[Node], is_thorough: bool, timeout_s: float = START_S
+    ) -> dict[str, Node]:
+        found = {node.id: self._count(node) for node in nodes}
+        self._send_scouts([*found.values()], is_thorough, timeout_s)
+        fit = [node for node in found.values() if self._checks[node.id][1] is None]
+        scouts = [self._scouts[node.id] for node in fit]
+        calls = [s.call("inspect_node", n, self._files, is_thorough) for s, n in zip(scouts, fit)]
+        found |= {node.id: node for node in gather(scouts, calls, timeout_s)}
+        for key, node in found.items():
+            versions, problem = self._checks[key]
+            found[key] = replace(node, versions=versions, problem=node.problem or problem)
+        return found
+
+    def _send_scouts(self, nodes: Sequence[Node], is_thorough: bool, timeout_s: float) -> None:
         """The coordinator looks at its own node itself only if no GPU or timing is involved.
 
         It may not be under the limits that the node's actors are.
@@ -120,7 +144,7 @@ class RaySite:
             strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
             sent.append(Remote.launch(f"Node {node.address}", node, strategy))
             self._scouts[node.id] = sent[-1]
-        for scout, check in zip(sent, start_workers(sent, self._environment, START_S)):
+        for scout, check in zip(sent, start_workers(sent, self._environment, timeout_s)):
             self._checks[scout.node.id] = check
 
     def _with_links(self, nodes: dict[str, Node]) -> dict[str, Node]:

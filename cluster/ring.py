@@ -1,6 +1,6 @@
 """Joins members into a ring, and checks each link."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import zmq
@@ -8,8 +8,7 @@ import zmq
 from cluster.actor import Callee, gather
 from cluster.links import LinkSetup
 from cluster.member import HELLO_S
-from cluster.pipeline import LinkSpeed
-from stages.errors import StagelineError
+from cluster.pipeline import CutError, LinkSpeed
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,9 @@ class Network:
     ports: range | None = None
 
 
-def join_ring(members: Sequence[Callee], network: Network) -> list[str]:
+def join_ring(
+    members: Sequence[Callee], network: Network, gather: Callable[..., list] = gather
+) -> list[str]:
     """Each member sends to the next, and the last to the first. Returns their inboxes."""
     count = len(members)
     crosses = [members[i - 1].node.id != members[i].node.id for i in range(count)]  # into i
@@ -40,10 +41,11 @@ def join_ring(members: Sequence[Callee], network: Network) -> list[str]:
     calls = [member.call("connect", inboxes[(i + 1) % count]) for i, member in enumerate(members)]
     for i, is_heard in enumerate(gather(members, calls)):
         if not is_heard:
-            raise StagelineError(
+            raise CutError(
                 f"{members[i - 1].name} cannot reach {_lower(members[i].name)} at {inboxes[i]} "
                 f"within {HELLO_S} s. Allow TCP between the two nodes, or set link_ports to a "
-                "range that is open."
+                "range that is open.",
+                (members[i].node, members[i - 1].node),
             )
     return inboxes
 

@@ -1,6 +1,5 @@
 """What runs inside an actor."""
 
-import math
 import os
 import time
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from dataclasses import replace
 
 import zmq
 
+from cluster.last_words import own_log
 from cluster.links import Links
 from cluster.member import Member
 from cluster.node import captured_warnings, inspect_node, open_seat, time_seat
@@ -16,7 +16,7 @@ from cluster.pipeline import Host, Seat, StageFactory
 from stages.checkpoints.range_cache import Piece
 from stages.checkpoints.shared_file import SharedFile, StageFiles
 from stages.machine import free_memory
-from stages.stage import StageConfig
+from stages.stage import Stage, StageConfig
 from stages.step import Capacity, Step
 
 
@@ -25,11 +25,12 @@ class Worker(Member):
 
     inspect_node = staticmethod(inspect_node)
     time_seat = staticmethod(time_seat)
+    _stage: Stage  # once it has loaded
 
     def __init__(self) -> None:
         super().__init__()
         self._fetched_bytes = self._missing_bytes = self._loaded_bytes = 0
-        self._worked_s = 0.0  # when the last computation ended; infinite during one
+        self._is_working, self._since_s = False, 0.0
 
     def take_seat(self, seat: Seat) -> tuple[Host, list[str]]:
         """With the host come the warnings for the coordinator to show."""
@@ -38,22 +39,28 @@ class Worker(Member):
         self._device = device = seat.device
         if device == "cuda":  # Ray shows the actor its own GPU alone; report which that is
             device = f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
-        return Host(os.getpid(), device, self._kernels.name, self._kernels.is_exact), warnings
+        kernels = self._kernels
+        return Host(os.getpid(), device, kernels.name, kernels.is_exact, own_log()), warnings
 
     def fetch(self, config: StageConfig, files: Sequence[SharedFile]) -> list[tuple[int, Piece]]:
         """Get this stage's bytes from the Hub. Returns those that the coordinator must `store`."""
-        self._config = config
-        self._files = StageFiles(config.checkpoint, config.layers, files)
-        self._missing_bytes = sum(stop - start for _, (start, stop) in self._files.missing)
-        self._files.fetch_from_hub(self._note_fetched)
-        return self._files.missing
+        with self._lock:
+            self._config, self._fetched_bytes = config, 0
+            self._files = StageFiles(config.checkpoint, config.layers, files)
+            self._missing_bytes = sum(stop - start for _, (start, stop) in self._files.missing)
+            self._files.fetch_from_hub(self._note_fetched)
+            return self._files.missing
 
     def store(self, index: int, piece: Piece, data: bytes) -> None:
         self._note_fetched(self._files.store(index, piece, data))
 
     def load(self, make_stage: StageFactory) -> None:
-        config = replace(self._config, checkpoint=self._files.checkpoint())
-        self._stage = make_stage(config, self._kernels, self._note_loaded)
+        with self._lock:
+            config = replace(self._config, checkpoint=self._files.checkpoint())
+            if hasattr(self, "_stage"):
+                self._stage.reload(config, self._note_loaded)
+            else:
+                self._stage = make_stage(config, self._kernels, self._note_loaded)
 
     def progress(self) -> tuple[int, int, int]:
         return self._fetched_bytes, self._missing_bytes, self._loaded_bytes
@@ -90,14 +97,15 @@ class Worker(Member):
             links.close_sockets()
 
     def idle_s(self) -> float:
-        return time.monotonic() - self._worked_s
+        """Since it last computed. During a Step, minus the time that it has taken so far."""
+        return (time.monotonic() - self._since_s) * (-1 if self._is_working else 1)
 
     def _process(self, step: Step) -> Step:
-        if not step.spans:
+        if step.is_probe:
             return self._stage.process(step)
-        self._worked_s = math.inf
+        self._since_s, self._is_working = time.monotonic(), True
         step = self._stage.process(step)
-        self._worked_s = time.monotonic()
+        self._since_s, self._is_working = time.monotonic(), False
         return step
 
     def _serve_overlapped(self, links: Links) -> None:

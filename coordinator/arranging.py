@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from cluster.inline import InlineSite
-from cluster.pipeline import Node, Pipeline, Site
+from cluster.pipeline import Node, Pipeline, Site, Timeouts
 from coordinator.planning.planner import DoesNotFitError, Plan, can_add_cpus, make_plan
 from coordinator.planning.slots import default_kind, find_places
 from coordinator.planning.split import check_cuts
@@ -18,14 +18,13 @@ from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.formats import open_model
 from stages.checkpoints.shared_file import share_files
 from stages.checkpoints.source import ModelSource
-from stages.checkpoints.weight_types import BF16, F16, F32, Q4_0, Q8_0
+from stages.checkpoints.weight_types import BY_SETTING
 from stages.errors import StagelineError
 from stages.kernels.choice import check_device
 from stages.machine import count_gpus
 
 logger = logging.getLogger("stageline")
 
-_WEIGHT_TYPES = {"q8_0": Q8_0, "q4_0": Q4_0, "float32": F32, "float16": F16, "bfloat16": BF16}
 _CONTENTION_S = 8
 
 
@@ -40,11 +39,11 @@ def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]
             f"was trained for; use {spec.context} or less."
         )
     if settings.quantize is not None:
-        checkpoint = checkpoint.converted(_WEIGHT_TYPES[settings.quantize])
+        checkpoint = checkpoint.converted(BY_SETTING[settings.quantize])
         if checkpoint == source.checkpoint:
             logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
     if settings.dtype != "auto":
-        checkpoint = checkpoint.converted(_WEIGHT_TYPES[settings.dtype])
+        checkpoint = checkpoint.converted(BY_SETTING[settings.dtype])
     return source, checkpoint
 
 
@@ -115,12 +114,14 @@ def plan_for(site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings
     return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus, adds_cpus=True)
 
 
-def arrange(site: Site, checkpoint: Checkpoint, settings: Settings) -> tuple[Plan, Pipeline]:
+def arrange(
+    site: Site, checkpoint: Checkpoint, settings: Settings, title: str
+) -> tuple[Plan, Pipeline]:
     """Plan and take the devices. If another job gets one first, plan again on what is left."""
-    deadline_s = None
+    deadline_s, timeouts = None, Timeouts(settings.stage_timeout_s, settings.step_timeout_s)
     while True:
         plan = plan_on(site, checkpoint, settings)
-        if pipeline := site.open([slot.seat for slot, _ in plan.split]):
+        if pipeline := site.open([slot.seat for slot, _ in plan.split], timeouts, title):
             return plan, pipeline
         deadline_s = deadline_s or time.monotonic() + _CONTENTION_S + settings.wait_s
         if time.monotonic() > deadline_s:

@@ -3,24 +3,26 @@
 import asyncio
 import contextlib
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 from cluster.pipeline import StageFactory
 from coordinator.intake import Prompt
 from coordinator.job import Job
+from coordinator.maintenance import move
+from coordinator.progress import Progress
+from coordinator.reporting import report
 from coordinator.results import Completion, Status, StepRecord
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from coordinator.startup import Progress, start
+from coordinator.startup import start
 from coordinator.streams import AsyncStream, Stream
 from coordinator.text.template import Message
 from stages.errors import StagelineError
 from stages.stage import Stage
-from stages.step import BLOCK_SIZE
 
 _SCORING = Sampling(max_tokens=0, echo=True, logprobs=True)
 Samplings = Sampling | Sequence[Sampling] | None
@@ -44,8 +46,9 @@ class Coordinator:
             raise StagelineError(f"The model is {model!r:.80}; give a Hub id, a folder or a file.")
         self.settings = Settings(**settings)
         make_stage = type(self)._make_stage
-        started = start(os.fspath(model), self.settings, make_stage, progress or Progress())
-        self._engine, self._intake, self._status = started.engine, started.intake, started.status
+        self._model, self._moving = os.fspath(model), threading.Lock()
+        started = start(self._model, self.settings, make_stage, progress or Progress())
+        self._engine, self._intake = started.engine, started.intake
         self._close = weakref.finalize(self, started.close)
         self.tokenizer, self.vocab_size = self._intake.tokenizer, self._intake.vocab_size
 
@@ -121,25 +124,18 @@ class Coordinator:
         return [done.prompt_logprobs or [] for done in completions]
 
     def status(self) -> Status:
-        engine, scheduler, meter = self._engine, self._engine.scheduler, self._engine.meter
-        with engine.lock:
-            engine.drop_cancelled()
-            return replace(
-                self._status,
-                free_kv_tokens=scheduler.memory.blocks.num_free * BLOCK_SIZE,
-                stages=tuple(
-                    replace(stage, busy_s=meter.busy_s[i], hop_s=meter.hop_s(i))
-                    for i, stage in enumerate(self._status.stages)
-                ),
-                running=len(scheduler.running),
-                waiting=len(scheduler.waiting),
-                steps=meter.num_steps,
-                generated_tokens=scheduler.num_generated,
-                preemptions=scheduler.num_preemptions,
-                epoch=engine.epoch,
-                error=engine.error,
-                is_ready=engine.error is None,
-            )
+        return report(self._model, self._engine)
+
+    def drain(self, node: str) -> None:
+        """Move every layer off the node at this address, and keep them off until `restore`.
+
+        Requests pause, then go on. If the layers fit nowhere else, nothing changes.
+        """
+        self._move(node, is_drained=True)
+
+    def restore(self, node: str) -> None:
+        """Offer the pipeline a node that was drained or lost, or has just joined."""
+        self._move(node, is_drained=False)
 
     def watch_steps(self, watcher: Callable[[StepRecord], None]) -> None:
         """Tell it of every Step from now on. It runs on the engine's thread, so keep it short."""
@@ -148,6 +144,12 @@ class Coordinator:
     def close(self) -> None:
         """Fail any waiting callers and release the stages. A Ray that the caller started stays."""
         self._close()
+
+    async def adrain(self, node: str) -> None:
+        await asyncio.to_thread(self.drain, node)
+
+    async def arestore(self, node: str) -> None:
+        await asyncio.to_thread(self.restore, node)
 
     async def aclose(self) -> None:
         await asyncio.to_thread(self.close)
@@ -163,6 +165,10 @@ class Coordinator:
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
+
+    def _move(self, node: str, is_drained: bool) -> None:
+        with self._moving:
+            move([self._engine], node, is_drained)
 
     def _run(self, jobs: list[Job]) -> list[Completion]:
         with self._submitted(jobs):

@@ -2,180 +2,231 @@
 
 import logging
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
-from cluster.pipeline import Pipeline
+from coordinator.circuit import Circuit, StepFailedError
+from coordinator.deployment import BeyondRepairError, Deployment
 from coordinator.job import Job
 from coordinator.meter import Meter
+from coordinator.pace import Pace
+from coordinator.recovery import Recovery
 from coordinator.request import Request
 from coordinator.results import StepRecord
-from coordinator.scheduler import Scheduler
+from coordinator.scheduler import Scheduler, Work
 from coordinator.step_times import Load
 from stages.errors import StagelineError, first_line
-from stages.step import Fault, Step
+from stages.step import Pick, Sample, Span, Step
 
 logger = logging.getLogger("stageline")
-
-# A lost Step shows only when another arrives in its place, so silence is followed by a probe.
-# A slow stage merely answers the probes late.
-_PROBE_AFTER_S = 1.0
-_MAX_GAPS = 5  # in a row, with no token in between
-
-
-class _Sent(NamedTuple):
-    sequence: int
-    at_s: float
-    is_probe: bool
-    counts: tuple[int, int]
 
 
 class Engine:
     """One thread drives the pipeline. `lock` guards the scheduler, and is free while it waits."""
 
-    def __init__(self, pipeline: Pipeline, scheduler: Scheduler) -> None:
-        self.lock = threading.Lock()
-        self.scheduler = scheduler
-        self.meter = Meter(len(pipeline.hosts))
+    def __init__(
+        self, deployment: Deployment, scheduler: Scheduler, pace: Pace, name: str = "main"
+    ) -> None:
+        self.lock = threading.Condition(threading.Lock())  # notified when it is ready or halts
+        self.deployment, self.scheduler, self.recovery = deployment, scheduler, Recovery(deployment)
+        self.meter = Meter(len(deployment.stages))
         self.epoch = 0
+        self.is_ready = True
         self.error: str | None = None  # once set, nothing more is served
         self.watchers: list[Callable[[StepRecord], None]] = []
-        self._pipeline = pipeline
+        self.thread = threading.Thread(target=self._run, name=f"stageline-{name}", daemon=True)
+        self._pipeline, self._clock = deployment.pipeline, deployment.clock
+        self._pace, self._name = pace, name
         self._jobs: dict[Request, Job] = {}
         self._cancelled: deque[Job] = deque()
-        self._sent: deque[_Sent] = deque()
-        self._sequence = 0
-        self._num_gaps = 0
-        self._heard_s = 0.0
-        self._ended = threading.Event()
-        self.thread = threading.Thread(target=self._run, name="stageline-engine", daemon=True)
+        self._circuit: Circuit | None = None
+        self._must_renew = False
+        self._halted, self._ended = threading.Event(), threading.Event()
 
-    def start(self) -> None:
+    def begin(self) -> None:
+        """Start the epoch on stages that are loaded and linked."""
         self._pipeline.begin_epoch(self.epoch)
-        self.thread.start()
+        self._circuit = Circuit(self._pipeline, self.epoch, self._clock)
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self.lock:
-            if self.error is not None:
-                raise StagelineError(self.error)
-            self._pipeline.wake()  # first, so that an interrupt below cannot leave jobs unnoticed
-            for job in jobs:
-                request = job.request
-                if request.max_length > request.num_prompt or request.is_scoring:
-                    self._jobs[request] = job
-                    self.scheduler.add(request)
-                else:
-                    job.feed([], "length", time.monotonic())
+            self.add(jobs)
+
+    def add(self, jobs: Iterable[Job]) -> None:
+        """For a caller that holds the lock."""
+        if self.error is not None:
+            raise StagelineError(self.error)
+        self.wake()  # first, so that an interrupt below cannot leave jobs unnoticed
+        for job in jobs:
+            request = job.request
+            if request.max_length > request.num_prompt or request.is_scoring:
+                self._jobs[request] = job
+                self.scheduler.add(request)
+            else:
+                job.feed([], "length", self._clock())
 
     def cancel(self, job: Job) -> None:
         """It takes no lock, so a finaliser may call it on any thread."""
         if job.future.cancel():  # true again if asyncio has cancelled it already
             self._cancelled.append(job)
-            self._pipeline.wake()
+            self.wake()
+
+    def wake(self) -> None:
+        self._pipeline.wake()
 
     def drop_cancelled(self) -> None:
         """For a caller that holds the lock."""
         while self._cancelled:
             self._drop(self._cancelled.popleft().request)
 
+    def renew(self) -> None:
+        """Have a new epoch, in which the deployment makes its move, and wait for it."""
+        with self.lock:
+            self._must_renew = True
+            self.wake()
+            self.lock.wait_for(lambda: self.error or (self.is_ready and not self._must_renew))
+            if self.error is not None:
+                raise StagelineError(self.error)
+
     def stop(self, reason: str) -> None:
         """Fail every waiting caller with the reason, and end the thread."""
         self._halt(reason)
-        self._pipeline.wake()
+        self.wake()
         self._ended.wait()
+
+    def turn(self) -> None:
+        """Send what can be sent, and take one Step back. A failure begins a recovery."""
+        try:
+            if self._must_renew:
+                self._end_epoch()
+            if self._circuit is None:
+                self._repair()
+            assert self._circuit is not None
+            with self.lock:
+                self._send_work(self._circuit)
+            if (returned := self._circuit.receive()) and (on_return := returned[1].on_return):
+                with self.lock:
+                    on_return(returned[0], returned[1].at_s)
+        except BeyondRepairError as error:
+            self._give_up(error)
+        except StagelineError as error:
+            self._recover(error)
+
+    def pause(self, seconds: float) -> None:
+        if self._halted.wait(seconds):
+            raise BeyondRepairError(self.error)
+        with self.lock:
+            self.drop_cancelled()
 
     def _run(self) -> None:
         try:
             while self.error is None:
-                with self.lock:
-                    self.drop_cancelled()
-                    while work := self.scheduler.plan():
-                        self._send(Step(self.epoch, self._sequence, work.spans, work.picks))
-                step = self._pipeline.receive(_PROBE_AFTER_S if self._sent else None)
-                if step is None:
-                    self._probe_if_silent()
-                elif fault := step.fault or self._check_order(step):
-                    self._begin_new_epoch(fault, step)
-                else:
-                    with self.lock:
-                        self._record(step)
-        except StagelineError as error:
-            self._halt(str(error))
+                self.turn()
         except BaseException as error:
             logger.exception("The engine failed")
             self._halt(f"The engine failed with {type(error).__name__}: {first_line(error)}.")
         finally:
             self._ended.set()
 
-    def _send(self, step: Step) -> None:
-        now_s = time.monotonic()
-        if not self._sent:
-            self._heard_s = now_s
-        sizes = [len(span.token_ids) for span in step.spans]
-        counts = (sum(sizes) - sizes.count(1), sizes.count(1))
-        self._sent.append(_Sent(step.sequence, now_s, not step.spans, counts))
-        self._sequence += 1
-        self._pipeline.send(step)
+    def _send_work(self, circuit: Circuit) -> None:
+        self.drop_cancelled()
+        if self.is_ready and self.error is None:
+            self.scheduler.isolate(self.recovery.suspects.next_alone(self._jobs))
+            while work := self.scheduler.plan():
+                circuit.send(self._record, spans=work.spans, picks=work.picks)
 
-    def _record(self, step: Step) -> None:
-        sent = self._sent.popleft()
-        self._heard_s = time.monotonic()
-        if sent.is_probe:
-            return
-        self.meter.add(sent.at_s, step.timings)
+    def _record(self, step: Step, sent_s: float) -> None:
+        """The next Steps leave before tokens are turned into text."""
+        assert self._circuit is not None
+        work, news = self.scheduler.flights[0], self.scheduler.record(step.samples)
+        self._send_work(self._circuit)
+        self._observe(step, work, sent_s)
+        now_s = self._clock()
+        for request, samples in news:
+            self.recovery.num_failures = 0
+            if job := self._jobs.get(request):
+                _feed(job, samples, now_s)
+                if job.future.done():
+                    self._drop(request)
+
+    def _observe(self, step: Step, work: Work, sent_s: float) -> None:
+        load = Load.of(work.spans, len(work.picks))
+        self.meter.add(sent_s, step.timings)
+        self._pace.learn(load, [end - begin for begin, end in step.timings], self.meter.links_s)
         for watcher in self.watchers:
-            times = (sent.at_s, tuple(step.timings))
-            watcher(StepRecord("main", step.epoch, step.sequence, *sent.counts, *times))
-        work, seconds = self.scheduler.flights[0], [b - a for a, b in step.timings]
-        self.scheduler.pace.learn(Load.of(work.spans, len(work.picks)), seconds, 0)
-        for request, samples in self.scheduler.record(step.samples):
-            self._num_gaps = 0
-            job = self._jobs[request]
-            job.feed(samples, request.finish_reason, self._heard_s)
-            if job.future.done():
-                self._drop(request)
+            counts = (int(load.tokens) - work.decode_tokens, work.decode_tokens)
+            times = (sent_s, tuple(step.timings))
+            watcher(StepRecord(self._name, step.epoch, step.sequence, *counts, *times))
 
     def _drop(self, request: Request) -> Job | None:
-        job = self._jobs.pop(request, None)
-        if job is not None and request.finish_reason is None:
-            self.scheduler.remove(request)
-        return job
+        self.scheduler.remove(request)
+        return self._jobs.pop(request, None)
 
-    def _probe_if_silent(self) -> None:
-        if self._sent and time.monotonic() - self._heard_s >= _PROBE_AFTER_S:
-            self._heard_s = time.monotonic()
-            self._send(Step(self.epoch, self._sequence))
-
-    def _check_order(self, step: Step) -> Fault | None:
-        received = (step.epoch, step.sequence)
-        expected = (self.epoch, self._sent[0].sequence if self._sent else None)
-        if received == expected:
-            return None
-        return Fault(f"The coordinator expected Step {expected} and received {received}", True)
-
-    def _begin_new_epoch(self, fault: Fault, step: Step) -> None:
-        """No KV can be trusted now. Fail the requests of a failed Step, and replay the rest."""
-        logger.warning("%s. Computing the running requests again.", fault.message)
-        self._num_gaps += 1
-        if self._num_gaps > _MAX_GAPS:
-            raise StagelineError(f"{fault.message}, {self._num_gaps} times in a row. Start again.")
+    def _recover(self, error: StagelineError) -> None:
+        """No KV can be trusted now. Every request is replayed, unless it is to blame."""
         with self.lock:
-            if not fault.is_gap and self._check_order(step) is None:
-                self._num_gaps = 0
-                for request, *_ in self.scheduler.flights[0].shares:
-                    if job := self._drop(request):
-                        job.fail(StagelineError(f"{fault.message}. Try the request again."))
-            self.scheduler.restart()
+            flights = [*self.scheduler.flights]
+            if isinstance(error, StepFailedError):
+                flights = flights[: error.sent.on_return == self._record]
+            shares = [share for work in flights for share in work.shares]
+            requests = dict.fromkeys(s.request for s in shares if s.request in self._jobs)
+        self._end_epoch()
+        try:
+            verdict = None if self.error else self.recovery.note_failure(error, requests)
+        except BeyondRepairError as last:
+            self._give_up(last)
+            return
+        with self.lock:
+            if verdict and (job := self._drop(verdict[0])):
+                job.fail(verdict[1])
+
+    def _end_epoch(self) -> None:
+        with self.lock:
+            self.is_ready = self._must_renew = False
+            self._circuit = None
             self.epoch += 1
-        self._sent.clear()
-        self._sequence = 0
-        self._pipeline.begin_epoch(self.epoch)
+            self.scheduler.restart()
+
+    def _repair(self) -> None:
+        """Requests wait until one token of no request has crossed every stage."""
+        self.deployment.repair(self.pause)
+        with self.lock:
+            self.scheduler.memory.reset(self.deployment.plan.capacity)
+            self._pace.resize(self._pipeline.num_parallel)
+            self.meter.resize(len(self.deployment.stages))
+        self.begin()
+        assert self._circuit is not None
+        self._circuit.send(self._resume, spans=[Span.into(0, 1)], picks=[Pick(0)])
+
+    def _resume(self, step: Step, sent_s: float) -> None:
+        self.is_ready = True
+        self.recovery.note_ready(len(self._jobs))
+        self.lock.notify_all()
+
+    def _give_up(self, error: BeyondRepairError) -> None:
+        if self.error is None:
+            self.deployment.events.add("stopped", str(error))
+            self._halt(str(error))
 
     def _halt(self, reason: str) -> None:
         with self.lock:
             self.error = self.error or reason
+            self._halted.set()
+            self.lock.notify_all()
             for request in list(self._jobs):
                 if job := self._drop(request):
                     job.fail(StagelineError(self.error))
+
+
+def _feed(job: Job, samples: Sequence[Sample], now_s: float) -> None:
+    """A token at a time, so that a stop string ends a reply at the same token with drafts."""
+    request = job.request
+    if len(samples) > 1 and request.finish_reason != "error":
+        num_new = min(len(samples), len(request.token_ids) - request.num_prompt)
+        while num_new > 1 and not job.future.done():
+            num_new -= 1
+            job.feed(samples[:-num_new], None, now_s)
+            samples = samples[-num_new:]
+        if job.future.done():
+            return
+    job.feed(samples, request.finish_reason, now_s)

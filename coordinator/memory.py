@@ -27,12 +27,13 @@ def most_window_blocks(window: int, chunk: int) -> int:
 
 class Memory:
     def __init__(self, capacity: Capacity, window: int | None, chunk: int, has_cache: bool) -> None:
-        self.capacity, self.window, self.has_cache = capacity, window, has_cache
+        self.window, self.has_cache = window, has_cache
         self._most_window_blocks = most_window_blocks(window or 0, chunk)
-        self.clear()
+        self.reset(capacity)
 
-    def clear(self) -> None:
+    def reset(self, capacity: Capacity) -> None:
         """Forget every hold and the cache."""
+        self.capacity = capacity
         self.blocks, self.window_blocks, self.states = map(BlockPool, self.capacity)
         self.imports: list[tuple[int, KVRange]] = []  # admitted transfers, for the next Step
 

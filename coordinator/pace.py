@@ -11,10 +11,15 @@ _SPREAD = 2  # under load, the prompts at hand are spread over this many trips r
 
 class Pace:
     def __init__(self, guess: Load, num_parallel: int, is_chunk_fixed: bool = False) -> None:
-        self.times = StepTimes(guess, num_parallel)
-        self.num_parallel = self.num_groups = num_parallel
-        self._is_chunk_fixed = is_chunk_fixed
-        self._slowest_s = 0.0
+        self._guess, self._is_chunk_fixed = guess, is_chunk_fixed
+        self.num_parallel = 0
+        self.resize(num_parallel)
+
+    def resize(self, num_parallel: int) -> None:
+        if num_parallel != self.num_parallel:
+            self.times = StepTimes(self._guess, num_parallel)
+            self.num_parallel = self.num_groups = num_parallel
+            self._slowest_s = 0.0
 
     @property
     def max_in_flight(self) -> int:

@@ -100,7 +100,7 @@ class Scheduler:
             self._send_back(request)
         for request in self.waiting:
             request.transfer = None
-        self.memory.clear()
+        self.memory.reset(self.memory.capacity)
 
     def isolate(self, request: Request | None) -> None:
         """Run nothing but this request, until this is called with None."""

@@ -65,6 +65,24 @@ class Settings(Validated):
     link_ports: tuple[int, int] | None = Field(
         default=None, description="TCP ports for links between nodes: 7000-7099. Default: any."
     )
+    stage_timeout_s: float = Field(
+        default=4,
+        ge=0.5,
+        le=1e6,
+        description="Seconds of silence before a stage is taken for lost.",
+    )
+    step_timeout_s: float = Field(
+        default=600, gt=0, description="Seconds that one stage may spend on one Step."
+    )
+    node_timeout_s: float = Field(
+        default=20, ge=0, description="Seconds that a silent node gets before its layers move."
+    )
+    recovery_wait_s: float = Field(
+        default=300, ge=0, description="Seconds to wait for a node, when the rest are too small."
+    )
+    max_recoveries: int = Field(
+        default=5, ge=0, description="Failures in a row that are survived. 0 turns recovery off."
+    )
     threads: int | None = Field(
         default=None,
         ge=1,

@@ -15,6 +15,7 @@ from stageline.origins import check_origins
 
 if TYPE_CHECKING:
     from coordinator.coordinator import Coordinator as Coordinator
+    from coordinator.progress import Progress as Progress
     from coordinator.results import Completion as Completion
     from coordinator.results import Delta as Delta
     from coordinator.results import Event as Event
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from coordinator.results import StepRecord as StepRecord
     from coordinator.sampling import Sampling as Sampling
     from coordinator.settings import Settings as Settings
-    from coordinator.startup import Progress as Progress
     from coordinator.streams import AsyncStream as AsyncStream
     from coordinator.streams import Stream as Stream
     from coordinator.text.loading import load_tokenizer as load_tokenizer
@@ -43,7 +43,7 @@ _MODULE_OF = {
     "Delta": "coordinator.results",
     "Event": "coordinator.results",
     "Predictor": "stageline.batch.predictor",
-    "Progress": "coordinator.startup",
+    "Progress": "coordinator.progress",
     "Sampling": "coordinator.sampling",
     "Settings": "coordinator.settings",
     "StageStatus": "coordinator.results",

@@ -12,7 +12,7 @@ from stages.checkpoints.checkpoint import Checkpoint
 from stages.errors import first_line
 from stages.kernels.interface import Kernels
 from stages.model.decoder import Decoder
-from stages.model.weights import load_weights
+from stages.model.weights import Weights, load_weights
 from stages.step import Capacity, Fault, Pick, Span, Step, Timing
 
 logger = logging.getLogger("stageline")
@@ -34,21 +34,31 @@ class Stage:
     def __init__(
         self, config: StageConfig, kernels: Kernels, on_progress: Callable[[int], None]
     ) -> None:
-        self._config, self._kernels = config, kernels
-        self._weights = load_weights(config.checkpoint, config.layers, kernels, on_progress)
-        self.index = config.index
+        self._kernels, self._weights = kernels, Weights(None, {}, None, None)
+        self.reload(config, on_progress)
+        self.begin_epoch(0)
+
+    def reload(self, config: StageConfig, on_progress: Callable[[int], None]) -> None:
+        """Take on these layers. What is no longer needed goes before anything is read."""
+        self._config, self.index = config, config.index
+        checkpoint, layers = config.checkpoint, config.layers
+        self._weights = self._weights.within(layers, checkpoint.spec.num_layers)
+        self._drop_decoder()
+        self._weights = load_weights(checkpoint, layers, self._kernels, on_progress, self._weights)
         self.is_last = self._weights.head is not None
         self.resize(config.capacity)
-        self.begin_epoch(0)
 
     def resize(self, capacity: Capacity) -> None:
         """Start again with an empty KV shard of this size."""
         checkpoint, max_rows = self._config.checkpoint, self._config.max_rows
-        if self.__dict__.pop("decoder", None):
-            gc.collect()  # a decoder and its recordings refer to each other
+        self._drop_decoder()
         sizes = (capacity.num_blocks, max_rows, capacity.num_window_blocks, capacity.num_states)
         parts = (checkpoint.spec, self._weights, self._kernels, checkpoint.kv_type)
         self.decoder = Decoder(*parts, *sizes)
+
+    def _drop_decoder(self) -> None:
+        if self.__dict__.pop("decoder", None):
+            gc.collect()  # a decoder and its recordings refer to each other
 
     def rehearse(self, context: int) -> None:
         """Run the Step that needs the most working memory. All of its KV falls into block 0."""
@@ -76,14 +86,14 @@ class Stage:
                 f"Stage {self.index} expected Step {self._expected} "
                 f"and received {(step.epoch, step.sequence)}"
             )
-            return Step(step.epoch, step.sequence, fault=Fault(message, is_gap=True))
+            return Step(step.epoch, step.sequence, fault=Fault(message, True, self.index))
         began_s = time.monotonic()
         try:
             step = self.compute(step) if step.spans else step
         except Exception as error:
             logger.debug("Stage %d failed", self.index, exc_info=True)
             message = f"Stage {self.index} failed with {type(error).__name__}: {first_line(error)}"
-            return Step(step.epoch, step.sequence, fault=Fault(message, is_gap=False))
+            return Step(step.epoch, step.sequence, fault=Fault(message, False, self.index))
         self._expected = (step.epoch, step.sequence + 1)
         return replace(step, timings=(*step.timings, Timing(began_s, time.monotonic())))
 

@@ -92,11 +92,12 @@ class Fault(NamedTuple):
 
     message: str
     is_gap: bool  # Steps went missing or changed order; otherwise the computation failed
+    stage: int = 0
 
 
 @dataclass(frozen=True)
 class Step:
-    """Self-contained work. With no spans it is a probe, which only checks the order."""
+    """Self-contained work."""
 
     epoch: int
     sequence: int
@@ -106,6 +107,11 @@ class Step:
     samples: Sequence[Sample] = ()  # after the last stage: one for each pick
     timings: Sequence[Timing] = ()  # one for each stage so far
     fault: Fault | None = None
+
+    @property
+    def is_probe(self) -> bool:
+        """It has no work, and only checks the order."""
+        return not self.spans
 
 
 def blocks_for(num_tokens: int) -> int:

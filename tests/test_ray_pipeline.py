@@ -2,7 +2,6 @@
 
 import os
 import random
-import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,11 +34,8 @@ def test_each_stage_is_a_process_in_its_own_placement_group(model, shared_ray):
     wait_until(lambda: not any(map(psutil.pid_exists, pids)))
 
 
-def test_a_stage_that_takes_15_s_is_not_taken_for_dead_and_the_others_idle(
-    model, alone, monkeypatch
-):
-    monkeypatch.setattr("cluster.watchdog.PATIENCE", 8)
-    stand_in = slow(lambda index, step: 15 * (index == 1 and step.sequence == 1))
+def test_a_stage_that_takes_15_s_is_not_taken_for_dead_and_the_others_idle(model, alone):
+    stand_in = slow(lambda index, step: 15 * (index == 1 and step.spans[0].start == len(PROMPT)))
     with start_with(stand_in, model, stages=3, threads=2) as llm:
         stream = llm.stream(PROMPT, greedy(5))
         next(stream)
@@ -110,7 +106,7 @@ def test_stages_work_at_the_same_time(model):
 @pytest.mark.parametrize("stage", [0, 2])
 def test_a_step_that_is_lost_doubled_or_late_never_gives_a_wrong_token(model, alone, stage, caplog):
     # A chunk among others, a lone decode with nothing behind it, a repeat, and a swap.
-    faults = {(0, 1): "drop", (1, 9): "drop", (2, 8): "double", (3, 1): "delay"}
+    faults = {(0, 1): "drop", (1, 9): "drop", (2, 8): "double", (3, 2): "delay"}
     with start_with(tampering(stage, faults), model, stages=3, chunk=8) as llm:
         stream = llm.stream(token_ids(40), seeded(30, 1))
         streamed = [delta.token_ids[0] for delta in stream]
@@ -120,41 +116,20 @@ def test_a_step_that_is_lost_doubled_or_late_never_gives_a_wrong_token(model, al
 
 
 def test_a_link_that_keeps_losing_steps_stops_the_pipeline(model):
-    faults = {(epoch, 0): "drop" for epoch in range(100)}
+    faults = {(epoch, int(epoch > 0)): "drop" for epoch in range(100)}
     with (
         start_with(tampering(0, faults), model, stages=2, chunk=8) as llm,
-        refused("Stage 1", "in a row"),
+        refused("expected Step", "6 times in a row"),
     ):
         llm.generate(PROMPT)
 
 
-@pytest.mark.parametrize("is_busy", [True, False])
-def test_a_dead_stage_is_named_to_every_caller(model, is_busy):
-    with start_with(slow(lambda index, step: 0.01), model, stages=3) as llm:
-        streams = [llm.stream(PROMPT, greedy(None)) for _ in range(3 * is_busy)]
-        pid = llm.status().stages[1].pid
-        os.kill(pid, signal.SIGKILL)
-        wait_until(lambda: llm.status().error, timeout_s=5)
-        for stream in streams:
-            with refused("Stage 1", pid, "died"):
-                list(stream)
-        with refused("Stage 1", "died"):
-            llm.generate(PROMPT)
-
-
-def test_a_frozen_stage_or_a_silent_link_ends_the_wait(model, monkeypatch):
-    monkeypatch.setattr("cluster.watchdog.PATIENCE", 3)
-    with Coordinator(model, stages=2) as llm:
-        pid = llm.status().stages[1].pid
-        os.kill(pid, signal.SIGSTOP)
-        try:
-            with refused("Stage 1", pid, "not answered"):
-                llm.generate(PROMPT)
-        finally:
-            os.kill(pid, signal.SIGKILL)
+def test_a_silent_link_is_noticed_and_replaced(model, alone):
     silence = {(0, sequence): "drop" for sequence in range(1000)}
-    with start_with(tampering(0, silence), model, stages=2) as llm, refused("Stage 0", "network"):
-        llm.generate(PROMPT)
+    with start_with(tampering(0, silence), model, stages=2, stage_timeout_s=1.5) as llm:
+        assert bits(llm.generate(PROMPT, greedy(5))) == alone(PROMPT, greedy(5))
+        assert "Stage 0" in llm.status().events[0].message
+        assert "network" in llm.status().events[0].message
 
 
 def test_resources_come_back_and_the_callers_ray_stays_up(model, tmp_path, shared_ray):

@@ -103,7 +103,7 @@ def size_kv(plan: Plan, settings: Settings, trained_context: int) -> Plan:
     context = settings.context or trained_context
     if settings.kv_tokens is not None:
         return replace(plan, context=context, num_blocks=blocks_for(settings.kv_tokens), notes=())
-    spare = int(min(room * _kv_share(plan.split[stage][0]) for room, stage in rooms))
+    spare = int(min(room * kv_share(plan.split[stage][0]) for room, stage in rooms))
     notes = []
     if settings.context is None and context > spare:
         context = min(context, most, max(spare // BLOCK_SIZE * BLOCK_SIZE, _LEAST_CONTEXT))
@@ -140,7 +140,7 @@ def _chunk(slot: Slot, is_parallel: bool) -> int:
     return 256
 
 
-def _kv_share(slot: Slot) -> float:
+def kv_share(slot: Slot) -> float:
     """How much of the room KV takes by default."""
     return 1 if slot.is_declared else 0.5 if slot.kind == "cpu" else 0.9
 

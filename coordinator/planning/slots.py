@@ -29,6 +29,11 @@ class Slot:
     def kind(self) -> str:
         return self.seat.device.partition(":")[0]
 
+    @property
+    def device_name(self) -> str:
+        """Devices that agree in this give the same bits."""
+        return self.seat.node.gpu_name if self.kind == "cuda" else self.seat.node.processor
+
 
 Place = tuple[Node, int | None]  # and a GPU's index among the node's free ones
 
@@ -44,7 +49,7 @@ def find_places(nodes: Sequence[Node], settings: Settings, shares_gpus: bool) ->
     count, kind = settings.num_stages, default_kind(nodes, settings)
     if settings.is_by_hand:
         return _by_hand(nodes, settings, shares_gpus)
-    places = _gpu_places(nodes) if kind == "cuda" else cpu_places(nodes)
+    places = gpu_places(nodes) if kind == "cuda" else cpu_places(nodes)
     idle = [(node, gpu) for node, gpu in places if not node.is_busy]
     if kind == "cpu" and len(idle) >= (count or 1):
         places = idle
@@ -96,7 +101,7 @@ def _for_stage(values: Sequence[_T], index: int) -> _T:
     return values[min(index, len(values) - 1)]
 
 
-def _gpu_places(nodes: Sequence[Node]) -> list[Place]:
+def gpu_places(nodes: Sequence[Node]) -> list[Place]:
     return [(node, gpu) for node in nodes for gpu in range(len(node.gpus))]
 
 
@@ -109,7 +114,7 @@ def _by_hand(nodes: Sequence[Node], settings: Settings, shares_gpus: bool) -> li
         device = _for_stage(settings.devices, index)
         kind, _, number = device.partition(":")
         kind = default_kind(allowed, settings.replace(device="auto")) if kind == "auto" else kind
-        options = _gpu_places(allowed) if kind == "cuda" else cpu_places(allowed)
+        options = gpu_places(allowed) if kind == "cuda" else cpu_places(allowed)
         options = [place for place in options if not number or place[1] == int(number)]
         if kind == "cuda" and not (shares_gpus or number):
             options = [place for place in options if place not in places]

@@ -7,9 +7,9 @@ import rich.console
 import rich.progress
 
 from coordinator.coordinator import Coordinator
+from coordinator.progress import Progress
 from coordinator.results import StageStatus, Status
 from coordinator.settings import Settings
-from coordinator.startup import Progress
 from stageline.cli.terminal import note
 from stages.errors import describe_bytes
 

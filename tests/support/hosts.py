@@ -133,7 +133,8 @@ class Host:
             return thread.submit(enter).result()
 
     def end(self):
-        self._first.communicate(timeout=60)
+        if self._first.returncode is None:
+            self._first.communicate(timeout=60)
         wait_until(lambda: not psutil.pid_exists(self.pid))
 
 
@@ -153,6 +154,9 @@ def joined_hosts(folder, count):
             ends = f"port{i} netns {switch.pid} type veth peer name eth0 netns {host.pid}"
             subprocess.run(["ip", "link", "add", *ends.split()], check=True)
             switch.sh(f"ip link set port{i} master bridge0 up")
+            host.plug = lambda is_in, i=i: switch.sh(
+                f"ip link set port{i} {'master bridge0' if is_in else 'nomaster'}"
+            )
             host.sh(f"ip addr add {host.address}/24 dev eth0 && ip link set eth0 up")
         yield hosts
 

@@ -1,5 +1,6 @@
 """Stages that are scripted, slow or faulty. They travel to Ray actors by value."""
 
+import os
 import random
 import sys
 import time
@@ -78,6 +79,19 @@ def failing_on(token_id, stage_index):
             return super().compute(step)
 
     return Failing
+
+
+def crashing(is_fatal):
+    """`is_fatal` takes the stage's index and the Step."""
+
+    class Crashing(Stage):
+        def compute(self, step):
+            if is_fatal(self.index, step):
+                print("the device fell off the bus", file=sys.stderr, flush=True)
+                os._exit(1)
+            return super().compute(step)
+
+    return Crashing
 
 
 class NanFilled(Stage):

@@ -1,0 +1,279 @@
+"""The real planner, deployment, engine and scheduler, on machines that exist only here.
+
+One seed fixes a whole history of arrivals, cancels, failures, moves and stale messages. For more
+seeds than the tests try: python -m tests.support.simulation MODEL FIRST COUNT
+"""
+
+import logging
+import random
+import sys
+from collections import Counter, deque
+
+from cluster.pipeline import BrokenError, CutError, Health, Host, Node
+from coordinator.deployment import Deployment
+from coordinator.events import Events
+from coordinator.intake import Intake
+from coordinator.planning.planner import DoesNotFitError, make_plan
+from coordinator.progress import Progress
+from coordinator.startup import make_engine
+from stageline import Sampling, Settings
+from stages.checkpoints.formats import open_model
+from stages.stage import Stage
+from stages.step import Step
+from tests.support.pretend import STOP, VOCAB, PretendModel, alone, assert_all_free
+
+POISON = VOCAB  # never sampled
+
+
+class PretendStage(Stage):
+    def __init__(self, seat):
+        self.seat, self.config, self.is_dead = seat, None, False
+
+    def reload(self, config, on_progress=None):
+        if config != self.config:
+            self.config, self.index = config, config.index
+            self.model = PretendModel(config.capacity, config.checkpoint.spec.window)
+
+    def compute(self, step):
+        assert sum(len(span.token_ids) for span in step.spans) <= self.config.max_rows
+        samples = self.model.compute(step.spans, step.picks)
+        if self.config.layers.stop < self.config.checkpoint.spec.num_layers:
+            return step
+        return Step(step.epoch, step.sequence, samples=samples, timings=step.timings)
+
+
+class World:
+    """A Site and its Pipeline. Each `receive` moves one Step one hop, or breaks something."""
+
+    runtime, is_shared, can_break = "ray", True, True
+
+    def __init__(self, rng, num_nodes):
+        self.rng, self.now_s, self.fault_rate = rng, 0.0, 0.0
+        self.nodes = [self._new_node(i) for i in range(num_nodes)]
+        self.silent_until, self.gone, self.stages, self.stale = {}, set(), [], []
+        self.mishaps, self.joining_rate = Counter(), 0.2
+
+    @property
+    def hosts(self):
+        return [Host(id(stage), "cpu", "cpu", True) for stage in self.stages]
+
+    @property
+    def num_parallel(self):
+        return len(self.stages)
+
+    def sleep(self, seconds):
+        self.now_s += seconds
+
+    def spares(self, is_wanted):
+        if self.rng.random() < self.joining_rate:
+            self.nodes.append(self._new_node(len(self.nodes)))
+        return [n for n in self.nodes if self._health(n) == Health.WELL and is_wanted(n)]
+
+    def examine(self, on_wait):
+        health = [self._health(stage.seat.node) for stage in self.stages]
+        lost = [h == Health.WELL and stage.is_dead for stage, h in zip(self.stages, health)]
+        return [Health.STAGE_LOST if is_lost else h for is_lost, h in zip(lost, health)]
+
+    def reseat(self, seats, origins):
+        kept = [None if i is None or self.stages[i].is_dead else self.stages[i] for i in origins]
+        self.stages = [stage or PretendStage(seat) for seat, stage in zip(seats, kept)]
+        self._maybe_fail_again()
+        if self._is_unlucky(5, "cut"):
+            raise CutError("No way through", [seats[0].node])
+        return True
+
+    def load(self, configs, make_stage, progress):
+        for stage, config in zip(self.stages, configs):
+            self._maybe_fail_again()
+            stage.reload(config)
+
+    def begin_epoch(self, epoch):
+        self.queues = [deque() for _ in range(len(self.stages) + 1)]
+        for stage in self.stages:
+            stage.begin_epoch(epoch)
+
+    def send(self, step):
+        self.epoch = step.epoch
+        self.queues[0].append(step)
+
+    def receive(self, timeout_s):
+        rng = self.rng
+        while True:
+            self.now_s += 0.002
+            self._maybe_fail()
+            old = [step for step in self.stale if step.epoch < self.epoch]
+            if old and self._is_unlucky(3, "stale"):
+                return rng.choice(old)
+            if not (busy := [i for i, queue in enumerate(self.queues) if queue]):
+                self.now_s += timeout_s
+                return None
+            hop = rng.choice(busy)
+            queue = self.queues[hop]
+            if self._is_unlucky(1, "swap"):
+                queue.rotate()
+            step = queue[0] if self._is_unlucky(1, "double") else queue.popleft()
+            if self._is_unlucky(1, "drop"):
+                continue
+            if hop == len(self.stages):
+                self.stale = [*self.stale[-3:], step]
+                return step
+            if any(POISON in span.token_ids for span in step.spans):
+                self.stages[hop].is_dead = True
+                raise BrokenError("A stage died of poison")
+            step = self.stages[hop].process(step)
+            assert step.fault is None or step.fault.is_gap, step.fault
+            self.queues[hop + 1].append(step)
+
+    def wake(self):
+        pass
+
+    def last_words(self):
+        return ""
+
+    def _new_node(self, index):
+        return Node(f"id{index}", f"node{index}", 1, self.rng.choice([104 << 20, 1 << 30]))
+
+    def _health(self, node):
+        if node.id in self.gone:
+            return Health.NODE_GONE
+        return Health.NODE_SILENT if self.silent_until.get(node.id, 0) > self.now_s else Health.WELL
+
+    def _is_unlucky(self, weight, name):
+        is_unlucky = self.rng.random() < weight * self.fault_rate
+        self.mishaps[name] += is_unlucky
+        return is_unlucky
+
+    def _maybe_fail_again(self):
+        for _ in range(5):
+            self._maybe_fail()
+
+    def _maybe_fail(self):
+        stage = self.rng.choice(self.stages)
+        if self._is_unlucky(1, "death"):
+            stage.is_dead = True
+            raise BrokenError("A stage died")
+        if self._is_unlucky(0.3, "silence"):
+            self.silent_until[stage.seat.node.id] = self.now_s + self.rng.uniform(1, 40)
+            raise BrokenError("A stage is silent", is_crash=False)
+        if self._is_unlucky(0.3, "node lost"):
+            self.gone.add(stage.seat.node.id)
+            raise BrokenError("A node is gone", is_crash=False)
+
+
+def start_in(world, checkpoint, settings):
+    plan = make_plan(checkpoint, settings, world.nodes, "ray", shares_gpus=False)
+    world.epoch = 0
+    world.reseat([slot.seat for slot, _ in plan.split], [None] * settings.stages)
+    deployment = Deployment(world, checkpoint, settings, plan, world, None, Events())
+    deployment.clock = lambda: world.now_s
+    deployment.load(Progress())
+    engine = make_engine(deployment)
+    engine.pause = world.sleep
+    engine.begin()
+    return engine
+
+
+def simulate(checkpoint, seed):
+    """Raises AssertionError if anything is wrong. Returns how often each thing happened."""
+    rng = random.Random(seed)
+    settings = Settings(
+        stages=rng.randint(1, 4),
+        kv_tokens=16 * rng.randint(6, 20),
+        chunk=rng.choice([3, 16, 50, None]),
+        max_running=rng.choice([1, 3, 256]),
+        prefix_cache=rng.random() < 0.8,
+        max_recoveries=1000,
+        recovery_wait_s=1e6,
+    )
+    world = World(rng, settings.stages + rng.randint(0, 1))
+    engine = start_in(world, checkpoint, settings)
+    deployment, plan = engine.deployment, engine.deployment.plan
+    world.fault_rate = rng.choice([0, 0.001, 0.004])
+    intake = Intake(None, VOCAB + 1, frozenset([STOP]), 96, plan.kv_tokens, rng.choice([None, 40]))
+
+    jobs = {}
+    for _ in range(rng.randint(10, 40)):
+        action = rng.choices(["arrive", "cancel", "run", "drain"], [8, 2, 10, 0.5])[0]
+        if action == "arrive":
+            job = _make_job(intake, rng)
+            jobs[job] = []
+            job.on_delta = jobs[job].append
+            engine.submit([job])
+        elif action == "cancel" and jobs:
+            engine.cancel(rng.choice([*jobs]))
+        elif action == "drain" and engine.is_ready:
+            _drain(engine, rng.choice(deployment.plan.split)[0].seat.node.address, world)
+        for _ in range(rng.randint(0, 15) if action == "run" else 0):
+            engine.turn()
+    for turn in range(20_000):
+        if engine.is_ready and all(job.future.done() for job in jobs):
+            break
+        world.fault_rate *= turn < 300
+        engine.turn()
+    assert engine.error is None, engine.error
+    for job, deltas in jobs.items():
+        _check(job, deltas, world)
+    engine.drop_cancelled()
+    assert not (engine.scheduler.running or engine.scheduler.waiting)
+    assert_all_free(engine.scheduler.memory)
+    world.mishaps.update(event.kind for event in deployment.events.latest)
+    world.mishaps.update(preemption=engine.scheduler.num_preemptions)
+    world.mishaps.update(draft=engine.scheduler.num_drafted)
+    return world.mishaps
+
+
+def _make_job(intake, rng):
+    family, is_scored = rng.randint(0, 2), rng.random() < 0.2
+    prompt = [1 + (family + i) % 7 for i in range(rng.randint(2, 60))]  # a family shares a prefix
+    if rng.random() < 0.01:
+        prompt[rng.randrange(len(prompt))] = POISON
+    sampling = Sampling(max_tokens=rng.randint(1, 50), echo=is_scored, logprobs=True)
+    return intake.job(prompt, sampling)
+
+
+def _drain(engine, address, world):
+    try:
+        engine.deployment.move = engine.deployment.plan_move({address})
+    except DoesNotFitError:
+        return
+    engine.deployment.drained, engine._must_renew = {address}, True
+    world.mishaps.update(["drain"])
+
+
+def _check(job, deltas, world):
+    request, future = job.request, job.future
+    prompt = request.token_ids[: request.num_prompt]
+    expected = alone(prompt, request.max_length)[len(prompt) :]
+    streamed = [token_id for delta in deltas for token_id in delta.token_ids]
+    assert future.done() and streamed == expected[: len(streamed)]
+    if future.cancelled():
+        world.mishaps.update(["cancel"])
+    elif future.exception():  # an innocent one needs four deaths in a row, the last while alone
+        assert POISON in prompt or world.mishaps["death"] >= 4
+        world.mishaps.update(["guilty" if POISON in prompt else "innocent"])
+    else:
+        done = future.result()
+        assert POISON not in prompt and done.token_ids == streamed == expected
+        positions = [*(done.prompt_logprobs or []), *done.logprobs]  # each once, and in order
+        first = 1 if request.scores_prompt else len(prompt)
+        assert positions == list(range(first, len(prompt) + len(expected)))
+        world.mishaps.update(["finish"])
+
+
+def run_seeds(model, seeds):
+    checkpoint, totals = open_model(str(model)).checkpoint, Counter()
+    logging.disable(logging.WARNING)
+    try:
+        for seed in seeds:
+            try:
+                totals.update(simulate(checkpoint, seed))
+            except Exception as error:
+                raise AssertionError(f"seed {seed}") from error
+    finally:
+        logging.disable(logging.NOTSET)
+    return totals
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[2:])
+    print(dict(run_seeds(sys.argv[1], range(first, first + count))))

@@ -1,0 +1,49 @@
+"""Runs on a cluster's head: keeps 16 seeded streams going, and checks each against one stage.
+
+Each line on stdin is evaluated, and its value is printed as JSON.
+"""
+
+import dataclasses
+import json
+import os
+import sys
+import threading
+
+from stageline import Coordinator, Sampling
+from tests.support.stand_ins import slow, start_with
+
+REQUESTS = [
+    (list(range(i, 40 + 2 * i)), Sampling(max_tokens=40, seed=i, logprobs=True, ignore_eos=True))
+    for i in range(16)
+]
+
+
+def main(model):
+    with Coordinator(model) as alone:
+        expected = [(c.token_ids, c.logprobs) for c in alone.generate_batch(*zip(*REQUESTS))]
+    stand_in = slow(lambda index, step: 0.02)
+    llm = start_with(stand_in, model, address="auto", layers=[2, 3, 2], node_timeout_s=25)
+    outcomes = []
+
+    def keep_streaming(index):
+        while all(outcome == "same" for outcome in outcomes):
+            try:
+                deltas = list(llm.stream(*REQUESTS[index]))
+                got = [d.token_ids[0] for d in deltas], [d.logprobs[0] for d in deltas]
+                outcomes.append("same" if got == expected[index] else "different")
+            except Exception as error:
+                outcomes.append(str(error))
+
+    def report():
+        status = dataclasses.asdict(llm.status())
+        return status | {"outcomes": sorted(set(outcomes)), "num_done": len(outcomes)}
+
+    for index in range(len(REQUESTS)):
+        threading.Thread(target=keep_streaming, args=(index,), daemon=True).start()
+    names = {"llm": llm, "report": report, "pid": os.getpid()}
+    for line in sys.stdin:
+        print(json.dumps(eval(line, names), default=list), flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,119 @@
+"""One loaded pipeline on a real cluster of network namespaces, through mishap after mishap."""
+
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+
+from tests.support.checks import wait_until
+from tests.support.hosts import joined_hosts, need_namespaces, start_cluster
+
+
+class Driver:
+    def __init__(self, machines, process):
+        self.machines, self.process = machines, process
+
+    def ask(self, expression):
+        print(expression, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def wait_for(self, condition, timeout_s=120):
+        def holds():
+            time.sleep(0.1)
+            self.status = self.ask("report()")
+            assert self.status["outcomes"] in ([], ["same"]), self.status
+            return condition(self.status)
+
+        wait_until(holds, timeout_s)
+        return self.status
+
+    def settle(self):
+        """Until the streams that were running have ended, with the right bits."""
+        before = self.wait_for(lambda status: status["is_ready"])["num_done"]
+        return self.wait_for(lambda status: status["num_done"] >= before + 32)["stages"]
+
+    def host_of(self, stage):
+        return next(host for host in self.machines if host.address == stage["node"])
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory, model):
+    need_namespaces()
+    with joined_hosts(tmp_path_factory.mktemp("failures"), 5) as machines:
+        start_cluster(machines[:4], "--num-cpus 0 --include-dashboard false")
+        command = machines[0].command(sys.executable, "-m", "tests.support.steady_load", model)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=machines[0].environment, **pipes) as process:
+            try:
+                yield Driver(machines, process)
+            finally:
+                machines[0].end()
+
+
+def column(stages, name):
+    return [stage[name] for stage in stages]
+
+
+def test_a_stage_that_is_stopped_and_woken_after_it_was_replaced(driver):
+    before = driver.settle()
+    host, pid = driver.host_of(before[1]), before[1]["pid"]
+    host.sh(f"kill -STOP {pid}")
+    driver.wait_for(lambda status: status["recoveries"])
+    host.run("kill", "-CONT", pid)
+    after = driver.settle()
+    assert [a["pid"] == b["pid"] for a, b in zip(after, before)] == [True, False, True]
+    assert column(after, "node") == column(before, "node")
+    wait_until(lambda: host.run("kill", "-0", pid).returncode)
+
+
+def test_a_drained_node_gives_up_its_layers_and_takes_some_back(driver):
+    before = driver.settle()
+    host = driver.host_of(before[2])
+    driver.ask(f"llm.drain({host.address!r})")
+    after = driver.settle()
+    assert column(after, "pid") == column(before[:2], "pid")
+    assert [layer for stage in after for layer in stage["layers"]] == list(range(7))
+    wait_until(lambda: host.run("kill", "-0", before[2]["pid"]).returncode)
+    driver.ask(f"llm.restore({host.address!r})")
+    assert host.address in column(driver.settle(), "node")
+
+
+def test_a_link_that_is_cut_for_20_s(driver):
+    before = driver.settle()
+    host = driver.host_of(before[1])
+    host.plug(False)
+    time.sleep(20)
+    assert not driver.ask("report()")["is_ready"]
+    host.plug(True)
+    assert column(driver.settle(), "pid")[::2] == column(before, "pid")[::2]
+
+
+def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver):
+    head, spare = driver.machines[0], driver.machines[4]
+    spare.start_ray(f"--address {head.address}:6379", "--num-cpus 1")
+    before = driver.settle()
+    driver.host_of(before[0]).end()
+    driver.wait_for(lambda status: not status["is_ready"])
+    after = driver.settle()
+    assert after[0]["node"] == spare.address and column(after, "layers") == column(before, "layers")
+    assert column(after, "pid")[1:] == column(before, "pid")[1:]
+    assert driver.status["exact"] and "move" in column(driver.status["events"][-3:], "kind")
+
+
+def test_the_stages_exit_and_free_their_devices_when_the_coordinator_is_killed(driver):
+    stages, head = driver.settle(), driver.machines[0]
+    head.sh(f"kill -9 {driver.ask('pid')}")
+    for stage in stages:
+        wait_until(lambda s=stage: driver.host_of(s).run("kill", "-0", s["pid"]).returncode, 60)
+    script = """
+        import json, ray, time
+        ray.init("auto")
+        for _ in range(200):
+            if not (states := {g["state"] for g in ray.util.placement_group_table().values()} - {"REMOVED"}):
+                break
+            time.sleep(0.1)
+        print(json.dumps([*states]))
+    """  # noqa: E501
+    assert head.python(script) == []

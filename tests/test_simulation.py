@@ -1,0 +1,19 @@
+"""A quick share of the simulation. STAGELINE_SEEDS sets how many histories each model gets."""
+
+import os
+
+import pytest
+
+from tests.support.simulation import run_seeds
+
+HAPPENINGS = {"death", "silence", "node lost", "cut", "drop", "double", "swap", "stale", "move"}
+HAPPENINGS |= {"drain", "cancel", "preemption", "guilty", "finish"}
+
+
+@pytest.mark.parametrize(("name", "first"), [("llama", 0), ("gemma3", 10**6)])
+def test_every_history_gives_the_right_tokens_and_frees_every_block(variant_folder, name, first):
+    count = int(os.environ.get("STAGELINE_SEEDS", 100))
+    totals = run_seeds(variant_folder(name), range(first, first + count))
+    print(dict(totals))
+    assert {name for name, count in totals.items() if count} >= HAPPENINGS
+    assert totals["innocent"] <= totals["finish"] / 500
