@@ -80,6 +80,29 @@ def test_products_and_lookups_equal_those_of_the_decoded_weights(
     np.testing.assert_allclose(kernels.read(looked_up, num_rows), 2 * a[indices], atol=1e-7)
 
 
+def multiply(kernels, weights, x):
+    batch, out = kernels.batch(len(x)), kernels.buffer(len(x), weights.shape[0])
+    inputs, matrix = filled(kernels, x), kernels.matrix([weights], None)
+    replay = kernels.record(lambda: kernels.linear(batch, inputs, matrix, out))
+    batch.select(range(len(x)))
+    replay()
+    return kernels.read(out, len(x))
+
+
+@pytest.mark.parametrize("is_portable", [False, True])
+@EACH_TYPE
+def test_a_rows_bits_depend_on_no_other_row_nor_the_threads(tmp_path, is_portable, weight_type):
+    """Few rows read several panels in turns, and many rows share one."""
+    width = 172 if weight_type.is_float else 512
+    weights, _ = stored(tmp_path / "w", weight_type, (357, width))
+    x = RNG.normal(size=(100, width))
+    whole = multiply(CpuKernels(1, is_portable), weights, x)
+    for count in range(1, 10):
+        for threads in (1, 3):
+            some = multiply(CpuKernels(threads, is_portable), weights, x[-count:])
+            assert np.array_equal(some, whole[-count:])
+
+
 @pytest.mark.parametrize("name", ["cpu", "portable"])
 @pytest.mark.parametrize("kv_type", [F32, F16], ids=lambda t: t.name)
 @pytest.mark.parametrize(
@@ -103,7 +126,7 @@ def test_attention_equals_the_reference(name, kv_type, heads, kv_heads, size, wi
             kernels.attend(batch, inputs, attention, kv, out)
 
         replay = kernels.record(operations)
-        for start, stop in ((0, 250), (250, 599), (599, 600)):
+        for start, stop in ((0, 250), (250, 594), (594, 599), (599, 600)):
             batch.load([Span([0] * (stop - start), start, blocks)])
             kernels.write(inputs, qkv[start:stop].astype(np.float32))
             replay()
@@ -132,7 +155,8 @@ def sample(kernels, logits, picks):
 def test_the_sampler_equals_the_reference(seed, size, spread, has_ties, **options):
     rng = np.random.default_rng(seed)
     logits = rng.normal(0, spread, size).round(0 if has_ties else 6)
-    picks = [Pick(0, u, logprobs=True, num_top=4, **options) for u in (0.0, *rng.random(2))]
+    uniforms = (2.0**-53, *rng.random(2))  # zero would tell a weight of 1e-200 from one of 0
+    picks = [Pick(0, u, logprobs=True, num_top=4, **options) for u in uniforms]
     for mine, theirs in zip(*(sample(KERNELS[n](), logits, picks) for n in ("cpu", "reference"))):
         assert mine.token_id == theirs.token_id
         assert mine.logprob == pytest.approx(theirs.logprob, abs=1e-5, rel=1e-6)
@@ -170,7 +194,17 @@ def decoder(checkpoint: Checkpoint, kernels):
 
 
 @pytest.mark.parametrize(
-    "span", [Span([320], 0, [0]), Span([1], 0, [4]), Span([1], 16, [0]), Span([1] * 21, 0, [0, 1])]
+    "span",
+    [
+        Span([320], 0, [0]),
+        Span([1], 0, [4]),
+        Span([1], 0, [-1]),
+        Span([1], 0, [2**32]),
+        Span([1], 0, [0] * 500 + [4]),
+        Span([1], 0, [0] * 500 + [-1]),
+        Span([1], 16, [0]),
+        Span([1] * 21, 0, [0, 1]),
+    ],
 )
 def test_a_step_that_points_outside_memory_never_reaches_c(model, span):
     with pytest.raises(ValueError, match=r"out of range|do not cover"):

@@ -1,5 +1,7 @@
 """A Step's rows, in the arrays that recorded operations read."""
 
+import contextlib
+import struct
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,17 +10,22 @@ from stages.kernels.cpu.library import Struct, address_of
 from stages.step import BLOCK_SIZE, Span
 
 TILE_TOKENS = 24  # tokens of one sequence that attend together, sharing each read of its keys
+_MANY_BLOCKS = 256  # from here on, numpy checks them faster than Python does
 
 
 class CpuBatch(Struct):
-    """`Batch` in csrc/library.h. The library trusts it, so it is checked here."""
+    """`Batch` in csrc/library.h. The library trusts it, so it is checked here.
+
+    Between Steps the weights have pushed Python out of the caches, and a call into numpy costs
+    many microseconds. So the usual Step makes none.
+    """
 
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
         self._columns = np.zeros((5, max_rows + 1), np.int32)
-        self._blocks = np.zeros(0, np.int32)
+        self._blocks = np.zeros(_MANY_BLOCKS, np.uint32)
         self._most_index = self._most_block = 2**31 - 1
-        super().__init__(0, 0, *self._columns, None)
+        super().__init__(0, 0, *self._columns, self._blocks)
 
     @property
     def num_rows(self) -> int:
@@ -33,7 +40,7 @@ class CpuBatch(Struct):
     def select(self, rows: Sequence[int]) -> None:
         if len(rows) > self.max_rows or min(rows) < 0 or max(rows) > self._most_index:
             raise ValueError(f"{len(rows)} rows from {min(rows)} to {max(rows)} are out of range")
-        self._columns[0, : len(rows)] = rows
+        self._fill(0, rows)
         self.words[0] = len(rows)
 
     def load(self, spans: Sequence[Span]) -> None:
@@ -56,10 +63,24 @@ class CpuBatch(Struct):
             variants += [span.rope_variant] * count
             tables += [len(blocks)] * count
             blocks += span.blocks
-        if min(blocks) < 0 or max(blocks) > self._most_block:
-            raise ValueError(f"blocks from {min(blocks)} to {max(blocks)} are out of range")
+        self._load_blocks(blocks)
         self.select(token_ids)
-        self._columns[1:4, : len(token_ids)] = positions, variants, tables
-        self._columns[4, : len(tiles) + 1] = [*tiles, len(token_ids)]
-        self._blocks = np.array(blocks, np.int32)
-        self.words[1], self.words[-1] = len(tiles), address_of(self._blocks)
+        for column, values in enumerate((positions, variants, tables, [*tiles, len(token_ids)]), 1):
+            self._fill(column, values)
+        self.words[1] = len(tiles)
+
+    def _fill(self, column: int, values: Sequence[int]) -> None:
+        start = column * self._columns.strides[0]
+        struct.pack_into(f"{len(values)}i", self._columns.data, start, *values)
+
+    def _load_blocks(self, blocks: list[int]) -> None:
+        count = len(blocks)
+        if count > len(self._blocks):
+            self._blocks = np.zeros(2 * count, np.uint32)
+            self.words[-1] = address_of(self._blocks)
+        with contextlib.suppress(struct.error):  # which a negative number raises
+            struct.pack_into(f"{count}I", self._blocks.data, 0, *blocks)
+            most = max(blocks) if count < _MANY_BLOCKS else self._blocks[:count].max()
+            if most <= self._most_block:
+                return
+        raise ValueError(f"blocks from {min(blocks)} to {max(blocks)} are out of range")

@@ -18,7 +18,7 @@ from stages.kernels.cpu.sources import source_hash
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "sl_source_hash": (c_char_p,),
-    "sl_has_avx2": (c_int,),
+    "sl_vector_instructions": (c_char_p,),
     "sl_new_pool": (c_void_p, c_int64, c_int64),
     "sl_free_pool": (None, c_void_p),
     "sl_new_program": (c_void_p, c_void_p),
@@ -52,14 +52,20 @@ def load_library() -> ctypes.CDLL:
     return library
 
 
+def vector_instructions() -> str | None:
+    """What the kernels use on this processor: "AVX2", "NEON", or None for portable C."""
+    name = load_library().sl_vector_instructions()
+    return name.decode() if name and os.environ.get("STAGELINE_PORTABLE") != "1" else None
+
+
 def uses_avx2() -> bool:
-    return os.environ.get("STAGELINE_PORTABLE") != "1" and bool(load_library().sl_has_avx2())
+    """Whether any vector instructions are used, Arm's included."""
+    return vector_instructions() is not None
 
 
 def processor_kind() -> str:
     with contextlib.suppress(LibraryMissingError):
-        if uses_avx2():
-            return "AVX2"
+        return vector_instructions() or platform.machine()
     return platform.machine()
 
 

@@ -37,34 +37,33 @@ typedef struct {
     Cache cache;
     const int32_t *blocks;
     int64_t kv_head;
+    int64_t cold_stop; /* keys before this one are worth prefetching; 0 if they have just been read */
 } Keys;
 
-INLINE F8 load_kv(int type, const uint8_t *base, int64_t index) {
-    return type == F32 ? load(base + 4 * index) : load_halves(base + 2 * index);
+INLINE Held load_kv(int type, const uint8_t *base, int64_t index) {
+    return type == F32 ? hold(base + 4 * index) : hold_halves(base + 2 * index);
 }
 
-INLINE void score_keys(int type, int count, const Keys *keys, Query *queries, int64_t start, int64_t stop,
-                       int is_cold) {
+INLINE void score_keys(int type, int count, const Keys *keys, Query *queries, int64_t start, int64_t stop) {
     const float *q[QUERIES];
     UNROLL for (int i = 0; i < count; i++) q[i] = queries[i].q;
     for (int64_t b = start / KV_BLOCK; b * KV_BLOCK < stop; b++) {
         const uint8_t *page = page_of(&keys->cache, keys->blocks[b], keys->kv_head), *ahead = page;
-        if (is_cold && (b + 1) * KV_BLOCK < queries[count - 1].stop)
-            ahead = page_of(&keys->cache, keys->blocks[b + 1], keys->kv_head);
-        F8 sums[QUERIES][2];
-        UNROLL for (int i = 0; i < count; i++) sums[i][0] = sums[i][1] = splat(0);
+        if ((b + 1) * KV_BLOCK < keys->cold_stop) ahead = page_of(&keys->cache, keys->blocks[b + 1], keys->kv_head);
+        Held sums[QUERIES][2];
+        clear_sums(count, sums);
         _Pragma("GCC unroll 2") for (int64_t d = 0; d < keys->cache.head_size; d++) {
             UNROLL for (int line = 0; line < float_bytes(type) / 2; line++, ahead += 64)
                 __builtin_prefetch(ahead, 0, 2);
-            F8 low = load_kv(type, page, d * KV_BLOCK), high = load_kv(type, page, d * KV_BLOCK + 8);
+            Held low = load_kv(type, page, d * KV_BLOCK), high = load_kv(type, page, d * KV_BLOCK + 8);
             UNROLL for (int i = 0; i < count; i++) {
-                sums[i][0] = fused(low, splat(q[i][d]), sums[i][0]);
-                sums[i][1] = fused(high, splat(q[i][d]), sums[i][1]);
+                sums[i][0] = add_product(low, q[i][d], sums[i][0]);
+                sums[i][1] = add_product(high, q[i][d], sums[i][1]);
             }
         }
         UNROLL for (int i = 0; i < count; i++) {
             float *scores = queries[i].scores + b * KV_BLOCK % KEY_TILE;
-            store(scores, sums[i][0]), store(scores + 8, sums[i][1]);
+            release(scores, sums[i][0]), release(scores + 8, sums[i][1]);
         }
     }
 }
@@ -99,33 +98,38 @@ INLINE void add_columns(int type, int count, int vectors, const Keys *keys, Quer
                         int64_t start, int64_t stop) {
     int64_t stride = value_stride(&keys->cache);
     const float *weights = queries[0].scores; /* the queries' rows of scores are consecutive */
-    F8 sums[QUERIES][8];
+    Held sums[QUERIES][8];
     UNROLL for (int i = 0; i < count; i++)
-        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = load(queries[i].sums + column + 8 * v);
+        UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = hold(queries[i].sums + column + 8 * v);
     for (int64_t key = start; key < stop;) {
-        const uint8_t *value = page_of(&keys->cache, keys->blocks[key / KV_BLOCK], keys->kv_head) +
-                               key_bytes(&keys->cache) + (key % KV_BLOCK * stride + column) * float_bytes(type);
+        const uint8_t *page = page_of(&keys->cache, keys->blocks[key / KV_BLOCK], keys->kv_head);
+        const uint8_t *value = page + key_bytes(&keys->cache) + (key % KV_BLOCK * stride + column) * float_bytes(type);
+        /* Scoring has fetched these values, so memory is free to fetch the next tile's keys. */
+        int64_t ahead = 0;
+        if (count <= 4 && key + KEY_TILE < keys->cold_stop)
+            ahead = page_of(&keys->cache, keys->blocks[(key + KEY_TILE) / KV_BLOCK], keys->kv_head) - page - key_bytes(&keys->cache);
         const float *weight = weights + key % KEY_TILE;
         int64_t end = MIN(stop, (key / KV_BLOCK + 1) * KV_BLOCK);
         for (; key < end; key++, weight++, value += stride * float_bytes(type)) {
-            F8 shares[QUERIES];
+            if (count <= 4) prefetch(value + ahead, 8 * vectors * float_bytes(type));
+            float shares[QUERIES];
             if (vectors > 2) {
-                UNROLL for (int i = 0; i < count; i++) shares[i] = splat(weight[i * KEY_TILE]);
+                UNROLL for (int i = 0; i < count; i++) shares[i] = weight[i * KEY_TILE];
                 UNROLL for (int v = 0; v < vectors; v++) {
-                    F8 values = load_kv(type, value, 8 * v);
-                    UNROLL for (int i = 0; i < count; i++) sums[i][v] = fused(shares[i], values, sums[i][v]);
+                    Held values = load_kv(type, value, 8 * v);
+                    UNROLL for (int i = 0; i < count; i++) sums[i][v] = add_product(values, shares[i], sums[i][v]);
                 }
                 continue;
             }
-            F8 values[2];
+            Held values[2];
             UNROLL for (int v = 0; v < vectors; v++) values[v] = load_kv(type, value, 8 * v);
             UNROLL for (int i = 0; i < count; i++)
                 UNROLL for (int v = 0; v < vectors; v++)
-                    sums[i][v] = fused(splat(weight[i * KEY_TILE]), values[v], sums[i][v]);
+                    sums[i][v] = add_product(values[v], weight[i * KEY_TILE], sums[i][v]);
         }
     }
     UNROLL for (int i = 0; i < count; i++)
-        UNROLL for (int v = 0; v < vectors; v++) store(queries[i].sums + column + 8 * v, sums[i][v]);
+        UNROLL for (int v = 0; v < vectors; v++) release(queries[i].sums + column + 8 * v, sums[i][v]);
 }
 
 /* Each sum runs over the keys in order. Fewer queries leave registers for more columns. */
@@ -139,15 +143,13 @@ INLINE void add_values(int type, int count, const Keys *keys, Query *queries, in
 }
 
 typedef struct {
-    void (*score)(const Keys *, Query *, int64_t start, int64_t stop, int is_cold);
+    void (*score)(const Keys *, Query *, int64_t start, int64_t stop);
     void (*add)(const Keys *, Query *, int64_t start, int64_t stop);
 } Walk;
 
 #define EACH_COUNT(X, T) X(T, 1) X(T, 2) X(T, 3) X(T, 4) X(T, 5) X(T, 6)
-#define WALK_FUNCTIONS(T, n)                                                                  \
-    static void score_##T##_##n(const Keys *k, Query *q, int64_t a, int64_t b, int is_cold) { \
-        score_keys(T, n, k, q, a, b, is_cold);                                                \
-    }                                                                                         \
+#define WALK_FUNCTIONS(T, n)                                                                                      \
+    static void score_##T##_##n(const Keys *k, Query *q, int64_t a, int64_t b) { score_keys(T, n, k, q, a, b); } \
     static void add_##T##_##n(const Keys *k, Query *q, int64_t a, int64_t b) { add_values(T, n, k, q, a, b); }
 #define WALK_NAMES(T, n) [n] = {score_##T##_##n, add_##T##_##n},
 EACH_COUNT(WALK_FUNCTIONS, F32)
@@ -157,13 +159,13 @@ static const Walk walks[][QUERIES + 1] = { /* by KV type and number of queries *
 };
 
 /* The queries are in order of position, so their ranges only move forward. */
-static void attend_tile(const Attend *op, const Keys *keys, Query *queries, int count, int64_t tile, int is_cold) {
+static void attend_tile(const Attend *op, const Keys *keys, Query *queries, int count, int64_t tile) {
     const Walk *walk = walks[keys->cache.type];
     int64_t starts[QUERIES], stops[QUERIES];
     for (int i = 0; i < count; i++)
         starts[i] = MAX(queries[i].start, tile), stops[i] = MIN(queries[i].stop, tile + KEY_TILE);
     if (starts[0] >= stops[count - 1]) return;
-    walk[count].score(keys, queries, starts[0], stops[count - 1], is_cold);
+    walk[count].score(keys, queries, starts[0], stops[count - 1]);
     int64_t shared_start = starts[count - 1], shared_stop = stops[0];
     int is_shared = shared_start < shared_stop;
     for (int i = 0; i < count; i++) {
@@ -183,25 +185,33 @@ static size_t attend_scratch(const void *args) {
     return 4 * QUERIES * KEY_TILE + max_queries(op) * (4 * value_stride(op->cache) + sizeof(Query));
 }
 
+/* With few sequences, a KV head's queries are shared out too, so that every thread has work. */
 static int64_t count_attend(const void *args, int64_t threads) {
     const Attend *op = args;
-    return op->batch->num_tiles * op->cache->num_kv_heads;
+    int64_t count = op->batch->num_tiles * op->cache->num_kv_heads;
+    if (!count || threads == 1) return count;
+    int64_t passes = CEIL_DIV(op->batch->num_rows * op->cache->num_heads, count * QUERIES);
+    return count * MIN(passes, CEIL_DIV(4 * threads, count));
 }
 
 static void run_attend(const void *args, Task task) {
     const Attend *op = args;
     const Batch *batch = op->batch;
     const Cache *cache = op->cache;
+    int64_t shares = task.count / (batch->num_tiles * cache->num_kv_heads), share = task.index % shares;
     /* Later tiles see more keys, so they go first. */
-    const int32_t *rows = batch->tiles + (batch->num_tiles - 1 - task.index % batch->num_tiles);
-    Keys keys = {*cache, batch->blocks + batch->tables[rows[0]], task.index / batch->num_tiles};
-    int64_t group = cache->num_heads / cache->num_kv_heads, count = (rows[1] - rows[0]) * group;
+    const int32_t *rows = batch->tiles + (batch->num_tiles - 1 - task.index / shares % batch->num_tiles);
+    Keys keys = {*cache, batch->blocks + batch->tables[rows[0]], task.index / shares / batch->num_tiles};
+    int64_t group = cache->num_heads / cache->num_kv_heads, all = (rows[1] - rows[0]) * group;
+    int64_t passes = CEIL_DIV(all, QUERIES), first = passes * share / shares * QUERIES;
+    int64_t count = MIN(all, passes * (share + 1) / shares * QUERIES) - first;
+    if (count <= 0) return;
     int64_t size = cache->head_size, stride = value_stride(cache);
     float *scores = task.scratch, *sums = memset(scores + QUERIES * KEY_TILE, 0, 4 * count * stride);
     Query *queries = (Query *)(sums + max_queries(op) * stride);
     for (int64_t i = 0; i < count; i++) {
-        int64_t row = rows[0] + i / group, stop = batch->positions[row] + 1;
-        int64_t head = keys.kv_head * group + i % group;
+        int64_t row = rows[0] + (first + i) / group, stop = batch->positions[row] + 1;
+        int64_t head = keys.kv_head * group + (first + i) % group;
         queries[i] = (Query){
             .q = op->qkv + row * op->width + head * size,
             .sums = sums + i * stride,
@@ -213,10 +223,12 @@ static void run_attend(const void *args, Task task) {
         };
     }
     for (int64_t tile = queries[0].start / KEY_TILE * KEY_TILE; tile < queries[count - 1].stop; tile += KEY_TILE)
-        for (int64_t i = 0; i < count; i += QUERIES)
-            attend_tile(op, &keys, queries + i, MIN(QUERIES, count - i), tile, i == 0);
+        for (int64_t i = 0; i < count; i += QUERIES) {
+            keys.cold_stop = i ? 0 : queries[count - 1].stop;
+            attend_tile(op, &keys, queries + i, MIN(QUERIES, count - i), tile);
+        }
     for (int64_t i = 0; i < count; i++) {
-        int64_t head = (rows[0] + i / group) * cache->num_heads + keys.kv_head * group + i % group;
+        int64_t head = (rows[0] + (first + i) / group) * cache->num_heads + keys.kv_head * group + (first + i) % group;
         for (int64_t d = 0; d < size; d++) op->out[head * size + d] = queries[i].sums[d] / queries[i].total;
     }
 }

@@ -145,7 +145,7 @@ void read_row(const Part *part, int64_t width, int64_t row, float *out) {
         else memcpy(out + c, type == BF16 ? (const void *)&bits : at, 4);
     }
     for (int64_t b = 0; !is_float(type) && b < width / BLOCK; b++) {
-        RowBlock block = read_row_block(type, panel, b, row);
+        RowBlock block = read_row_block(type, panel + header_offset(type, b), panel + block_offset(type, b), row);
         for (int c = 0; c < BLOCK; c++)
             out[b * BLOCK + c] = block.scale * block.factors[c / 16] * block.codes[c] + block.min;
     }

@@ -64,6 +64,12 @@ INLINE int64_t panel_bytes(int type, int64_t width) {
     return width / (BLOCK * group_blocks(type)) * group_bytes(type);
 }
 
+/* Within a panel, by the block's number. */
+INLINE int64_t header_offset(int type, uint64_t index) { return index / group_blocks(type) * group_bytes(type); }
+INLINE int64_t block_offset(int type, uint64_t index) {
+    return header_offset(type, index) + header_bytes(type) + index % group_blocks(type) * block_bytes(type);
+}
+
 /* Where a field of this many bits is, for columns 4 * quad to 4 * quad + 3. */
 typedef struct { int offset, shift; } Place;
 INLINE Place place_of(int bits, int quad) {
@@ -105,9 +111,7 @@ INLINE uint32_t read_field(int bits, const uint8_t *planes, int quad, int row) {
     return word >> place.shift & quad_mask(bits);
 }
 
-INLINE RowBlock read_row_block(int type, const uint8_t *panel, int64_t index, int row) {
-    const uint8_t *header = panel + index / group_blocks(type) * group_bytes(type);
-    const uint8_t *block = header + header_bytes(type) + index % group_blocks(type) * block_bytes(type);
+INLINE RowBlock read_row_block(int type, const uint8_t *header, const uint8_t *block, int row) {
     RowBlock out = {.factors = {1, 1}, .scale = load_scale(type, header, row)};
     if (stores_min(type)) out.min = load_half(header + 2 * (PANEL + row));
     if (type == Q4_0 || type == Q5_0) out.min = out.scale * -centre_of(type);

@@ -4,11 +4,11 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
+#include <time.h>
 
-#include "library.h"
+#include "instructions.h"
 
 #if defined(__x86_64__)
-#include <cpuid.h>
 #define RELAX() __builtin_ia32_pause()
 #elif defined(__aarch64__)
 #define RELAX() __asm__ volatile("yield")
@@ -16,7 +16,9 @@
 #define RELAX() ((void)0)
 #endif
 
-enum { SPINS_BEFORE_YIELD = 2048, SPINS_BEFORE_SLEEP = 2048 + 64 };
+/* Threads stay awake for as long as Python takes between two Steps, because waking one is slow.
+ * Meanwhile they yield to anything else that wants the core. */
+enum { SPINS_BEFORE_YIELD = 2048, LINGER_US = 1000 };
 
 typedef struct {
     const Operation *operation;
@@ -82,14 +84,21 @@ static void wait_a_little(int64_t spins) {
     else sched_yield();
 }
 
+static int64_t now_us(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
 static void *work(void *argument) {
     const Member *member = argument;
     Pool *pool = member->pool;
     fesetenv(FE_DFL_ENV);
-    for (int64_t spins = 0; !pool->is_closing;) {
+    for (int64_t spins = 0, sleep_at_us = 0; !pool->is_closing;) {
         if (run_one_task(pool, member)) {
             spins = 0;
-        } else if (spins < SPINS_BEFORE_SLEEP || pool->is_running) {
+        } else if (spins <= SPINS_BEFORE_YIELD || pool->is_running || now_us() < sleep_at_us) {
+            if (spins == SPINS_BEFORE_YIELD) sleep_at_us = now_us() + LINGER_US;
             wait_a_little(spins++);
         } else {
             pthread_mutex_lock(&pool->mutex);
@@ -124,16 +133,6 @@ EXPORT void sl_replay(Program *program) {
     fesetenv(&callers);
 }
 
-EXPORT int sl_has_avx2(void) {
-#if defined(__x86_64__)
-    unsigned a, b, c, d;
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-           __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-#else
-    return 0;
-#endif
-}
-
 EXPORT const char *sl_source_hash(void) { return SOURCE_HASH; }
 
 EXPORT void sl_free_pool(Pool *pool) {
@@ -148,11 +147,11 @@ EXPORT void sl_free_pool(Pool *pool) {
 }
 
 /* If the system refuses a thread, the pool works with those that it has. */
-EXPORT Pool *sl_new_pool(int64_t threads, int64_t use_avx2) {
+EXPORT Pool *sl_new_pool(int64_t threads, int64_t use_vectors) {
     Pool *pool = aligned_alloc(64, sizeof *pool);
     Member *members = calloc(threads, sizeof *members);
     if (!pool || !members) return free(pool), free(members), NULL;
-    *pool = (Pool){.operations = use_avx2 ? avx2_operations : portable_operations, .members = members};
+    *pool = (Pool){.operations = use_vectors ? best_operations() : portable_operations, .members = members};
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);
     sigset_t all, callers; /* signals belong to Python's threads */

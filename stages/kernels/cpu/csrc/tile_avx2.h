@@ -8,8 +8,9 @@ typedef __m256i Ints;
 
 INLINE Ints load_ints(const void *at) { return _mm256_loadu_si256(at); }
 INLINE Ints broadcast(const void *at) { int32_t v; memcpy(&v, at, 4); return _mm256_set1_epi32(v); }
-INLINE F8 load_bytes(const void *at) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(at))); }
-INLINE F8 load_signed_bytes(const void *at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at))); }
+
+/* The unsigned small scales are below 64, so all can be read as signed. */
+INLINE F8 load_small(const void *at) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(at))); }
 
 /* Keeps the compiler from regrouping integer sums, which makes it spill registers. */
 #define PIN(v) __asm__("" : "+x"(v))
@@ -43,15 +44,19 @@ INLINE F8 load_scales(int type, const uint8_t *header, int half) {
     return (F8)_mm256_slli_epi32(_mm256_cvtepu8_epi32(exponents), 23);
 }
 
+/* Quads that share bytes come together where they may, so that no load has to be kept. */
+INLINE int quad_at(int type, int step) { return type == Q8_0 || has_half_scales(type) ? step : step / 2 + step % 2 * 4; }
+
 /* The multiply wants one unsigned side, so the weights' signs move to the inputs. */
 INLINE void signed_dots(int type, int num_tokens, const uint8_t *block, const InputBlock **x, Ints dots[][2]) {
-    UNROLL for (int quad = 0; quad < 8; quad++) {
+    UNROLL for (int step = 0; step < 8; step++) {
+        int quad = quad_at(type, step);
         UNROLL for (int half = 0; half < 2; half++) {
             Ints codes = load_codes(type, block, quad, half), sizes = _mm256_abs_epi8(codes);
             UNROLL for (int t = 0; t < num_tokens; t++) {
                 Ints inputs = _mm256_sign_epi8(broadcast(x[t]->codes + 4 * quad), codes);
                 Ints four = _mm256_madd_epi16(_mm256_maddubs_epi16(sizes, inputs), _mm256_set1_epi16(1));
-                dots[t][half] = quad ? _mm256_add_epi32(dots[t][half], four) : four;
+                dots[t][half] = step ? _mm256_add_epi32(dots[t][half], four) : four;
                 PIN(dots[t][half]);
             }
         }
@@ -78,50 +83,37 @@ INLINE void unsigned_dots(int type, int num_tokens, const uint8_t *block, const 
             dots[t][half] = _mm256_madd_epi16(offsets, broadcast(x[t]->half_sums));
     }
     Ints pairs[QUANTISED_TOKENS][2];
-    UNROLL for (int quad = 0; quad < 8; quad++) {
+    UNROLL for (int step = 0; step < 8; step++) {
+        int quad = quad_at(type, step);
         Ints codes[2] = {load_codes(type, block, quad, 0), load_codes(type, block, quad, 1)};
         UNROLL for (int t = 0; t < num_tokens; t++) {
             Ints inputs = broadcast(x[t]->codes + 4 * quad);
             UNROLL for (int half = 0; half < 2; half++) {
                 Ints two = _mm256_maddubs_epi16(codes[half], inputs);
-                pairs[t][half] = quad % run ? _mm256_add_epi16(pairs[t][half], two) : two;
+                pairs[t][half] = step % run ? _mm256_add_epi16(pairs[t][half], two) : two;
                 PIN(pairs[t][half]);
-                if (quad % run != run - 1) continue;
+                if (step % run != run - 1) continue;
                 Ints wide = _mm256_madd_epi16(pairs[t][half], factors[half][quad / 4]);
-                dots[t][half] = quad < run && !has_offset ? wide : _mm256_add_epi32(dots[t][half], wide);
+                dots[t][half] = step < run && !has_offset ? wide : _mm256_add_epi32(dots[t][half], wide);
                 PIN(dots[t][half]);
             }
         }
     }
 }
 
-INLINE void quantised_tile(int type, int num_tokens, Tile *tile) {
-    const uint8_t *header = tile->panel, *ahead = tile->ahead;
-    const InputBlock *x[QUANTISED_TOKENS];
-    F8 sums[QUANTISED_TOKENS][2];
-    UNROLL for (int t = 0; t < num_tokens; t++) x[t] = tile->inputs[t], sums[t][0] = sums[t][1] = splat(0);
-    for (int64_t c = 0; c < tile->width; c += BLOCK * group_blocks(type), header += group_bytes(type)) {
-        _Pragma("GCC unroll 1") for (int b = 0; b < group_blocks(type); b++) {
-            const uint8_t *block = header + header_bytes(type) + b * block_bytes(type);
-            ahead = prefetch(ahead, tile->ahead_step);
-            Ints dots[QUANTISED_TOKENS][2];
-            if (is_signed(type)) signed_dots(type, num_tokens, block, x, dots);
-            else unsigned_dots(type, num_tokens, block, x, dots);
-            UNROLL for (int half = 0; half < 2; half++) {
-                F8 scale = load_scales(type, header, half), min = scale * (float)-centre_of(type);
-                if (stores_min(type)) min = load_halves(header + 2 * PANEL + 16 * half);
-                if (type == IQ4_XS) scale *= load_signed_bytes(block + 8 * half);
-                if (has_small_mins(type)) {
-                    scale *= load_bytes(block + 8 * half);
-                    min = -min * load_bytes(block + PANEL + 8 * half);
-                }
-                UNROLL for (int t = 0; t < num_tokens; t++) {
-                    F8 sum = fused(_mm256_cvtepi32_ps(dots[t][half]), scale * x[t]->scale, sums[t][half]);
-                    sums[t][half] = adds_min(type) ? fused(min, splat(x[t]->sum), sum) : sum;
-                }
-            }
-            UNROLL for (int t = 0; t < num_tokens; t++) x[t]++;
+INLINE void add_block(int type, int num_tokens, const uint8_t *header, const uint8_t *block, const InputBlock **x,
+                      Sums sums) {
+    Ints dots[QUANTISED_TOKENS][2];
+    if (is_signed(type)) signed_dots(type, num_tokens, block, x, dots);
+    else unsigned_dots(type, num_tokens, block, x, dots);
+    UNROLL for (int half = 0; half < 2; half++) {
+        F8 scale = load_scales(type, header, half), min = scale * (float)-centre_of(type);
+        if (stores_min(type)) min = load_halves(header + 2 * PANEL + 16 * half);
+        if (is_nested(type) && !has_half_scales(type)) scale *= load_small(block + 8 * half);
+        if (has_small_mins(type)) min = -min * load_small(block + PANEL + 8 * half);
+        UNROLL for (int t = 0; t < num_tokens; t++) {
+            F8 sum = fused(_mm256_cvtepi32_ps(dots[t][half]), scale * x[t]->scale, sums[t][half]);
+            sums[t][half] = adds_min(type) ? fused(min, splat(x[t]->sum), sum) : sum;
         }
     }
-    UNROLL for (int t = 0; t < num_tokens; t++) tile->sums[t][0] = sums[t][0], tile->sums[t][1] = sums[t][1];
 }
