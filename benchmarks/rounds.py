@@ -2,8 +2,19 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 Figures = Mapping[str, float]
+T = TypeVar("T")
+
+
+def take_turns(ours: Callable[[], T], baseline: Callable[[], T], rounds: int) -> list[tuple[T, T]]:
+    """Our result and the baseline's for each round. The two take turns to go first."""
+    pairs = []
+    for index in range(rounds):
+        first, second = (baseline(), ours()) if index % 2 else (ours(), baseline())
+        pairs.append((second, first) if index % 2 else (first, second))
+    return pairs
 
 
 def compare(
@@ -12,12 +23,8 @@ def compare(
     baseline: Callable[[], Figures],
     rounds: int,
 ) -> None:
-    """Print a table of medians, after one round to warm up. The two take turns to go first."""
-    pairs = []
-    for index in range(rounds + 1):
-        first, second = (baseline(), ours()) if index % 2 else (ours(), baseline())
-        pairs.append((second, first) if index % 2 else (first, second))
-    del pairs[0]
+    """Print a table of medians, after one round to warm up."""
+    pairs = take_turns(ours, baseline, rounds + 1)[1:]
     print(
         f"| tokens/s | {names[0]} | {names[1]} | ratio | range of ratios |\n|---|---|---|---|---|"
     )

@@ -1,0 +1,38 @@
+"""The least that one token asks of the memory and the multipliers, from a model's sizes."""
+
+import math
+from typing import NamedTuple
+
+from stages.checkpoints.checkpoint import Checkpoint
+
+
+class Demand(NamedTuple):
+    memory_bytes: float  # of weights and KV
+    float_products: float
+    byte_products: float
+
+
+def demand_of(checkpoint: Checkpoint, rows: int, context: float, is_prompt: bool) -> Demand:
+    """For a token in a Step of this many rows, which sees `context` keys on average.
+
+    A prompt's rows share their keys and skip the head. Experts are taken to be chosen evenly.
+    """
+    spec = checkpoint.spec
+    weight_bytes, products = 0.0, {True: 0.0, False: 0.0}  # by whether they are of floats
+    for name, tensor in checkpoint.tensors.items():
+        layer = name.partition(".")[0]
+        is_looked_up = name.endswith(("embedding", "table"))
+        if len(tensor.shape) != 2 or is_looked_up or (is_prompt and name == "head"):
+            continue
+        experts = spec.mlps[int(layer)].experts if ".experts." in name else None
+        share = experts.num_chosen / experts.count if experts else 1
+        weight_bytes += tensor.num_bytes * (1 - (1 - share) ** rows)
+        products[tensor.type.is_float] += math.prod(tensor.shape) * share
+    kv_bytes = 0.0
+    for index, attention in enumerate(spec.attention):
+        if token_bytes := checkpoint.kv_bytes_per_token(index):
+            keys = min(context, attention.window or context)
+            kv_bytes += keys * token_bytes
+            products[True] += 2 * keys * attention.num_heads * attention.head_size
+    memory_bytes = weight_bytes / rows + kv_bytes / (rows if is_prompt else 1)
+    return Demand(memory_bytes, products[True], products[False])
