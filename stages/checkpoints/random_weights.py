@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from stages.checkpoints.files import Files, read_fields
 from stages.checkpoints.hf_config import find_family, read_spec
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.tensor import Tensor
+from stages.checkpoints.views import split_columns
 from stages.checkpoints.weight_types import (
     BF16,
     BY_SETTING,
@@ -44,8 +45,11 @@ class RandomTensor(Tensor):
         return np.full(self.shape, not self.path.endswith(".bias"), np.float32)
 
     def _read_rows(self, start: int, count: int) -> np.ndarray:
-        runs = _runs(self.stored_type, self.shape[1])
-        rows = np.arange(start, start + count, dtype=np.uint64) + zlib.crc32(self.path.encode())
+        width = self._strides[0]  # of the matrix that this is a part of
+        first, skipped = divmod(self.offset, self.stored_type.row_bytes(width))
+        own = slice(skipped, skipped + self.stored_type.row_bytes(self.shape[1]))
+        runs, first = _runs(self.stored_type, width)[:, own], first + start
+        rows = np.arange(first, first + count, dtype=np.uint64) + zlib.crc32(self.path.encode())
         return runs[(rows * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)) % len(runs)]
 
 
@@ -74,13 +78,20 @@ def _set_scales(blocks: np.ndarray, weight_type: WeightType, scale: float) -> No
             blocks[:, at : at + 2] = np.array([value], np.float16).view(np.uint8)
 
 
-def random_checkpoint(spec: ModelSpec, weight_type: WeightType, is_tied: bool) -> Checkpoint:
-    """A matrix whose rows are not whole blocks of the type is float16."""
+def random_checkpoint(
+    spec: ModelSpec, weight_type: WeightType, is_tied: bool, expert_type: WeightType | None = None
+) -> Checkpoint:
+    """A matrix whose rows are not whole blocks of its type is float16."""
     tensors: dict[str, Tensor] = {}
     for name, shape in spec.shapes():
-        own = F16 if shape[-1] % weight_type.block_size else weight_type
+        own = expert_type if expert_type and ".experts." in name else weight_type
+        own = F16 if shape[-1] % own.block_size else own
         is_plain = len(shape) == 1 or name.endswith("router")
         tensors[name] = RandomTensor(name, 0, shape, F32 if is_plain else own)
+    if spec.layer_input_size:  # as in a file, the layers share one table
+        shape = (spec.vocab_size, spec.num_layers * spec.layer_input_size)
+        parts = split_columns(replace(tensors["0.input_table"], shape=shape), spec.num_layers)
+        tensors |= {f"{layer}.input_table": part for layer, part in enumerate(parts)}
     if is_tied:
         tensors["head"] = tensors["embedding"]
     return Checkpoint(spec, tensors)
@@ -100,6 +111,7 @@ def open_random(files: Files, config_name: str | None, type_name: str) -> ModelS
             f"random_weights={type_name!r} is no weight type; use {', '.join(types)}."
         )
     is_tied = bool(config.get("tie_word_embeddings"))
-    return ModelSource(
-        random_checkpoint(read_spec(family, config), types[type_name], is_tied), files
-    )
+    method = whole.section("quantization_config").get("quant_method")
+    expert_type = MXFP4 if (type_name, method) == ("auto", "mxfp4") else None
+    spec = read_spec(family, config)
+    return ModelSource(random_checkpoint(spec, types[type_name], is_tied, expert_type), files)
