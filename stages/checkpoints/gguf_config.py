@@ -72,7 +72,7 @@ def translate_header(source: object, gguf: GgufFile) -> tuple[Family, Fields]:
     if has_own_widths:
         for own, size in zip(layers, _each(stored, "feed_forward_length", num_blocks)):
             own["intermediate_size"] = size
-    if "full_attention_interval" in family.defaults:
+    if family.is_recurrent:
         config |= _recurrence(stored, num_blocks, num_layers)
     if family is GEMMA4:
         config |= _gemma4(stored, gguf.tensors, layers[:num_layers])

@@ -39,18 +39,16 @@ def read_layers(
 
 
 def _layer_kinds(family: Family, config: Fields, layers: range) -> list[str]:
-    is_recurrent = bool(family.defaults.get("full_attention_interval"))
     has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
-    if not is_recurrent and (family.sliding == "none" or not has_window):
+    if not family.is_recurrent and (family.sliding == "none" or not has_window):
         return [FULL] * len(layers)
-    other = RECURRENT if is_recurrent else SLIDING
+    other = RECURRENT if family.is_recurrent else SLIDING
     if kinds := list(config.items("layer_types", str, len(layers))):
         for kind in set(kinds).difference((FULL, other)):
             raise config.unsupported("layer type", kind, (FULL, other))
-    elif is_recurrent or family.sliding == "pattern":
-        every = config.count(
-            "full_attention_interval" if is_recurrent else "sliding_window_pattern"
-        )
+    elif family.is_recurrent or family.sliding == "pattern":
+        key = "full_attention_interval" if family.is_recurrent else "sliding_window_pattern"
+        every = config.count(key)
         kinds = [other if (layer + 1) % every else FULL for layer in layers]
     else:
         first = config.count("max_window_layers", least=0) if family.sliding == "late" else 0
@@ -128,7 +126,7 @@ def _read_mlp(family: Family, config: Fields, layer: int, shares_kv: bool) -> Ml
     widening = 2 if shares_kv and config.get("use_double_wide_mlp") else 1
     count = config.count("num_local_experts", config.get("num_experts", 0), MAX_EXPERTS, least=0)
     is_dense = layer in config.items("mlp_only_layers", int)
-    is_dense |= not config.get("enable_moe_block", "enable_moe_block" not in family.defaults)
+    is_dense |= family.shared_mlp == "normed" and not config.get("enable_moe_block")
     if not count or is_dense or (layer + 1) % config.count("decoder_sparse_step", 1):
         return Mlp(widening * config.count("intermediate_size"), activation)
     num_chosen = config.count("top_k_experts", config.get("num_experts_per_tok"), count)

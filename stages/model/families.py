@@ -16,6 +16,7 @@ class Family:
     # Which layers use sliding_window, unless layer_types says. "late" is from max_window_layers
     # on, and "pattern" is all but every sliding_window_pattern-th.
     sliding: Literal["none", "all", "late", "pattern"] = "none"
+    is_recurrent: bool = False  # in all but every full_attention_interval-th layer
     ends_with_full_attention: bool = False  # whatever the config says
     has_head_norms: bool = False
     has_post_norms: bool = False
@@ -127,7 +128,7 @@ GEMMA4 = GEMMA.variant(
     "gemma4",
     defaults=_sizes(262144, 2304, 9216, 30, 8, 4)
     | {"max_position_embeddings": 131072, "sliding_window": 512, "sliding_window_pattern": 6}
-    | {"global_head_dim": 512, "hidden_size_per_layer_input": 256, "enable_moe_block": False}
+    | {"global_head_dim": 512, "hidden_size_per_layer_input": 256}
     | {
         "rope_parameters": {
             "sliding_attention": {"rope_theta": 10000},
@@ -175,9 +176,10 @@ QWEN3_5 = LLAMA.variant(
     "qwen35",
     defaults=_sizes(248320, 4096, 12288, 32, 16, 4)
     | {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25}
-    | {"full_attention_interval": 4, "linear_conv_kernel_dim": 4}  # the other layers are recurrent
+    | {"full_attention_interval": 4, "linear_conv_kernel_dim": 4}
     | {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
     | {"linear_num_value_heads": 32, "linear_value_head_dim": 128},
+    is_recurrent=True,
     has_head_norms=True,
     gates_attention=True,
     shifts_norms=True,

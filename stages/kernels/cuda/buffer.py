@@ -29,7 +29,11 @@ class Buffer:
         return self.contents
 
     def target(self, add: bool) -> "Contents":
-        return self.read_as() if add else self.overwrite()
+        """A sum, such as the residual stream, has no bound."""
+        if not add:
+            return self.overwrite()
+        self.contents.may_be_large = True
+        return self.read_as()
 
 
 class Contents:

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor as Array
 
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import WeightType
 from stages.kernels.cuda import cublas, rows
 from stages.kernels.cuda.attention import attend
 from stages.kernels.cuda.batch import CudaBatch
@@ -20,76 +17,20 @@ from stages.kernels.cuda.matrix import CudaMatrix
 from stages.kernels.cuda.products import Product
 from stages.kernels.cuda.recurrence import CudaRuns, recur
 from stages.kernels.cuda.rope import angles, rotate_and_store
-from stages.kernels.cuda.sampler import CudaSampler
+from stages.kernels.cuda.storage import CudaStorage
 from stages.kernels.interface import HEAD_ROWS
-from stages.kernels.reference.decoding import FLOAT_TYPES
-from stages.kernels.reference.pages import from_pages, to_pages
 from stages.model.layers import Activation, Attention, Mlp, Recurrence
 from stages.model.rope import Rope
-from stages.step import BLOCK_SIZE
 
 
-class CudaKernels:
-    """Keeps nothing that it hands out, so a Decoder's memory and graphs are freed with it."""
-
+class CudaKernels(CudaStorage):
     name = "cuda"
     head_rows = HEAD_ROWS["cuda"]
 
     def __init__(self, device: Device, is_exact: bool) -> None:
+        super().__init__(device)
         self.is_exact = is_exact
-        self._device = device
         self._recorded: list[tuple[CudaBatch, Callable[[], None]]] = []
-
-    def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> CudaMatrix:
-        with self._device.selected():
-            return CudaMatrix(self._device, parts, None if bias is None else self.vector(bias))
-
-    def vector(self, values: np.ndarray) -> Array:
-        with self._device.selected():
-            return torch.tensor(values, dtype=torch.float32, device=self._device.place)
-
-    def buffer(self, max_rows: int, width: int) -> Buffer:
-        return Buffer(self._device, max_rows, width)
-
-    def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> Array:
-        """In each block, the heads of the keys come before those of the values."""
-        shape = (num_blocks, 2 * attention.num_kv_heads, BLOCK_SIZE, attention.head_size)
-        with self._device.selected():
-            return torch.empty(shape, dtype=FLOAT_TYPES[kv_type.name], device=self._device.place)
-
-    def read_kv(self, kv: Array, blocks: Sequence[int]) -> np.ndarray:
-        with self._device.selected():
-            return to_pages(*kv[list(blocks)].chunk(2, dim=1))
-
-    def write_kv(self, kv: Array, blocks: Sequence[int], pages: np.ndarray) -> None:
-        with self._device.selected():
-            kv[list(blocks)] = torch.cat(from_pages(pages, kv), dim=1)
-
-    def states(self, recurrence: Recurrence, num_slots: int) -> Array:
-        with self._device.selected():
-            return self._device.zeros(num_slots, recurrence.state_size)
-
-    def copy_state(self, states: Array, source: int | None, target: int) -> None:
-        with self._device.selected():
-            states[target] = 0 if source is None else states[source]
-
-    def batch(self, max_rows: int) -> CudaBatch:
-        return CudaBatch(self._device, max_rows)
-
-    def runs(self, batch: CudaBatch) -> CudaRuns:
-        return CudaRuns(self._device, batch)
-
-    def write(self, buffer: Buffer, rows: np.ndarray) -> None:
-        with self._device.selected():
-            self._device.receive(rows, buffer.given.array[: len(rows)])
-
-    def read(self, buffer: Buffer, num_rows: int) -> npt.ArrayLike:
-        with self._device.selected():
-            return self._device.send(buffer.contents.array[:num_rows])
-
-    def sampler(self, logits: Buffer) -> CudaSampler:
-        with self._device.selected():
-            return CudaSampler(self._device, logits)
 
     def record(self, operations: Callable[[], None]) -> Recording:
         try:

@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from stageline import Coordinator
 from stages.checkpoints.formats import open_model
@@ -71,6 +72,17 @@ def test_narrow_weights_give_the_reference_within_their_rounding(tmp_path, types
     with start(path) as llm, start(path, kernels="reference", device="cpu") as reference:
         gaps = np.subtract(llm.score(PROMPT), reference.score(PROMPT))
     assert np.abs(gaps).mean() < 8 * 2.0 ** (-11 if types == "F16" else -8)
+
+
+def test_a_residual_stream_beyond_float16_may_meet_float16_weights(tmp_path):
+    one = {"num_hidden_layers": 1, "layer_types": BOTH_KINDS[1:], "num_kv_shared_layers": 0}
+    folder = make(tmp_path, "gemma4", dtype=torch.float16, vocab_size_per_layer_input=260, **one)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.layers.0.post_feedforward_layernorm.weight"] += 60000
+    save_file(tensors, folder / "model.safetensors")
+    with start(folder) as llm:
+        gaps = np.subtract(llm.score(PROMPT), Oracle(folder).score(PROMPT))
+    assert np.abs(gaps).mean() < 8 * 2.0**-8
 
 
 @pytest.mark.parametrize(("name", "more"), [("mistral", {}), ("qwen3.5", ONE_RECURRENT)])
