@@ -68,13 +68,13 @@ def test_logits_that_are_not_finite_give_no_token(neon, bad):
     checks.test_logits_that_are_not_finite_give_no_token("cpu", bad)
 
 
-@pytest.mark.parametrize("name", ["llama-odd-sizes", "qwen3-moe"])
+@pytest.mark.parametrize("name", ["llama-odd-sizes", "gpt-oss", "gemma4", "qwen3.5-moe"])
 def test_a_model_matches_transformers_and_has_the_same_bits_in_any_chunks(
     neon, variant_folder, name
 ):
     prompt, results = token_ids(12), []
     for chunk, threads in ((16, 1), (5, 3)):
-        sizes = {"chunk": chunk, "threads": threads, "kv_tokens": 64, "max_running": 2}
+        sizes = {"chunk": chunk, "threads": threads, "kv_tokens": 128, "max_running": 2}
         with Coordinator(variant_folder(name), kernels="cpu", **sizes) as llm:
             results.append(bits(llm.generate(prompt, seeded(3, 0, top_p=0.9))))
     (tokens, logprobs), again = results

@@ -86,6 +86,8 @@ def test_mxfp4_blocks_and_scales_are_one_tensor_with_the_values_of_transformers(
     assert np.array_equal(slabs(stack.item(1).rows(7, 50)), expected[1, 7:50])
     with refused("t.safetensors", "MXFP4", "floats"):
         stack.item(0).transposed()
+    with refused("t.safetensors", "vector"):
+        stack.item(0).item(0).read_floats()
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stages.checkpoints.tensor import Extent, Tensor
+from stages.checkpoints.tensor import Extent, Tensor, damaged
 from stages.checkpoints.weight_types import WeightType, decode, encode
 
 # The bits of the mantissa. A sign bit comes first, and the exponent has the rest.
@@ -30,6 +30,8 @@ class _Scaled(Tensor):
         return replace(self, path=path, scales=self.scales.moved(paths))
 
     def read_floats(self) -> np.ndarray:
+        if len(self.shape) < 2:
+            raise damaged(self.path, "it has a quantised tensor where a vector belongs")
         if len(self.shape) > 2:
             return np.stack([self.item(index).read_floats() for index in range(self.shape[0])])
         rows = np.concatenate([slab for _, slab in self.read_slabs()])
