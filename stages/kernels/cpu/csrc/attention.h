@@ -10,6 +10,7 @@
 #include "tile.h"
 
 enum { KEY_TILE = 256, QUERIES = 6 }; /* queries that share one pass over a tile */
+enum { FEW_QUERIES = 4 };             /* so few wait on memory */
 
 typedef struct {
     const Batch *batch;
@@ -40,6 +41,10 @@ typedef struct {
     int64_t cold_stop; /* keys before this one are worth prefetching; 0 if they have just been read */
 } Keys;
 
+INLINE const uint8_t *page_at(const Keys *keys, uint64_t key) {
+    return page_of(&keys->cache, keys->blocks[key / KV_BLOCK], keys->kv_head);
+}
+
 INLINE Held load_kv(int type, const uint8_t *base, int64_t index) {
     return type == F32 ? hold(base + 4 * index) : hold_halves(base + 2 * index);
 }
@@ -48,8 +53,8 @@ INLINE void score_keys(int type, int count, const Keys *keys, Query *queries, in
     const float *q[QUERIES];
     UNROLL for (int i = 0; i < count; i++) q[i] = queries[i].q;
     for (int64_t b = start / KV_BLOCK; b * KV_BLOCK < stop; b++) {
-        const uint8_t *page = page_of(&keys->cache, keys->blocks[b], keys->kv_head), *ahead = page;
-        if ((b + 1) * KV_BLOCK < keys->cold_stop) ahead = page_of(&keys->cache, keys->blocks[b + 1], keys->kv_head);
+        const uint8_t *page = page_at(keys, b * KV_BLOCK), *ahead = page;
+        if ((b + 1) * KV_BLOCK < keys->cold_stop) ahead = page_at(keys, (b + 1) * KV_BLOCK);
         Held sums[QUERIES][2];
         clear_sums(count, sums);
         _Pragma("GCC unroll 2") for (int64_t d = 0; d < keys->cache.head_size; d++) {
@@ -102,16 +107,14 @@ INLINE void add_columns(int type, int count, int vectors, const Keys *keys, Quer
     UNROLL for (int i = 0; i < count; i++)
         UNROLL for (int v = 0; v < vectors; v++) sums[i][v] = hold(queries[i].sums + column + 8 * v);
     for (int64_t key = start; key < stop;) {
-        const uint8_t *page = page_of(&keys->cache, keys->blocks[key / KV_BLOCK], keys->kv_head);
-        const uint8_t *value = page + key_bytes(&keys->cache) + (key % KV_BLOCK * stride + column) * float_bytes(type);
+        int64_t within = (key % KV_BLOCK * stride + column) * float_bytes(type);
+        const uint8_t *value = page_at(keys, key) + key_bytes(&keys->cache) + within;
         /* Scoring has fetched these values, so memory is free to fetch the next tile's keys. */
-        int64_t ahead = 0;
-        if (count <= 4 && key + KEY_TILE < keys->cold_stop)
-            ahead = page_of(&keys->cache, keys->blocks[(key + KEY_TILE) / KV_BLOCK], keys->kv_head) - page - key_bytes(&keys->cache);
+        int64_t ahead = key + KEY_TILE < keys->cold_stop ? page_at(keys, key + KEY_TILE) + within - value : 0;
         const float *weight = weights + key % KEY_TILE;
         int64_t end = MIN(stop, (key / KV_BLOCK + 1) * KV_BLOCK);
         for (; key < end; key++, weight++, value += stride * float_bytes(type)) {
-            if (count <= 4) prefetch(value + ahead, 8 * vectors * float_bytes(type));
+            if (count <= FEW_QUERIES) prefetch(value + ahead, 8 * vectors * float_bytes(type));
             float shares[QUERIES];
             if (vectors > 2) {
                 UNROLL for (int i = 0; i < count; i++) shares[i] = weight[i * KEY_TILE];

@@ -4,6 +4,8 @@
 #include "experts.h"
 #include "tile.h"
 
+enum { PREFETCH_BYTES = 4096 };
+
 INLINE void run_tile(int type, int num_tokens, Tile *tile) {
     for (int64_t p = 0; p < tile->num_panels; p++) clear_sums(num_tokens, tile->sums[p]);
     if (is_float(type)) float_tile(type, num_tokens, tile);
@@ -73,17 +75,18 @@ static void apply_stretch(const Linear *op, Stretch stretch, Run run) {
     const Matrix *matrix = stretch.matrix;
     int type = stretch.part->type, most = is_float(type) ? FLOAT_TOKENS : QUANTISED_TOKENS;
     int64_t width = matrix->width, size = panel_bytes(type, width), num_tiles = CEIL_DIV(run.count, most);
-    /* A few tokens wait on memory: they read several streams, which prefetching would only slow.
-     * More tokens share one panel, and their tiles fetch the next while they compute. */
-    int is_waiting = run.count <= STREAM_TOKENS;
+    /* A few tokens wait on memory: they read several streams. More tokens take one panel at a
+     * time and prefetch as they compute, a whole panel ahead if several tiles share the work. */
+    int is_waiting = run.count <= stream_tokens(type);
     int64_t gap = CEIL_DIV(stretch.stop - stretch.start, is_waiting ? STREAMS : 1);
     Tile tile;
     tile.width = width;
     tile.ahead_step = is_waiting ? 0 : CEIL_DIV(size, num_tiles * CEIL_DIV(width, BLOCK));
     for (int64_t index = stretch.start; index < stretch.start + gap; index++) {
         tile.num_panels = 0;
-        for (int64_t i = index; i < stretch.stop; i += gap) tile.panels[tile.num_panels++] = stretch.part->panels + i * size;
-        tile.ahead = tile.panels[0] + size;
+        for (int64_t i = index; i < stretch.stop; i += gap)
+            tile.panels[tile.num_panels++] = stretch.part->panels + i * size;
+        tile.ahead = tile.panels[0] + (num_tiles == 1 ? PREFETCH_BYTES : size);
         for (int64_t first = run.first, left = num_tiles, num_tokens; left; first += num_tokens, left--) {
             num_tokens = CEIL_DIV(run.first + run.count - first, left); /* 3 and 2 beat 4 and 1 */
             for (int t = 0; t < num_tokens; t++) {

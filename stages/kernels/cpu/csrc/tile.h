@@ -8,7 +8,10 @@ enum { FLOAT_TOKENS = 6, QUANTISED_TOKENS = 4 }; /* as many as the registers hol
 
 /* A core fetches several distant runs of memory faster than one. So a tile of few tokens
  * reads several panels in turns: a block of each, or some bytes of floats. */
-enum { STREAMS = 4, STREAM_TOKENS = 4, TURN_BYTES = 512 };
+enum { STREAMS = 4, TURN_BYTES = 512, STREAM_PREFETCH_BYTES = 1280 };
+
+/* With more tokens than this, the arithmetic takes longer than the memory. */
+INLINE int stream_tokens(int type) { return is_float(type) ? 4 : type == Q8_0 ? 2 : 1; }
 
 typedef Held Sums[FLOAT_TOKENS][2]; /* rows 0 to 7, and 8 to 15 */
 
@@ -68,7 +71,7 @@ INLINE void float_tile(int type, int num_tokens, Tile *tile) {
     const float *x[FLOAT_TOKENS];
     UNROLL for (int t = 0; t < num_tokens; t++) x[t] = tile->inputs[t];
     int64_t start = 0;
-    for (; num_tokens <= STREAM_TOKENS && num_panels > 1 && start + step <= width; start += step)
+    for (; num_tokens <= stream_tokens(type) && num_panels > 1 && start + step <= width; start += step)
         for (int64_t p = 0; p < num_panels; p++) float_turn(type, num_tokens, x, tile, p, start, start + step, 0);
     for (int64_t p = 0; p < num_panels && start < width; p++) float_turn(type, num_tokens, x, tile, p, start, width, 1);
 }
@@ -96,23 +99,27 @@ INLINE void quantised_panel(int type, int num_tokens, const InputBlock **x, Tile
     copy_sums(num_tokens, sums, tile->sums[0]);
 }
 
-INLINE void quantised_tile(int type, int num_tokens, Tile *tile) {
+INLINE void quantised_streams(int type, int num_tokens, const InputBlock **x, Tile *tile) {
     const int64_t num_panels = tile->num_panels, num_blocks = tile->width / BLOCK, ahead_step = tile->ahead_step;
     const uint8_t *ahead = tile->ahead;
-    const InputBlock *x[QUANTISED_TOKENS];
-    UNROLL for (int t = 0; t < num_tokens; t++) x[t] = tile->inputs[t];
-    if (num_tokens > 1 && num_panels == 1) {
-        quantised_panel(type, num_tokens, x, tile);
-        return;
-    }
     for (int64_t b = 0; b < num_blocks; b++) {
         int64_t header = header_offset(type, b), block = block_offset(type, b), p = 0;
         ahead = prefetch(ahead, ahead_step);
         do {
+            const uint8_t *panel = tile->panels[p];
+            UNROLL for (int i = 0; i < group_bytes(type) / group_blocks(type); i += 64)
+                __builtin_prefetch(panel + block + STREAM_PREFETCH_BYTES + i);
             /* Else the compiler reads the inputs once for all panels, and has nowhere to keep them. */
             UNROLL for (int t = 0; t < num_tokens; t++) __asm__ volatile("" : "+r"(x[t]));
-            add_block(type, num_tokens, tile->panels[p] + header, tile->panels[p] + block, x, tile->sums[p]);
+            add_block(type, num_tokens, panel + header, panel + block, x, tile->sums[p]);
         } while (++p < num_panels);
         UNROLL for (int t = 0; t < num_tokens; t++) x[t]++;
     }
+}
+
+INLINE void quantised_tile(int type, int num_tokens, Tile *tile) {
+    const InputBlock *x[QUANTISED_TOKENS];
+    UNROLL for (int t = 0; t < num_tokens; t++) x[t] = tile->inputs[t];
+    if (num_tokens <= stream_tokens(type)) quantised_streams(type, num_tokens, x, tile);
+    else quantised_panel(type, num_tokens, x, tile);
 }

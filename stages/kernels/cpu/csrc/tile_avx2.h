@@ -32,7 +32,8 @@ INLINE Ints load_field(int bits, int first, const uint8_t *planes, int quad) {
 /* Columns 4 * quad to 4 * quad + 3 of one half of the rows. */
 INLINE Ints load_codes(int type, const uint8_t *block, int quad, int half) {
     Ints codes = load_field(low_bits(type), 0, block + low_offset(type) + 32 * half, quad);
-    if (high_bits(type)) codes |= load_field(high_bits(type), low_bits(type), block + high_offset(type) + 32 * half, quad);
+    if (high_bits(type))
+        codes |= load_field(high_bits(type), low_bits(type), block + high_offset(type) + 32 * half, quad);
     if (!has_table(type)) return codes;
     Ints table = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table_of(type)));
     return _mm256_shuffle_epi8(_mm256_add_epi8(table, _mm256_set1_epi8(type == MXFP4 ? FP4_OFFSET : 0)), codes);

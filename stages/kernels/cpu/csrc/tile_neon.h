@@ -25,7 +25,8 @@ INLINE uint8x16_t load_field(int bits, int first, const uint8_t *planes, int qua
 /* Columns 4 * quad to 4 * quad + 3 of the four rows from `row`. */
 INLINE int8x16_t load_codes(int type, const uint8_t *block, int quad, int row) {
     uint8x16_t codes = load_field(low_bits(type), 0, block + low_offset(type) + 4 * row, quad);
-    if (high_bits(type)) codes |= load_field(high_bits(type), low_bits(type), block + high_offset(type) + 4 * row, quad);
+    if (high_bits(type))
+        codes |= load_field(high_bits(type), low_bits(type), block + high_offset(type) + 4 * row, quad);
     if (has_table(type)) return vqtbl1q_s8(vld1q_s8(table_of(type)), codes);
     return vreinterpretq_s8_u8(codes) - vdupq_n_s8(has_half_scales(type) ? centre_of(type) : 0);
 }
