@@ -21,9 +21,7 @@ class Naming:
     name that begins with "input_" holds that tensor of every layer.
     """
 
-    pattern: (
-        str  # its groups are the layer's number or None, the module, and a bias's suffix or None
-    )
+    pattern: str  # its groups are the layer's number or None, the module, and any suffix of a bias
     outer: Mapping[str, str]
     inner: Mapping[str, str]  # within a layer
     skipped: str  # known extras, which the text model does not need
