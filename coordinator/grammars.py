@@ -12,6 +12,36 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 
+_MAX_DIGITS = 24  # in a row, in a number
+
+
+class Matcher:
+    """Follows one reply through its grammar."""
+
+    def __init__(self, inner: "LLMatcher", vocabulary: "_Vocabulary") -> None:
+        self.error: str | None = None
+        self._inner, self._vocabulary = inner, vocabulary
+        self._num_digits = 0
+
+    def advance(self, token_ids: list[int]) -> bytes:
+        """Reads the tokens, and returns the mask for the next. After an error it allows none."""
+        self._inner.consume_tokens(token_ids)
+        mask = self._inner.compute_bitmask()
+        if self._inner.is_error():
+            self.error = _reason(self._inner)
+            return bytes(len(mask))
+        for data in (self._vocabulary.tokens[token_id] for token_id in token_ids):
+            self._num_digits = self._num_digits + len(data) if data.isdigit() else 0
+        return self._end_number(mask) if self._num_digits >= _MAX_DIGITS else mask
+
+    def _end_number(self, mask: bytes) -> bytes:
+        """A model that wants a comma where none may be adds zeros until the context is full."""
+        allowed, vocabulary = int.from_bytes(mask, "little"), self._vocabulary
+        others = allowed & ~vocabulary.digit_bits
+        is_text = allowed & vocabulary.letter_bit
+        return others.to_bytes(len(mask), "little") if others and not is_text else mask
+
+
 class Grammars:
     """Keeps one model's vocabulary, which takes seconds to index, and its latest grammars."""
 
@@ -27,7 +57,7 @@ class Grammars:
         vocab_size: int,
         stop_ids: frozenset[int],
         marker_ids: tuple[int, ...],
-    ) -> "LLMatcher":
+    ) -> Matcher:
         """A fresh matcher. Where the grammar is complete, it allows the stop tokens."""
         ends = tuple(sorted(i for i in stop_ids if 0 <= i < vocab_size))
         if not ends:
@@ -36,8 +66,8 @@ class Grammars:
                 "Give it an eos_token_id in generation_config.json."
             )
         with self._lock:
-            index = self._index(tokenizer, vocab_size, ends, marker_ids)
-        return self._compile(index, source).deep_copy()
+            vocabulary, index = self._index(tokenizer, vocab_size, ends, marker_ids)
+        return Matcher(self._compile(index, source).deep_copy(), vocabulary)
 
 
 def _compile(index: "LLTokenizer", source: str) -> "LLMatcher":
@@ -46,19 +76,22 @@ def _compile(index: "LLTokenizer", source: str) -> "LLMatcher":
     matcher = LLMatcher(index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # some faults show only now
     if matcher.is_error():
-        reason = first_line(ValueError(matcher.get_error()))
-        reason = reason.rpartition("failed to compile JSON schema: ")[2]
+        reason = _reason(matcher).rpartition("failed to compile JSON schema: ")[2]
         raise StagelineError(f"The schema cannot be enforced: {reason}. Simplify or correct it.")
     return matcher
 
 
+def _reason(matcher: "LLMatcher") -> str:
+    return first_line(ValueError(matcher.get_error()))
+
+
 def _index(
     tokenizer: Tokenizer, vocab_size: int, ends: tuple[int, ...], marker_ids: tuple[int, ...]
-) -> "LLTokenizer":
+) -> tuple["_Vocabulary", "LLTokenizer"]:
     from llguidance import LLTokenizer, TokenizerWrapper
 
     vocabulary = _Vocabulary(tokenizer, vocab_size, ends[0], {*ends, *marker_ids})
-    return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=[*ends])
+    return vocabulary, LLTokenizer(TokenizerWrapper(vocabulary), eos_token=[*ends])
 
 
 class _Vocabulary:
@@ -79,6 +112,8 @@ class _Vocabulary:
         for i in self.special_token_ids:
             self.tokens[i] = b"\xff<%d>" % i
         self._id_of = {data: i for i, data in enumerate(self.tokens)}
+        self.digit_bits = sum(1 << i for i, data in enumerate(self.tokens) if data.isdigit())
+        self.letter_bit = sum(1 << i for i, data in enumerate(self.tokens) if data == b"z")
         self._longest = max(map(len, self.tokens))
 
     def __call__(self, data: bytes) -> list[int]:

@@ -16,7 +16,7 @@ from stages.step import MAX_TOP, Pick
 _GREEDY_BELOW = 1e-6  # dividing by less overflows, and the outcome would be greedy anyway
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
-_MAX_LISTED_TOKENS = 1 << 18
+_MAX_LISTED_TOKENS = 1 << 16
 
 
 class Sampling(Validated):

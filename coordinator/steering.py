@@ -2,20 +2,16 @@
 
 from array import array
 from collections import Counter
-from typing import TYPE_CHECKING
 
+from coordinator.grammars import Matcher
 from coordinator.sampling import Sampling
-from stages.errors import first_line
 from stages.step import Steering
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 
 class Steerer:
     """It reads each token once, so being asked again after a replay changes nothing."""
 
-    def __init__(self, prompt: list[int], sampling: Sampling, matcher: "LLMatcher | None") -> None:
+    def __init__(self, prompt: list[int], sampling: Sampling, matcher: Matcher | None) -> None:
         self.error: str | None = None  # why the grammar allows no token
         self._sampling, self._matcher = sampling, matcher
         self._num_read = len(prompt)
@@ -33,7 +29,7 @@ class Steerer:
 
     @classmethod
     def if_needed(
-        cls, prompt: list[int], sampling: Sampling, matcher: "LLMatcher | None"
+        cls, prompt: list[int], sampling: Sampling, matcher: Matcher | None
     ) -> "Steerer | None":
         is_needed = matcher is not None or sampling.logit_bias or _has_penalties(sampling)
         return cls(prompt, sampling, matcher) if is_needed else None
@@ -54,12 +50,9 @@ class Steerer:
             self._penalties[place] = sampling.repetition_penalty
             self._offsets[place] = self._bias.get(token_id, 0.0) - fine
         if self._matcher is not None:
-            self._matcher.consume_tokens(new)
-            self._mask = self._matcher.compute_bitmask()
-            if self._matcher.is_error():  # a mask that allows nothing fails this request alone
-                reason = first_line(ValueError(self._matcher.get_error()))
+            self._mask = self._matcher.advance(new)
+            if reason := self._matcher.error:  # the empty mask fails this request alone
                 self.error = f"The reply's grammar cannot go on: {reason}. Simplify the schema."
-                self._mask = bytes(len(self._mask))
 
     def _place(self, token_id: int) -> int:
         if token_id not in self._places:

@@ -210,3 +210,7 @@ def test_rows_take_schemas_and_tools_and_refuse_images(llm, paths):
     assert call["tool_calls"] == [{"name": "f", "arguments": {"a": 1}}]
     assert "image input" in picture["error"] and "strung" in bad["error"]
     assert run_batch(llm, *paths, sampling).resumed == len(rows)
+    with refused("strung"):
+        run_batch(
+            llm, paths[0], paths[1].with_name("other"), Sampling(json_schema={"type": "strung"})
+        )

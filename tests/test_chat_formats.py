@@ -52,6 +52,13 @@ def test_a_familys_own_call_is_read_and_its_grammar_allows_it(speaking, keywords
     assert reply(llm, speaker.thought + speaker.call, **keywords) == expected
 
 
+def test_a_newline_after_a_forced_call_may_end_the_reply(speaking):
+    llm, speaker = speaking
+    ending = "\n" * speaker.call.endswith(">")
+    said = speaker.thought + speaker.call + ending
+    assert reply(llm, said, tools=TOOLS, tool_choice="required")[1:] == ("", [CALL])
+
+
 def test_answers_come_without_their_reasoning(speaking):
     llm, speaker = speaking
     lead, thought = speaker.thought + speaker.answer_lead, "Hm." if speaker.thought else ""
@@ -61,8 +68,11 @@ def test_answers_come_without_their_reasoning(speaking):
             "It is <b>wet</b>.",
             [],
         )
-    llm.say(lead + '{"a": 1}')
-    assert llm.chat(ASK, Sampling(json_object=True), tools=TOOLS).text == '{"a": 1}'
+    for answer in ('{"name": "Ada"}', '{\n  "a": [\n    1\n  ]\n}'):
+        llm.say(lead + answer)
+        assert llm.chat(ASK, Sampling(json_object=True), tools=TOOLS).text == answer
+    with refused():  # blanks without end
+        reply(llm, lead + "{\n\n}", Sampling(json_object=True))
     with refused():
         reply(llm, lead + "No.", tools=TOOLS, tool_choice="required")
 
@@ -88,7 +98,7 @@ def test_a_random_model_that_must_call_makes_valid_calls(speaking):
     llm.say("", end="")
     ends = llm.tokenizer.marker_ids(["</think>", "[/THINK]", "<channel|>", "<|end|>"]).values()
     bias = dict.fromkeys(ends, 20) | dict.fromkeys(llm.tokenizer.encode("h"), -100 * (not ends))
-    sampling = Sampling(max_tokens=400, seed=0, temperature=3, logit_bias=bias)
+    sampling = Sampling(max_tokens=900, seed=0, temperature=3, logit_bias=bias)
     replies = llm.generate_batch([prompt] * 16, sampling.choices(16))
     # With no token for it, a random model never closes reasoning that it has opened.
     calls = [done.tool_calls for done in replies if speaker.markers or not done.reasoning]
@@ -116,6 +126,7 @@ _CITY = "<tool_call><function=weather><parameter=city>\n{}\n</parameter>{}</func
         ("Hermes", " a <b> <think>\n", ("", " a <b> <think>\n", [])),
         ("Hermes", "<think>cut <", ("cut <", "", [])),
         ("Hermes", f"So.\n<tool_call>{_TICK}</tool_call>\n<tool_call>{_TICK}", ("", "So.", _TICKS)),
+        ("Hermes", f"<tool_call>{_TICK}</tool_", ("", "", _TICKS[:1])),
         ("Hermes", "A <tool_call>{oops}</tool_call>", ("", "A <tool_call>{oops}</tool_call>", [])),
         (
             "Hermes",

@@ -1,6 +1,10 @@
 """The official clients against a server on two Ray stages."""
 
+import contextlib
+import itertools
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -11,7 +15,7 @@ import transformers
 
 from stageline import Coordinator, Sampling
 from tests.support import tiny
-from tests.support.checks import assert_idle, close_to, greedy
+from tests.support.checks import assert_idle, close_to, greedy, wait_until
 from tests.support.serving import HELLO, serving
 
 GREEDY = {"model": "any", "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -25,7 +29,8 @@ class Flag(pydantic.BaseModel, extra="forbid"):
 
 @pytest.fixture(scope="module")
 def server(shared_ray, model):
-    with Coordinator(model, stages=2, runtime="ray", chunk=8) as llm, serving(llm) as server:
+    settings = {"stages": 2, "runtime": "ray", "chunk": 8}
+    with Coordinator(model, **settings) as llm, serving(llm) as server:
         yield server
 
 
@@ -227,3 +232,38 @@ def test_500_clients_at_once_are_all_answered(server):
     with ThreadPoolExecutor(500) as pool:
         texts = [whole["choices"][0]["text"] for whole in pool.map(ask, range(500))]
     assert texts == texts[:5] * 100
+
+
+def test_a_stage_killed_in_mid_stream_leaves_the_stream_whole(server):
+    request = {"messages": HELLO, "max_tokens": 600, "seed": 3, "logprobs": True}
+    request |= GREEDY | {"temperature": 1, "frequency_penalty": 0.5}
+    (expected,) = server.openai.chat.completions.create(**request).choices
+    before, victims = server.llm.status(), [server.llm.status().stages[1].pid]
+
+    def strike(record):
+        if victims and record.decode_tokens and next(decodes) == 10:
+            os.kill(victims.pop(), signal.SIGKILL)
+
+    decodes = itertools.count()
+    server.llm.watch_steps(strike)
+    chunks = [c.choices[0] for c in server.openai.chat.completions.create(**request, stream=True)]
+    assert "".join(chunk.delta.content or "" for chunk in chunks) == expected.message.content
+    entries = [entry for chunk in chunks if chunk.logprobs for entry in chunk.logprobs.content]
+    assert (entries, chunks[-1].finish_reason) == (expected.logprobs.content, "length")
+    assert f"stageline_recoveries_total {before.recoveries + 1}.0" in server.call("/metrics").text
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_health_is_503_while_an_idle_stage_is_dead_or_frozen(server, number):
+    victim = server.llm.status().stages[0].pid
+    os.kill(victim, number)
+    try:
+        wait_until(lambda: server.call("/health").status == 503, timeout_s=60)
+        assert f"(pid {victim})" in str(server.json("/status")["events"])
+        assert (
+            server.json(TEXT, {"prompt": "ok", "max_tokens": 1})["usage"]["completion_tokens"] == 1
+        )
+        assert server.json("/health") == {"status": "ok"}
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(victim, signal.SIGCONT)

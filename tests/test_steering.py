@@ -88,7 +88,7 @@ def test_steered_replies_are_the_same_after_preemption(model, llm):
 
 
 def test_200_sampled_replies_fit_their_schema(llm):
-    samplings = Sampling(max_tokens=400, seed=0, temperature=2, json_schema=Trip).choices(200)
+    samplings = Sampling(max_tokens=900, seed=0, temperature=2, json_schema=Trip).choices(200)
     replies = llm.generate_batch([PROMPT] * 200, samplings)
     for done in replies:
         assert done.finish_reason == "stop"
@@ -104,6 +104,20 @@ def test_a_json_object_is_an_object(llm):
     assert len(whole) > 10 and all(isinstance(value, dict) for value in whole)
 
 
+@pytest.mark.parametrize(
+    ("schema", "length"),
+    [
+        ({"type": "integer"}, 24),
+        ({"type": "string", "maxLength": 40}, 40),
+        ({"type": "string", "pattern": "^[0-9]{30}$"}, 30),
+    ],
+)
+def test_a_number_cannot_go_on_for_ever_but_digits_in_text_can(llm, schema, length):
+    bias = {llm.tokenizer.encode("7")[0]: 100}
+    done = llm.generate("ok", Sampling(max_tokens=99, json_schema=schema, logit_bias=bias))
+    assert str(json.loads(done.text)) == "7" * length
+
+
 def test_a_schema_holds_with_sentencepiece_spaces_and_bytes(model, tmp_path):
     folder = tiny.copy_with(model, tmp_path / "m")
     pieces = [*tiny.MARKERS, *(f"<0x{b:02X}>" for b in range(256)), *'▁"{name', '▁"', "▁{", "na"]
@@ -111,7 +125,7 @@ def test_a_schema_holds_with_sentencepiece_spaces_and_bytes(model, tmp_path):
     backend.add_special_tokens([tokenizers.AddedToken(m, normalized=False) for m in tiny.MARKERS])
     backend.save(str(folder / "tokenizer.json"))
     with Coordinator(folder) as llm:
-        for sampling in Sampling(max_tokens=400, seed=0, json_schema=Trip).choices(10):
+        for sampling in Sampling(max_tokens=900, seed=0, json_schema=Trip).choices(10):
             Trip.model_validate_json(llm.chat([{"role": "user", "content": "a"}], sampling).text)
 
 

@@ -9,8 +9,8 @@ from stages.errors import StagelineError
 
 TEXT, SPACE = "TEXT", "SPACE?"
 _TERMINALS = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
-# JSON stays on one line, because a model that may add blanks for ever sometimes does.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Room for any usual layout. A model that may add blanks for ever sometimes does.
+_LAYOUT = {"whitespace_pattern": r" |\r?\n[ \t]{0,40}"}
 _MAX_CHARS = 8 << 20
 
 

@@ -69,6 +69,8 @@ class Defaults:
         """Refuse once what would otherwise fail in every row."""
         if self.chat:
             self.prompt(llm, {"prompt": "Hello"})
+        if self.sampling.logit_bias or self.sampling.reply_schema is not None:
+            llm.generate([0], self.sampling.replace(max_tokens=0))
 
     def prompt(self, llm: Coordinator, fields: Mapping[str, Any]) -> Prompt:
         prompt, messages = fields.get("prompt"), fields.get("messages")

@@ -118,6 +118,8 @@ def puppet(model, **settings):
             return replace(step, samples=[_obey(script.pop(0), pick) for pick in picks])
 
     def say(text, end="<|im_end|>"):
+        script.clear()
+        llm.score([5, 5])  # a reply that was stopped early may have left a Step in flight
         script[:] = llm.tokenizer.encode(text + end, special=True)
 
     with start_with(Puppet, model, **settings) as llm:

@@ -74,7 +74,8 @@ class ChatFormat(ABC):
     def calls_rule(self, rules: Rules, tools: Tools) -> str:
         """All that follows the first opener."""
         call = f"{self.any_call(rules, tools)} {rules.text(self.closer)}"
-        return f"{call} ({SPACE} {rules.text(self.opener)} {call})*" if tools.is_parallel else call
+        more = f"({SPACE} {rules.text(self.opener)} {call})*" if tools.is_parallel else ""
+        return f"{call} {more} {SPACE}"  # a newline must not commit the model to another call
 
     def any_call(self, rules: Rules, tools: Tools) -> str:
         return rules.either(self.call_rule(rules, tool) for tool in tools.offered)

@@ -30,7 +30,7 @@ class _JsonCalls(ChatFormat):
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         # In JSON's own words at first, or the lexer could not tell it from an answer in JSON.
-        head = ("{", '"name"', ": ", json.dumps(tool.name, ensure_ascii=False), ", ")
+        head = ("{", '"name"', ":", " ", json.dumps(tool.name, ensure_ascii=False), ",", " ")
         words = " ".join(map(rules.text, (*head, f'"{self.arguments_key}"', ": ")))
         return f'{words} {rules.json(tool.schema, tool.is_strict)} "}}"'
 

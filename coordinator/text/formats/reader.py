@@ -93,7 +93,7 @@ class Reader:
             return False
         self.is_done = not self._tools.is_parallel
         self._parts += calls[:1] if self.is_done else calls
-        self._held = rest + after
+        self._held = after if self._format.closer.startswith(rest) else rest + after
         return True
 
     def _enter(self, state: Callable[[], bool]) -> bool:
