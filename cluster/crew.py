@@ -59,7 +59,7 @@ class Crew:
         self.on_wait: Callable[[], None] = lambda: None
         self._files, self._environment, self._timeouts = files, environment, timeouts
         self.last_log: tuple[Node, str] | None = None  # of the stage that was lost last
-        self._title = title
+        self.is_shared, self._title = is_shared, title
         self._reservation = Reservation(is_shared)
         self._posts: list[_Post] = []
         self._watchdog = Watchdog(timeouts)

@@ -6,12 +6,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from cluster.node import inspect_node, open_seat, time_seat
 from cluster.pipeline import Health, Host, LoadProgress, Node, Seat, StageFactory, Timeouts
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.machine import count_cores, count_gpus, free_memory
 from stages.stage import Stage, StageConfig
+from stages.staging import Staging
 from stages.step import Capacity, Step
 
 
@@ -19,16 +21,18 @@ class InlineSite:
     runtime = "inline"
     is_shared = False
 
-    def __init__(self, uses_gpus: bool, kernels: str) -> None:
-        self._num_gpus, self._kernels = count_gpus() if uses_gpus else 0, kernels
+    def __init__(self, uses_gpus: bool) -> None:
+        self._num_gpus = count_gpus() if uses_gpus else 0
 
     def survey(self, only: Sequence[str] = (), is_thorough: bool = False) -> list[Node]:
         here = Node("local", "local", count_cores(), 0, (0,) * self._num_gpus, self._num_gpus)
         return [inspect_node(here, (), False)]
 
-    def measure(self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint) -> list[Node]:
+    def measure(
+        self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
+    ) -> list[Node]:
         (node,) = nodes
-        speed = time_seat(Seat(node, device, node.cores, self._kernels), checkpoint)
+        speed = time_seat(Seat(node, device, node.cores, kernels), checkpoint)
         return [replace(node, speeds={**node.speeds, device: speed})]
 
     def wait_for(self, count: int, device: str, timeout_s: float) -> None:
@@ -85,6 +89,11 @@ class InlinePipeline:
     def resize(self, capacity: Capacity) -> None:
         for stage in self._stages:
             stage.resize(capacity)
+
+    def open_docks(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
+        for stage in self._stages:
+            stage.shipping.staging = Staging(max_blocks)
+        return [(stage.shipping.staging, None) for stage in self._stages]
 
     def begin_epoch(self, epoch: int) -> None:
         self._sent.clear()

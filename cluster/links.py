@@ -1,4 +1,4 @@
-"""ZeroMQ links. A message is a msgpack header and perhaps one raw array frame, never a pickle."""
+"""ZeroMQ links between the members of a ring."""
 
 import contextlib
 import random
@@ -6,39 +6,15 @@ import shutil
 import threading
 from dataclasses import dataclass, field
 
-import msgpack
-import numpy as np
 import zmq
 from zmq.utils import z85
 
 from cluster.folders import private_folder
+from cluster.wire import pack, unpack
 from stages.errors import StagelineError
-from stages.step import Fault, Pick, Sample, Span, Steering, Step, Timing
+from stages.step import Step
 
 _HELLO = b"hello"
-
-
-def pack(step: Step) -> list:
-    hidden = None if step.hidden is None else np.asarray(step.hidden)
-    shape = None if hidden is None else hidden.shape
-    fields = (step.spans, step.picks, shape, step.samples, step.timings, step.fault)
-    header = msgpack.packb((step.epoch, step.sequence, *fields))
-    return [header] if hidden is None else [header, hidden]
-
-
-def unpack(frames: list[bytes]) -> Step:
-    header = msgpack.unpackb(frames[0], use_list=False)
-    epoch, sequence, spans, picks, shape, samples, timings, fault = header
-    return Step(
-        epoch,
-        sequence,
-        spans=[*map(Span._make, spans)],
-        picks=[Pick._make((*p[:-1], p[-1] and Steering._make(p[-1]))) for p in picks],
-        hidden=shape and np.frombuffer(frames[1], np.float32).reshape(shape),
-        samples=[*map(Sample._make, samples)],
-        timings=[*map(Timing._make, timings)],
-        fault=fault and Fault._make(fault),
-    )
 
 
 @dataclass(frozen=True)
@@ -96,23 +72,27 @@ class Links:
             "--node-ip-address set to an address that the node has."
         )
 
-    def connect(self, address: str, timeout_s: float) -> bool:
-        """Greet the next member. Returns whether the previous one's greeting arrived."""
+    def dial(self, address: str) -> None:
         if self._setup.keys and self._setup.receiver_key:
             self.outbox.curve_publickey, self.outbox.curve_secretkey = self._setup.keys
             self.outbox.curve_serverkey = self._setup.receiver_key
         self.outbox.ipv6 = "[" in address
         self.outbox.connect(address)
+
+    def connect(self, address: str, timeout_s: float) -> bool:
+        """Greet the next member. Returns whether the previous one's greeting arrived."""
+        self.dial(address)
         self.outbox.send(_HELLO)
         is_heard = bool(self.inbox.poll(int(timeout_s * 1000))) and self.inbox.recv() == _HELLO
         self._remove_folder()  # the connection outlives its name, and a kill leaves nothing
         return is_heard
 
     def send(self, step: Step) -> None:
-        self.outbox.send_multipart(pack(step))  # copies, so the caller may reuse the array
+        """The hidden state is copied, so the caller may reuse it. Pages are not."""
+        self.outbox.send_multipart(pack(step), copy=not step.pages)
 
     def receive(self) -> Step:
-        return unpack(self.inbox.recv_multipart())
+        return unpack(self.inbox.recv_multipart(copy=False))
 
     def close_sockets(self) -> None:
         """For the thread that uses them."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.errors import StagelineError
@@ -128,6 +128,9 @@ class Pipeline(Protocol):
     def resize(self, capacity: Capacity) -> None:
         """Give every stage a new, empty KV shard."""
 
+    def open_docks(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
+        """Give each stage an empty staging area. Returns the address and the key of each."""
+
     def begin_epoch(self, epoch: int) -> None:
         """Start passing Steps on, once after each `reseat`."""
 
@@ -166,7 +169,9 @@ class Site(Protocol):
         Speeds and links are measured where there is a choice to make, or if `is_thorough`.
         """
 
-    def measure(self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint) -> list[Node]:
+    def measure(
+        self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
+    ) -> list[Node]:
         """The nodes with the speed of that kind of device filled in."""
 
     def wait_for(self, count: int, device: str, timeout_s: float) -> None:

@@ -1,18 +1,22 @@
 """The pipeline of Ray actors. Ray places and watches them; Steps travel over links."""
 
 import contextlib
+import shutil
 import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import zmq
 
 from cluster.actor import Local, Remote, explain
 from cluster.crew import Crew
 from cluster.last_words import last_words
+from cluster.links import LinkSetup
 from cluster.member import Member
 from cluster.pipeline import (
     BrokenError,
@@ -42,6 +46,8 @@ class RayPipeline:
         self._bell, self._ringer = map(self._cleanup.enter_context, socket.socketpair())
         self._ringer.setblocking(False)
         self._cleanup.callback(self._member.leave)
+        self._docks: list[str] = []
+        self._cleanup.callback(self._remove_docks)
         self._cleanup.callback(crew.close)
 
     @property
@@ -70,12 +76,26 @@ class RayPipeline:
     def resize(self, capacity: Capacity) -> None:
         self._crew.resize(capacity)
 
+    def open_docks(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
+        """On a cluster they listen on TCP, since a prefill stage may move to any node."""
+        network, stages, is_local = self._network, self._crew.stages, not self._crew.is_shared
+        keys = [None if is_local or not network.is_secure else zmq.curve_keypair() for _ in stages]
+        calls = []
+        for stage, own in zip(stages, keys):
+            host = None if is_local else stage.node.address
+            setup = LinkSetup(host, network.ports, own, own and network.courier_keys[0])
+            calls.append(stage.call("open_dock", setup, max_blocks))
+        self._remove_docks()
+        self._docks = self._crew.gather(stages, calls)
+        return [(address, own and own[0]) for address, own in zip(self._docks, keys)]
+
     def begin_epoch(self, epoch: int) -> None:
         self._stages = self._crew.stages
         self._clock_offsets_s = [self._clock_offset_s(stage) for stage in self._stages]
         for stage, inbox in zip(self._stages, self._inboxes):
             # The call lasts as long as the epoch, so its failure is the news of a death.
-            stage.call("serve", epoch, inbox).add_done_callback(partial(self._on_served, stage))
+            serving = stage.call("serve", epoch, inbox, self._network.courier_keys)
+            serving.add_done_callback(partial(self._on_served, stage))
         assert self._member.links is not None
         self._links = self._member.links
         self._watchdog.reset()
@@ -118,6 +138,12 @@ class RayPipeline:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def _remove_docks(self) -> None:
+        """A stage that is killed leaves its socket's folder behind."""
+        for address in self._docks:
+            if address.startswith("ipc://"):
+                shutil.rmtree(Path(address.removeprefix("ipc://")).parent, ignore_errors=True)
 
     def _join(self) -> None:
         members: list[Local | Remote] = [self._coordinator, *self._crew.stages]

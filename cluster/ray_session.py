@@ -63,6 +63,8 @@ class Session:
 
     def _keep(self, num_workers: int) -> None:
         folder, janitor = private_folder(), None
+        # Ray would print the news of a lost node on stdout, in the middle of the model's text.
+        ray._private.worker._worker_logs_enabled = False
         try:
             if self.address is None:
                 _start_local_ray(folder, num_workers)
@@ -80,6 +82,7 @@ class Session:
                     janitor.kill()
                     janitor.communicate()
             finally:
+                ray._private.worker._worker_logs_enabled = True
                 self._ended.set()
 
 

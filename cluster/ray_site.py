@@ -36,10 +36,9 @@ class RaySite:
         files: Sequence[SharedFile],
         network: Network,
         uses_gpus: bool,
-        kernels: str,
     ) -> None:
         self._files, self._network = files, network
-        self._uses_gpus, self._kernels = uses_gpus, kernels
+        self._uses_gpus = uses_gpus
         self._lock = threading.Lock()
         self._scouts: dict[str, Callee] = {}
         self._checks: dict[str, tuple[str, str | None]] = {}  # each scout's versions and problem
@@ -86,10 +85,12 @@ class RaySite:
     def addresses(self) -> set[str]:
         return {node.address for node in list_nodes()}
 
-    def measure(self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint) -> list[Node]:
+    def measure(
+        self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
+    ) -> list[Node]:
         able = [n for n in nodes if (n.cores if device == "cpu" else n.gpus) and not n.problem]
         scouts = [self._scouts[node.id] for node in able]
-        seats = [Seat(node, device, max(1, node.cores), self._kernels) for node in able]
+        seats = [Seat(node, device, max(1, node.cores), kernels) for node in able]
         calls = [scout.call("time_seat", seat, checkpoint) for scout, seat in zip(scouts, seats)]
         speeds = {node.id: {device: speed} for node, speed in zip(able, gather(scouts, calls))}
         return [replace(node, speeds={**node.speeds, **speeds.get(node.id, {})}) for node in nodes]

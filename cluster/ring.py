@@ -1,7 +1,7 @@
 """Joins members into a ring, and checks each link."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import zmq
 
@@ -17,6 +17,8 @@ class Network:
 
     is_secure: bool = True
     ports: range | None = None
+    # Every prefill stage of a run has these, and the docks let in no others.
+    courier_keys: tuple[bytes, bytes] = field(default_factory=zmq.curve_keypair, repr=False)
 
 
 def join_ring(

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import zmq
 
+from cluster.dock import Courier, Dock
 from cluster.last_words import own_log
-from cluster.links import Links
+from cluster.links import Links, LinkSetup
 from cluster.member import Member
 from cluster.node import captured_warnings, inspect_node, open_seat, time_seat
 from cluster.pipeline import Host, Seat, StageFactory
@@ -17,6 +18,7 @@ from stages.checkpoints.range_cache import Piece
 from stages.checkpoints.shared_file import SharedFile, StageFiles
 from stages.machine import free_memory
 from stages.stage import Stage, StageConfig
+from stages.staging import Staging
 from stages.step import Capacity, Step
 
 
@@ -31,6 +33,7 @@ class Worker(Member):
         super().__init__()
         self._fetched_bytes = self._missing_bytes = self._loaded_bytes = 0
         self._is_working, self._since_s = False, 0.0
+        self._dock: Dock | None = None
 
     def take_seat(self, seat: Seat) -> tuple[Host, list[str]]:
         """With the host come the warnings for the coordinator to show."""
@@ -75,7 +78,16 @@ class Worker(Member):
     def resize(self, capacity: Capacity) -> None:
         self._stage.resize(capacity)
 
-    def serve(self, epoch: int, address: str) -> None:
+    def open_dock(self, setup: LinkSetup, max_blocks: int) -> str:
+        """Begin with an empty staging area, and return its address."""
+        with self._lock:
+            if self._dock is not None:
+                self._dock.close()
+            self._stage.shipping.staging = Staging(max_blocks)
+            self._dock = Dock(setup, self._stage.shipping.staging)
+            return self._dock.address
+
+    def serve(self, epoch: int, address: str, courier_keys: tuple[bytes, bytes]) -> None:
         """Pass Steps on from the inbox at this address, until the next `listen`.
 
         While idle it blocks and uses no CPU.
@@ -86,6 +98,7 @@ class Worker(Member):
                 return
             self._served = links
         self._stage.begin_epoch(epoch)
+        self._stage.shipping.courier = courier = Courier(courier_keys)
         try:
             if self._device != "cpu":
                 self._serve_overlapped(links)
@@ -94,6 +107,7 @@ class Worker(Member):
         except zmq.ContextTerminated:
             pass
         finally:
+            courier.close()
             links.close_sockets()
 
     def idle_s(self) -> float:

@@ -7,6 +7,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from cluster.inline import InlineSite
 from cluster.pipeline import Node, Pipeline, Site, Timeouts
@@ -21,7 +22,7 @@ from stages.checkpoints.source import ModelSource
 from stages.checkpoints.weight_types import BY_SETTING
 from stages.errors import StagelineError
 from stages.kernels.choice import check_device
-from stages.machine import count_gpus
+from stages.machine import count_cores, count_gpus
 
 logger = logging.getLogger("stageline")
 
@@ -38,19 +39,50 @@ def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]
             f"context={settings.context} is more than the {spec.context} tokens that this model "
             f"was trained for; use {spec.context} or less."
         )
-    if settings.quantize is not None:
-        checkpoint = checkpoint.converted(BY_SETTING[settings.quantize])
-        if checkpoint == source.checkpoint:
-            logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
-    if settings.dtype != "auto":
-        checkpoint = checkpoint.converted(BY_SETTING[settings.dtype])
-    return source, checkpoint
+    if settings.prefill_stages:
+        check_cuts(settings.prefill_layers, settings.prefill_stages, spec)
+    for name, verb in (("prefill_stages", "hand over"), ("speculate", "rewind")):
+        if spec.is_recurrent and getattr(settings, name) not in (None, 0, "off"):
+            raise StagelineError(
+                f"{name} cannot {verb} the recurrent state of a {spec.family} model. Leave it out."
+            )
+    quantised = _converted(checkpoint, settings.replace(dtype=None))
+    if settings.quantize is not None and quantised == checkpoint:
+        logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
+    return source, _converted(checkpoint, settings)
+
+
+class Sides(NamedTuple):
+    main: tuple[Checkpoint, Settings]
+    prefill: tuple[Checkpoint, Settings] | None
+
+
+def split_sides(
+    is_local: bool, source: ModelSource, checkpoint: Checkpoint, settings: Settings
+) -> Sides:
+    """What each pipeline is planned with. On one machine, the two share out the cores."""
+    if not settings.prefill_stages:
+        return Sides((checkpoint, settings), None)
+    both = [settings, settings.prefill_side()]
+    if is_local and not any(_uses_gpus(side) and count_gpus() for side in both):
+        count = sum(side.num_stages or 1 for side in both) if _uses_ray(settings) else 2
+        both = [
+            side.replace(threads=side.threads or max(1, count_cores() // count)) for side in both
+        ]
+    return Sides((checkpoint, both[0]), (_converted(source.checkpoint, both[1]), both[1]))
+
+
+def _converted(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    for name in (settings.quantize, settings.dtype):
+        if name not in (None, "auto"):
+            checkpoint = checkpoint.converted(BY_SETTING[str(name)])
+    return checkpoint
 
 
 def _uses_ray(settings: Settings) -> bool:
     if settings.runtime != "auto":
         return settings.runtime == "ray"
-    if settings.address or settings.nodes:
+    if settings.address or settings.nodes or settings.prefill_stages:
         return True
     return (settings.num_stages or (count_gpus() if _uses_gpus(settings) else 1)) > 1
 
@@ -63,10 +95,11 @@ def _may_span_nodes(settings: Settings) -> bool:
 @contextlib.contextmanager
 def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
     site: Site
-    uses_gpus = _uses_gpus(settings)
+    sides = [settings, settings.prefill_side()] if settings.prefill_stages else [settings]
+    uses_gpus = any(map(_uses_gpus, sides))
     if not _may_span_nodes(settings):
         uses_gpus = uses_gpus and count_gpus() > 0  # Ray also counts those that torch cannot use
-        for device in set(settings.devices) - {"auto", "cpu"}:
+        for device in {device for side in sides for device in side.devices} - {"auto", "cpu"}:
             check_device(device)
     if _uses_ray(settings):
         # Imported here, because the inline runtime works without Ray and ZeroMQ.
@@ -75,10 +108,10 @@ def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
 
         ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
         network = Network(settings.link_security != "off", ports or None)
-        needs = (share_files(source), network, uses_gpus, settings.kernels)
-        site = RaySite(_address(settings), settings.num_stages or 1, *needs)
+        count = sum(side.num_stages or 1 for side in sides)
+        site = RaySite(_address(settings), count, share_files(source), network, uses_gpus)
     else:
-        site = InlineSite(uses_gpus, settings.kernels)
+        site = InlineSite(uses_gpus)
     with contextlib.closing(site):
         yield site
 
@@ -104,13 +137,14 @@ def plan_for(site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings
     kinds = {(node.id, gpu is None) for node, gpu in find_places(nodes, settings, shares_gpus)}
     if len(kinds) > 1 and settings.layers is None:  # else there is nothing to weigh up
         for is_cpu in {is_cpu for _, is_cpu in kinds}:
-            nodes = site.measure(nodes, "cpu" if is_cpu else "cuda", checkpoint)
+            nodes = site.measure(nodes, "cpu" if is_cpu else "cuda", checkpoint, settings.kernels)
     try:
         return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus)
     except DoesNotFitError:
         if not can_add_cpus(nodes, settings):
             raise
-    nodes = site.measure(site.measure(nodes, "cuda", checkpoint), "cpu", checkpoint)
+    for kind in ("cuda", "cpu"):
+        nodes = site.measure(nodes, kind, checkpoint, settings.kernels)
     return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus, adds_cpus=True)
 
 

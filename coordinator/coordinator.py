@@ -48,7 +48,7 @@ class Coordinator:
         make_stage = type(self)._make_stage
         self._model, self._moving = os.fspath(model), threading.Lock()
         started = start(self._model, self.settings, make_stage, progress or Progress())
-        self._engine, self._intake = started.engine, started.intake
+        self._started, self._engine, self._intake = started, started.engine, started.intake
         self._close = weakref.finalize(self, started.close)
         self.tokenizer, self.vocab_size = self._intake.tokenizer, self._intake.vocab_size
 
@@ -123,8 +123,26 @@ class Coordinator:
         completions = await self.agenerate_batch(prompts, _SCORING)
         return [done.prompt_logprobs or [] for done in completions]
 
+    async def asave_prefix(self, prompt: Prompt, path: str | os.PathLike[str]) -> int:
+        return await asyncio.to_thread(self.save_prefix, prompt, path)
+
+    async def aload_prefix(self, path: str | os.PathLike[str]) -> int:
+        return await asyncio.to_thread(self.load_prefix, path)
+
+    def save_prefix(self, prompt: Prompt, path: str | os.PathLike[str], *, note: str = "") -> int:
+        """Write the KV of a prompt's whole blocks of 16 tokens. Returns how many tokens that is.
+
+        The note is stored with it, as text.
+        """
+        request = self._intake.job(prompt, Sampling(max_tokens=0)).request
+        return self._started.prefixes.save(request, path, {"note": str(note)})
+
+    def load_prefix(self, path: str | os.PathLike[str]) -> int:
+        """Put a saved prefix into the prefix cache. Returns its length in tokens."""
+        return self._started.prefixes.load(path)
+
     def status(self) -> Status:
-        return report(self._model, self._engine)
+        return report(self._model, self._engine, self._started.handoff)
 
     def drain(self, node: str) -> None:
         """Move every layer off the node at this address, and keep them off until `restore`.
@@ -138,8 +156,9 @@ class Coordinator:
         self._move(node, is_drained=False)
 
     def watch_steps(self, watcher: Callable[[StepRecord], None]) -> None:
-        """Tell it of every Step from now on. It runs on the engine's thread, so keep it short."""
-        self._engine.watchers.append(watcher)
+        """Tell it of every Step from now on. It runs on an engine's thread, so keep it short."""
+        for engine in self._started.engines:
+            engine.watchers.append(watcher)
 
     def close(self) -> None:
         """Fail any waiting callers and release the stages. A Ray that the caller started stays."""
@@ -168,7 +187,7 @@ class Coordinator:
 
     def _move(self, node: str, is_drained: bool) -> None:
         with self._moving:
-            move([self._engine], node, is_drained)
+            move(self._started.engines, node, is_drained)
 
     def _run(self, jobs: list[Job]) -> list[Completion]:
         with self._submitted(jobs):

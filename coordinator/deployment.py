@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cluster.pipeline import CutError, Health, LoadProgress, Node, Pipeline, Site, StageFactory
 from coordinator.events import Events
@@ -16,7 +16,7 @@ from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.errors import StagelineError
 from stages.stage import StageConfig
-from stages.step import Capacity
+from stages.step import Capacity, Route, blocks_for
 
 logger = logging.getLogger("stageline")
 
@@ -37,6 +37,7 @@ class Deployment:
     make_stage: StageFactory
     events: Events
     title: str = "Stage"
+    is_padded: bool = False  # every Step has exactly one chunk of rows
     clock: Callable[[], float] = time.monotonic
 
     def __post_init__(self) -> None:
@@ -45,7 +46,36 @@ class Deployment:
         self.is_exact = True
         self._num_wanted = len(self.plan.split)
         self.move: tuple[Plan, Plan] | None = None  # for the next repair: from one to the other
+        # No request waits for the prefill side, so it never gives up on a node.
+        self._wait_s = self.settings.recovery_wait_s if self.title == "Stage" else math.inf
+        self.routes: tuple[Route, ...] = ()
+        if self.is_padded:
+            self.plan = replace(self.plan, max_rows=self.plan.chunk)
         self._describe()
+
+    @property
+    def least_rows(self) -> int:
+        return self.plan.chunk if self.is_padded else 1
+
+    @property
+    def staging_blocks(self) -> int:
+        plan = self.plan
+        return blocks_for(self.settings.staging_tokens or min(plan.context, plan.kv_tokens))
+
+    def open_docks(self) -> None:
+        if self.settings.prefill_stages:
+            docks = zip(self.plan.split, self.pipeline.open_docks(self.staging_blocks))
+            self.routes = tuple(Route(layers.stop, *dock) for (_, layers), dock in docks)
+
+    def computes_like(self, other: "Deployment") -> bool:
+        """Whether the two give the same bits."""
+        devices = [(d.device_names, d.stages[0].kernels, d.settings.dtype) for d in (self, other)]
+        return self.is_exact and devices[0] == devices[1]
+
+    def end_exactness(self, reason: str) -> None:
+        if self.is_exact:
+            self.is_exact = False
+            self.events.add("inexact", f"{reason}, so output is no longer exact.")
 
     def load(self, progress: LoadProgress) -> None:
         """On GPUs, KV gets what is really free after the weights and a worst-case Step."""
@@ -59,7 +89,7 @@ class Deployment:
         self.plan = size_kv(with_free_memory(plan, free_bytes), self.settings, context)
         for line in set(self.plan.notes).difference(plan.notes):
             logger.warning("%s", line)
-        self.pipeline.resize(self.plan.capacity)
+        self.pipeline.resize(self._with_scratch(self.plan.capacity))
         self._describe()
 
     def plan_move(self, drained: set[str]) -> tuple[Plan, Plan] | None:
@@ -89,7 +119,7 @@ class Deployment:
             except DoesNotFitError as error:
                 self._wait_for_node(error, waited_s)
                 pause(1.5)
-            if cut and waited_s > self.settings.node_timeout_s + self.settings.recovery_wait_s:
+            if cut and waited_s > self.settings.node_timeout_s + self._wait_s:
                 raise BeyondRepairError(str(cut))
             pause(0.5)
         self._load(self.plan.capacity, Progress())
@@ -130,7 +160,7 @@ class Deployment:
 
     def _wait_for_node(self, error: DoesNotFitError, waited_s: float) -> None:
         problem = f"Without {' and '.join(self._lost)}, {error}"
-        limit_s = self.settings.recovery_wait_s
+        limit_s = self._wait_s
         if self._give_up_s is None:
             self._give_up_s = waited_s + limit_s
             how_long = f" up to {limit_s:g} s" * math.isfinite(limit_s)
@@ -156,19 +186,21 @@ class Deployment:
             raise StagelineError("Another job took a spare device first")
 
     def _load(self, capacity: Capacity, progress: LoadProgress) -> None:
-        sizes = (capacity, self.plan.chunk, self.plan.max_rows)
+        sizes = (self._with_scratch(capacity), self.plan.chunk, self.plan.max_rows)
         ranges = enumerate(layers for _, layers in self.plan.split)
         configs = [StageConfig(i, self.checkpoint, layers, *sizes) for i, layers in ranges]
         self.pipeline.load(configs, self.make_stage, progress)
 
+    def _with_scratch(self, capacity: Capacity) -> Capacity:
+        """Padding writes to a block that is in no pool."""
+        return Capacity(*(count + (self.is_padded and count > 0) for count in capacity))
+
     def _describe(self) -> None:
-        plan, hosts, was_exact = self.plan, self.pipeline.hosts, self.is_exact
-        is_new = not self.device_names
+        plan, hosts, is_new = self.plan, self.pipeline.hosts, not self.device_names
         self.device_names |= {slot.device_name for slot, _ in plan.split}
-        self.is_exact &= len(self.device_names) == 1 and all(host.is_exact for host in hosts)
-        if was_exact and not (self.is_exact or is_new):
-            names = " and ".join(sorted(self.device_names))
-            self.events.add("inexact", f"Layers have run on {names}, so output is no longer exact.")
+        if len(self.device_names) > 1 or not all(host.is_exact for host in hosts):
+            self.is_exact &= not is_new
+            self.end_exactness(f"Layers have run on {' and '.join(sorted(self.device_names))}")
         self.stages = tuple(
             StageStatus(
                 *(index, slot.seat.node.address, host.pid, layers, host.device, host.kernels),

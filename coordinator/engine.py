@@ -3,10 +3,12 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from coordinator.circuit import Circuit, StepFailedError
 from coordinator.deployment import BeyondRepairError, Deployment
+from coordinator.errands import Errands
 from coordinator.job import Job
 from coordinator.meter import Meter
 from coordinator.pace import Pace
@@ -16,7 +18,7 @@ from coordinator.results import StepRecord
 from coordinator.scheduler import Scheduler, Work
 from coordinator.step_times import Load
 from stages.errors import StagelineError, first_line
-from stages.step import Pick, Sample, Span, Step
+from stages.step import Cargo, Pick, Span, Step
 
 logger = logging.getLogger("stageline")
 
@@ -34,6 +36,10 @@ class Engine:
         self.is_ready = True
         self.error: str | None = None  # once set, nothing more is served
         self.watchers: list[Callable[[StepRecord], None]] = []
+        self.errands = Errands(self.wake)
+        # A Handoff replaces these: where new jobs go, and the fields of the Step for some work.
+        self.route: Callable[[Iterable[Job]], None] = self.add
+        self.dress: Callable[[Work], dict[str, Any]] = self._with_imports
         self.thread = threading.Thread(target=self._run, name=f"stageline-{name}", daemon=True)
         self._pipeline, self._clock = deployment.pipeline, deployment.clock
         self._pace, self._name = pace, name
@@ -45,12 +51,13 @@ class Engine:
 
     def begin(self) -> None:
         """Start the epoch on stages that are loaded and linked."""
+        self.deployment.open_docks()
         self._pipeline.begin_epoch(self.epoch)
         self._circuit = Circuit(self._pipeline, self.epoch, self._clock)
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self.lock:
-            self.add(jobs)
+            self.route(jobs)
 
     def add(self, jobs: Iterable[Job]) -> None:
         """For a caller that holds the lock."""
@@ -59,7 +66,7 @@ class Engine:
         self.wake()  # first, so that an interrupt below cannot leave jobs unnoticed
         for job in jobs:
             request = job.request
-            if request.max_length > request.num_prompt or request.is_scoring:
+            if request.max_length > request.num_prompt or request.is_scoring or request.is_for_kv:
                 self._jobs[request] = job
                 self.scheduler.add(request)
             else:
@@ -84,9 +91,13 @@ class Engine:
         with self.lock:
             self._must_renew = True
             self.wake()
-            self.lock.wait_for(lambda: self.error or (self.is_ready and not self._must_renew))
-            if self.error is not None:
-                raise StagelineError(self.error)
+            self.wait_until_ready()
+
+    def wait_until_ready(self) -> None:
+        """For a caller that holds the lock."""
+        self.lock.wait_for(lambda: self.error or (self.is_ready and not self._must_renew))
+        if self.error is not None:
+            raise StagelineError(self.error)
 
     def stop(self, reason: str) -> None:
         """Fail every waiting caller with the reason, and end the thread."""
@@ -133,7 +144,13 @@ class Engine:
         if self.is_ready and self.error is None:
             self.scheduler.isolate(self.recovery.suspects.next_alone(self._jobs))
             while work := self.scheduler.plan():
-                circuit.send(self._record, spans=work.spans, picks=work.picks)
+                circuit.send(self._record, picks=work.picks, **self.dress(work))
+            self.errands.send(circuit)
+
+    def _with_imports(self, work: Work) -> dict[str, Any]:
+        memory = self.scheduler.memory
+        imports, memory.imports = memory.imports, []
+        return {"spans": work.spans, "cargo": Cargo(imports) if imports else None}
 
     def _record(self, step: Step, sent_s: float) -> None:
         """The next Steps leave before tokens are turned into text."""
@@ -145,7 +162,7 @@ class Engine:
         for request, samples in news:
             self.recovery.num_failures = 0
             if job := self._jobs.get(request):
-                _feed(job, samples, now_s)
+                job.feed(samples, request.finish_reason, now_s)
                 if job.future.done():
                     self._drop(request)
 
@@ -186,6 +203,7 @@ class Engine:
             self._circuit = None
             self.epoch += 1
             self.scheduler.restart()
+            self.errands.abandon()
 
     def _repair(self) -> None:
         """Requests wait until one token of no request has crossed every stage."""
@@ -196,7 +214,9 @@ class Engine:
             self.meter.resize(len(self.deployment.stages))
         self.begin()
         assert self._circuit is not None
-        self._circuit.send(self._resume, spans=[Span.into(0, 1)], picks=[Pick(0)])
+        self._circuit.send(
+            self._resume, spans=[Span.into(0, self.deployment.least_rows)], picks=[Pick(0)]
+        )
 
     def _resume(self, step: Step, sent_s: float) -> None:
         self.is_ready = True
@@ -212,21 +232,8 @@ class Engine:
         with self.lock:
             self.error = self.error or reason
             self._halted.set()
+            self.errands.abandon()
             self.lock.notify_all()
             for request in list(self._jobs):
                 if job := self._drop(request):
                     job.fail(StagelineError(self.error))
-
-
-def _feed(job: Job, samples: Sequence[Sample], now_s: float) -> None:
-    """A token at a time, so that a stop string ends a reply at the same token with drafts."""
-    request = job.request
-    if len(samples) > 1 and request.finish_reason != "error":
-        num_new = min(len(samples), len(request.token_ids) - request.num_prompt)
-        while num_new > 1 and not job.future.done():
-            num_new -= 1
-            job.feed(samples[:-num_new], None, now_s)
-            samples = samples[-num_new:]
-        if job.future.done():
-            return
-    job.feed(samples, request.finish_reason, now_s)

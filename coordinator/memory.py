@@ -56,7 +56,7 @@ class Memory:
 
         `headroom` blocks must stay free, or it would be preempted as soon as the others grow.
         """
-        most = (len(request.token_ids) - 1) // BLOCK_SIZE  # the last token's logits are needed
+        most = (request.num_unsent - 1) // BLOCK_SIZE  # the last token is always computed
         num_hits = self.count_cached(request, most)
         transfer = request.transfer
         if transfer and not transfer.first_block <= num_hits < blocks_for(transfer.stop):

@@ -7,6 +7,7 @@ from coordinator.step_times import Load, StepTimes
 
 _LONGEST_GAP = 9  # between a stream's tokens while prompts are read, in usual gaps
 _SPREAD = 2  # under load, the prompts at hand are spread over this many trips round the ring
+_SHORT_EVERY = 200  # Steps of equal time do not show what a Step with no prompt costs
 
 
 class Pace:
@@ -20,6 +21,7 @@ class Pace:
             self.times = StepTimes(self._guess, num_parallel)
             self.num_parallel = self.num_groups = num_parallel
             self._slowest_s = 0.0
+            self._since_short = _SHORT_EVERY
 
     @property
     def max_in_flight(self) -> int:
@@ -28,6 +30,7 @@ class Pace:
 
     def learn(self, load: Load, seconds: Sequence[float], links_s: float) -> None:
         """From each stage's time for a Step, and the time that a trip spends on the links."""
+        self._since_short = 0 if load.tokens == load.picks else self._since_short + 1
         if self.num_parallel == 1:
             self.times.add(load, [sum(seconds)])
             return
@@ -46,8 +49,11 @@ class Pace:
         return rates.steps + num_streams * (self.cost(count, context) + count * rates.picks)
 
     def budget(self, prompts: float, num_streams: int, context: int) -> float:
-        if self._is_chunk_fixed:
+        if self._is_chunk_fixed or not (num_streams or self.num_parallel > 1):
             return math.inf
+        if self._since_short >= _SHORT_EVERY:
+            self._since_short = 0
+            return 0
         # Each Step pays to read the weights, and the last one keeps the other stages waiting.
         fixed_s, budget = self.times.rates.steps, math.inf
         if self.num_parallel > 1:

@@ -4,23 +4,26 @@ from dataclasses import replace
 
 from coordinator.deployment import Deployment
 from coordinator.engine import Engine
+from coordinator.handoff import Handoff
 from coordinator.results import StageStatus, Status
 from stages.step import BLOCK_SIZE
 
 
-def describe(model: str, deployment: Deployment) -> Status:
+def describe(model: str, deployment: Deployment, prefill: Deployment | None) -> Status:
     """Before any request."""
     plan = deployment.plan
     sizes = (plan.context, plan.chunk, plan.kv_tokens, plan.kv_tokens)
-    return Status(model, deployment.site.runtime, deployment.is_exact, *sizes, deployment.stages)
+    is_exact = deployment.is_exact and (prefill is None or prefill.computes_like(deployment))
+    status = Status(model, deployment.site.runtime, is_exact, *sizes, deployment.stages)
+    return replace(status, prefill_stages=prefill.stages) if prefill else status
 
 
-def report(model: str, engine: Engine) -> Status:
+def report(model: str, engine: Engine, handoff: Handoff | None) -> Status:
     scheduler, deployment = engine.scheduler, engine.deployment
     with engine.lock:
         engine.drop_cancelled()
-        return replace(
-            describe(model, deployment),
+        status = replace(
+            describe(model, deployment, handoff.prefill.deployment if handoff else None),
             kv_tokens=scheduler.memory.blocks.num_blocks * BLOCK_SIZE,
             free_kv_tokens=scheduler.memory.blocks.num_free * BLOCK_SIZE,
             stages=metered_stages(engine),
@@ -29,11 +32,25 @@ def report(model: str, engine: Engine) -> Status:
             steps=engine.meter.num_steps,
             generated_tokens=scheduler.num_generated,
             preemptions=scheduler.num_preemptions,
+            drafted_tokens=scheduler.num_drafted,
+            accepted_tokens=scheduler.num_accepted,
             epoch=engine.epoch,
             error=engine.error,
             is_ready=engine.is_ready and engine.error is None,
             recoveries=engine.recovery.num_recoveries,
             events=tuple(deployment.events.latest.copy()),
+        )
+        if handoff is None:
+            return status
+        prefill = handoff.prefill
+        return replace(
+            status,
+            waiting=status.waiting + handoff.num_waiting,
+            recoveries=status.recoveries + prefill.recovery.num_recoveries,
+            prefill_stages=metered_stages(prefill)
+            if prefill.is_ready and not prefill.error
+            else (),
+            handoffs=handoff.num_handed,
         )
 
 

@@ -47,6 +47,7 @@ class Request:
     rope_switch: int | None = None  # past this length, all its KV uses RoPE variant 1
     # From the tokens known to the next one's steering. It may be asked twice, and never raises.
     steer: Callable[[list[int]], Steering | None] | None = None
+    is_for_kv: bool = False  # it is computed although it asks for no token
 
     # The rest belongs to the scheduler.
     num_prompt: int = field(init=False)
@@ -65,6 +66,11 @@ class Request:
     def __post_init__(self) -> None:
         self.num_prompt = len(self.token_ids)
         self.update_rope_variant()
+
+    def for_kv(self, count: int) -> "Request":
+        """A request that only computes the KV of this one's first tokens."""
+        switch = 0 if self.rope_variant else None
+        return Request([*self.token_ids[:count], 0], count + 1, rope_switch=switch, is_for_kv=True)
 
     def update_rope_variant(self) -> bool:
         """Whether it changed, which makes all of the sequence's KV stale."""

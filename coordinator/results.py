@@ -88,3 +88,6 @@ class Status:
     recoveries: int = 0
     events: tuple[Event, ...] = ()  # the latest ones, oldest first
     prefill_stages: tuple[StageStatus, ...] = ()  # the second pipeline, while it is up
+    handoffs: int = 0  # prompts that it has read and handed over
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # drafts that were right

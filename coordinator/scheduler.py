@@ -154,8 +154,8 @@ class Scheduler:
             is_wrong = bool(request.drafts) and not self._check_draft(request)
             if is_wrong or is_switching or request.finish_reason:
                 break
-        if stop == request.max_length - 1 and request.max_length == request.num_prompt:
-            request.finish_reason = request.finish_reason or "length"  # it asks for no token
+        if request.is_for_kv and stop == request.max_length - 1:
+            request.finish_reason = "length"
         if request.finish_reason != "error" and not is_switching:
             num_final = min(stop, request.num_sent, len(request.token_ids))
             self.memory.publish(request, num_final // BLOCK_SIZE)

@@ -14,6 +14,9 @@ from stages.step import BLOCK_SIZE
 PathText = Annotated[
     str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
 ]
+_Kernels = Literal["auto", "reference", "cpu", "cuda"]
+_Dtype = Literal["auto", "float32", "float16", "bfloat16"]
+_Sizes = tuple[Annotated[ByteSize, Field(gt=0)], ...]
 
 
 def _items(value: Any) -> list[str]:
@@ -45,7 +48,7 @@ class Settings(Validated):
     nodes: tuple[str, ...] = Field(
         default=(), description="The node address for each stage, in order. Default: planned."
     )
-    memory: tuple[Annotated[ByteSize, Field(gt=0)], ...] = Field(
+    memory: _Sizes = Field(
         default=(), description="The most that each stage may use: 24GiB,12GiB or 8x80GiB."
     )
     goal: Literal["throughput", "latency"] = Field(
@@ -89,16 +92,14 @@ class Settings(Validated):
         le=1024,
         description="Threads per stage. Default: the cores, shared out.",
     )
-    kernels: Literal["auto", "reference", "cpu", "cuda"] = Field(
-        default="auto", description="auto, cpu, cuda or reference."
-    )
+    kernels: _Kernels = Field(default="auto", description="auto, cpu, cuda or reference.")
     exact: bool = Field(
         default=False, description="Fail unless the output is the same for every split."
     )
     quantize: Literal["q8_0", "q4_0"] | None = Field(
         default=None, description="q8_0 or q4_0 quantises float weights as they load."
     )
-    dtype: Literal["auto", "float32", "float16", "bfloat16"] = Field(
+    dtype: _Dtype = Field(
         default="auto",
         description="float32, float16 or bfloat16 for float weights. auto keeps the file's.",
     )
@@ -120,6 +121,30 @@ class Settings(Validated):
         default=256, ge=1, le=4096, description="Most requests generating at once."
     )
     prefix_cache: bool = Field(default=True, description="Reuse the KV of prompts seen before.")
+    speculate: PathText | None = Field(
+        default=None, description="off, ngram or a small model. Default: ngram, where it can be."
+    )
+    draft_device: str = Field(default="cpu", description="The small model's, on this machine.")
+    draft_threads: int = Field(default=1, ge=1, le=1024, description="The small model's.")
+    prefill_stages: int | None = Field(
+        default=None, ge=0, description="Stages of a second pipeline that only reads prompts."
+    )
+    prefill_device: str | None = Field(default=None, description="Its device.")
+    prefill_kernels: _Kernels | None = Field(default=None, description="Its kernels.")
+    prefill_dtype: _Dtype | None = Field(default=None, description="Its dtype.")
+    prefill_threads: int | None = Field(default=None, ge=1, le=1024, description="Its threads.")
+    prefill_layers: tuple[int, ...] | None = Field(default=None, description="Its layers.")
+    prefill_nodes: tuple[str, ...] = Field(default=(), description="Its nodes.")
+    prefill_memory: _Sizes = Field(default=(), description="Its memory.")
+    prefill_shape: int | None = Field(
+        default=None, ge=1, le=1 << 16, description="Pad its chunks to exactly this many tokens."
+    )
+    handoff_tokens: int = Field(
+        default=32, ge=1, description="It gets the prompts with this many uncached tokens."
+    )
+    staging_tokens: int | None = Field(
+        default=None, ge=1, description="KV on its way to the decode side. Default: one context."
+    )
     tokenizer: PathText | None = Field(
         default=None, description="A tokenizer's folder, file or Hub id. Default: the model's own."
     )
@@ -138,12 +163,12 @@ class Settings(Validated):
         description="RoPE's base for a llama2.c checkpoint. Default: 10000.",
     )
 
-    @field_validator("layers", "nodes", mode="before")
+    @field_validator("layers", "nodes", "prefill_layers", "prefill_nodes", mode="before")
     @classmethod
     def _split_list(cls, value: Any) -> Any:
         return [word for item in _items(value) for word in item.split()]
 
-    @field_validator("memory", mode="before")
+    @field_validator("memory", "prefill_memory", mode="before")
     @classmethod
     def _expand_sizes(cls, value: Any) -> Any:
         sizes = []
@@ -154,6 +179,14 @@ class Settings(Validated):
             count, size = match.groups()
             sizes += [re.sub(r"(?i)(?<=[\d ])([kmgt])$", r"\1iB", size)] * int(count or 1)
         return sizes
+
+    @field_validator("speculate", mode="before")
+    @classmethod
+    def _read_switch(cls, value: Any) -> Any:
+        words = {"off": "off", "false": "off", "none": "off", "ngram": "ngram", "true": "ngram"}
+        if value == "":
+            raise ValueError("it should be 'off', 'ngram' or a model")
+        return words.get(str(value).lower(), value)
 
     @field_validator("link_ports", mode="before")
     @classmethod
@@ -170,6 +203,8 @@ class Settings(Validated):
         "dtype",
         "random_weights",
         "goal",
+        "prefill_kernels",
+        "prefill_dtype",
         "link_security",
         mode="before",
     )
@@ -177,7 +212,7 @@ class Settings(Validated):
     def _ignore_case(cls, value: Any) -> Any:
         return str(value).removeprefix("torch.").lower()
 
-    @field_validator("device", mode="before")
+    @field_validator("device", "prefill_device", "draft_device", mode="before")
     @classmethod
     def _check_devices(cls, value: Any) -> str:
         devices = [device.lower() for device in _items(value)]
@@ -196,6 +231,27 @@ class Settings(Validated):
             )
         if self.kernels == "cpu" and "cuda" in self.device:
             raise StagelineError(f"kernels='cpu' cannot run on {self.device!r}; use device='cpu'.")
+        if self.prefill_stages:
+            try:
+                self.prefill_side()
+            except StagelineError as error:
+                raise StagelineError(f"On the prefill side: {error}") from None
+        elif given := next((n for n, v in self if n.startswith("prefill_") and v), ""):
+            raise StagelineError(f"{given} describes a second pipeline; set prefill_stages too.")
+
+    def prefill_side(self) -> "Settings":
+        """What the second pipeline is planned with. It takes on what is not set for it."""
+        values = {name: value for name, value in self if not name.startswith("prefill_")}
+        for name in ("stages", "layers", "nodes", "memory"):
+            values[name] = getattr(self, f"prefill_{name}") or None
+        for name in ("kernels", "dtype", "threads"):
+            values[name] = getattr(self, f"prefill_{name}") or values[name]
+        values["device"] = self.prefill_device or self.devices[0].partition(":")[0]
+        if self.prefill_device and not self.prefill_kernels and self.kernels != "reference":
+            values["kernels"] = "auto"
+        values["runtime"] = "inline" if self.runtime == "inline" else "ray"
+        values |= {"chunk": self.prefill_shape or self.chunk, "goal": None, "speculate": "off"}
+        return Settings(**values)
 
     @property
     def devices(self) -> tuple[str, ...]:

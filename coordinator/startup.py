@@ -1,39 +1,59 @@
-"""From a model's name and the settings to a running engine."""
+"""From a model's name and the settings to running engines."""
 
 import contextlib
 import logging
+import sys
 import threading
 from dataclasses import dataclass
+from functools import partial
 
-from cluster.pipeline import StageFactory
-from coordinator.arranging import arrange, open_site, read_model
+from cluster.pipeline import Site, StageFactory
+from coordinator.arranging import arrange, open_site, read_model, split_sides
 from coordinator.deployment import Deployment
+from coordinator.drafters import ModelDrafter, NgramDrafter
 from coordinator.engine import Engine
 from coordinator.events import Events
+from coordinator.fingerprint import fingerprint
+from coordinator.handoff import Handoff
 from coordinator.intake import Intake
 from coordinator.memory import Memory
 from coordinator.pace import Pace
 from coordinator.planning.needs import guess_rates
+from coordinator.prefixes import Prefixes
 from coordinator.progress import Progress
 from coordinator.reporting import describe
 from coordinator.scheduler import Limits, Scheduler
 from coordinator.settings import Settings
+from coordinator.speculation import Drafter, Speculation
 from coordinator.text.loading import tokenizer_for
+from coordinator.text.tokenizer import Tokenizer
+from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.shared_file import download_whole
+from stages.checkpoints.source import ModelSource
 from stages.errors import StagelineError
+from stages.stage import Stage
 
 logger = logging.getLogger("stageline")
+
+_CLOSED = "This Coordinator is closed; make a new one."
+_SAMPLE_TEXT = "The 12 quick foxes jumped; f(x) -> y.\n"
 
 
 @dataclass(frozen=True)
 class Started:
     engine: Engine
+    handoff: Handoff | None
     intake: Intake
+    prefixes: Prefixes
     cleanup: contextlib.ExitStack
 
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine, self.handoff.prefill] if self.handoff else [self.engine]
+
     def close(self) -> None:
-        """This may be called on the engine's thread, which cannot wait for itself."""
-        if threading.current_thread() is self.engine.thread:
+        """This may be called on one of our own threads, which cannot wait for itself."""
+        if threading.current_thread().name.startswith("stageline-"):
             threading.Thread(target=self.cleanup.close).start()
         else:
             self.cleanup.close()
@@ -44,39 +64,112 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
     source, checkpoint = read_model(model, settings)
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
     with contextlib.ExitStack() as cleanup:
+        drafter = _drafter(settings, checkpoint, tokenizer, cleanup)
         site = cleanup.enter_context(open_site(source, settings))
-        plan, pipeline = arrange(site, checkpoint, settings, "Stage")
-        cleanup.callback(pipeline.close)
-        for line in plan.notes:
-            logger.warning("%s", line)
-        deployment = Deployment(site, checkpoint, settings, plan, pipeline, make_stage, Events())
-        if settings.exact and not deployment.is_exact:
+        deploy = partial(_deploy, cleanup, site, source, make_stage, Events())
+        sides = split_sides(not site.is_shared, source, checkpoint, settings)
+        prefill = None
+        if sides.prefill:  # first, so that the other side is planned on what is left
+            prefill = deploy(*sides.prefill, "Prefill stage", settings.prefill_shape is not None)
+            prefill.load(Progress())
+        main = deploy(*sides.main, "Stage")
+        if prefill:
+            main.is_exact &= prefill.computes_like(main)
+        if settings.exact and not main.is_exact:
             raise StagelineError(
-                "exact=True holds on one kind of device, and these stages have several. "
-                "Choose like devices with nodes and device."
+                "exact=True holds on one kind of device and one dtype, and these stages have "
+                "several. Choose like devices with nodes and device."
             )
-        if not site.is_shared:  # on a cluster, each node fetches its own part instead
-            deployment.checkpoint = download_whole(checkpoint, source.files)
-        progress.placed(describe(model, deployment))
-        deployment.load(progress)
+        progress.placed(describe(model, main, prefill))
+        main.load(progress)
 
-        engine = make_engine(deployment)
-        engine.begin()
-        engine.thread.start()
-        cleanup.callback(engine.stop, "This Coordinator is closed; make a new one.")
-        spec, plan = checkpoint.spec, deployment.plan
+        engine = _run(make_engine(main, drafter), cleanup)
+        if isinstance(drafter, ModelDrafter):
+            drafter.on_guess = engine.wake
+        handoff = None
+        if prefill:
+            handoff = Handoff(engine, _run(make_engine(prefill, None, "prefill"), cleanup))
+            handoff.thread.start()
+            cleanup.callback(handoff.stop)
+            cleanup.callback(engine.stop, _CLOSED)
+        spec, plan = checkpoint.spec, main.plan
         stop_ids = source.stop_token_ids.union(tokenizer.stop_token_ids if tokenizer else ())
         intake = Intake(
             tokenizer, spec.vocab_size, stop_ids, plan.context, plan.kv_tokens, spec.rope_switch
         )
-        return Started(engine, intake, cleanup.pop_all())
+        prefixes = Prefixes(model, engine, partial(fingerprint, source, checkpoint))
+        return Started(engine, handoff, intake, prefixes, cleanup.pop_all())
 
 
-def make_engine(deployment: Deployment) -> Engine:
+def make_engine(deployment: Deployment, drafter: Drafter | None, name: str = "main") -> Engine:
     plan, settings, spec = deployment.plan, deployment.settings, deployment.checkpoint.spec
     tokens_per_read = max(150 if s.kind == "cuda" else 3 * s.seat.threads for s, _ in plan.split)
     guess = guess_rates(spec, tokens_per_read)
     pace = Pace(guess, deployment.pipeline.num_parallel, settings.chunk is not None)
     memory = Memory(plan.capacity, spec.window, plan.chunk, settings.prefix_cache)
-    scheduler = Scheduler(memory, Limits(settings.max_running, plan.chunk), pace, deployment.clock)
-    return Engine(deployment, scheduler, pace)
+    limits = Limits(settings.max_running, plan.chunk, 1 if deployment.is_padded else plan.chunk)
+    drafting = Speculation(drafter, pace) if drafter else None
+    return Engine(
+        deployment, Scheduler(memory, limits, pace, deployment.clock, drafting), pace, name
+    )
+
+
+def _drafter(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    cleanup: contextlib.ExitStack,
+) -> Drafter | None:
+    model, spec = settings.speculate or "ngram", checkpoint.spec
+    if model == "off" or spec.is_recurrent:
+        return None
+    if model == "ngram":
+        return NgramDrafter() if spec.vocab_size <= sys.maxunicode else None
+    own = Settings(
+        runtime="inline",
+        device=settings.draft_device,
+        threads=settings.draft_threads,
+        speculate="off",
+    )
+    try:
+        small = start(model, own, Stage, Progress())
+    except StagelineError as error:
+        raise StagelineError(
+            f"speculate is not off, ngram or a model that loads: {error}"
+        ) from None
+    cleanup.callback(small.close)
+    other = small.intake.tokenizer
+    if tokenizer and other and tokenizer.encode(_SAMPLE_TEXT) != other.encode(_SAMPLE_TEXT):
+        raise StagelineError(
+            f"speculate={model!r} has another tokenizer, so its drafts would be wrong. Use a "
+            "small model of the same family, or ngram."
+        )
+    return ModelDrafter(small.engine, small.intake, spec.vocab_size)
+
+
+def _deploy(
+    cleanup: contextlib.ExitStack,
+    site: Site,
+    source: ModelSource,
+    make_stage: StageFactory,
+    events: Events,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    title: str,
+    is_padded: bool = False,
+) -> Deployment:
+    plan, pipeline = arrange(site, checkpoint, settings, title)
+    cleanup.callback(pipeline.close)
+    for line in plan.notes:
+        logger.warning("%s", line if title == "Stage" else f"On the prefill side: {line}")
+    if not site.is_shared:  # on a cluster, each node fetches its own part instead
+        checkpoint = download_whole(checkpoint, source.files)
+    parts = (plan, pipeline, make_stage, events, title, is_padded)
+    return Deployment(site, checkpoint, settings, *parts)
+
+
+def _run(engine: Engine, cleanup: contextlib.ExitStack) -> Engine:
+    engine.begin()
+    engine.thread.start()
+    cleanup.callback(engine.stop, _CLOSED)
+    return engine

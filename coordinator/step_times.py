@@ -9,7 +9,7 @@ from stages.step import Span
 
 _FIT_EVERY = 8  # Steps
 _KEPT = 0.995  # of the past, at each Step
-_PULL = 0.05  # towards the first guess, in Steps' worth
+_PULL = 0.005  # towards the first guess, in Steps' worth
 
 
 class Load(NamedTuple):
@@ -34,6 +34,7 @@ class StepTimes:
     """Least squares on relative errors, so that a Step that was held up counts for little.
 
     Only the proportions of the first guess matter. They decide what the timings cannot tell apart.
+    The fit is in logarithms, so rates stay positive and a guess may be far off.
     """
 
     def __init__(self, guess: Load, num_stages: int) -> None:
@@ -43,6 +44,8 @@ class StepTimes:
         self._num_seen = 0
         self._products = np.zeros((num_stages, len(guess), len(guess)))
         self._sums = np.zeros((num_stages, len(guess)))
+        self._logs: np.ndarray | None = None  # of each stage's rates over the guess
+        self._pull = _PULL * (np.eye(len(guess)) - 1 / len(guess))
 
     def add(self, load: Load, seconds: Sequence[float]) -> None:
         self._pending.append((load, seconds))
@@ -56,8 +59,17 @@ class StepTimes:
         rows = loads * self._guess / np.maximum(seconds.T[:, :, None], 1e-7)  # [stage, Step, term]
         self._products = kept * self._products + rows.transpose(0, 2, 1) @ rows
         self._sums = kept * self._sums + rows.sum(axis=1)
-        scales = (self._sums.sum(axis=1) / self._products.sum(axis=(1, 2)))[:, None]
-        left = self._products * scales[:, :, None] ** 2 + _PULL * np.eye(len(self._guess))
-        weights = np.linalg.solve(left, (self._sums * scales + _PULL)[:, :, None])[:, :, 0]
-        rates = np.maximum(weights, 0.01) * scales * self._guess
+        if self._logs is None:
+            scales = self._sums.sum(axis=1) / self._products.sum(axis=(1, 2))
+            self._logs = np.log(scales)[:, None].repeat(len(self._guess), axis=1)
+        for _ in range(4 if self._num_seen <= 4 * _FIT_EVERY else 1):
+            self._logs += np.clip(self._correction(self._logs[:, :, None]), -1, 1)
+        rates = np.exp(self._logs) * self._guess
         self.rates = Load(*rates[np.argmax(rates @ loads.sum(axis=0))].tolist())
+
+    def _correction(self, logs: np.ndarray) -> np.ndarray:
+        """One Gauss-Newton step."""
+        factors = np.exp(logs)
+        slope = factors * (self._sums[:, :, None] - self._products @ factors) - self._pull @ logs
+        curve = factors * self._products * factors.transpose(0, 2, 1) + self._pull + 1e-9
+        return np.linalg.solve(curve, slope)[:, :, 0]

@@ -13,6 +13,7 @@ from stages.errors import first_line
 from stages.kernels.interface import Kernels
 from stages.model.decoder import Decoder
 from stages.model.weights import Weights, load_weights
+from stages.shipping import Shipping
 from stages.step import Capacity, Fault, Pick, Span, Step, Timing
 
 logger = logging.getLogger("stageline")
@@ -29,12 +30,13 @@ class StageConfig:
 
 
 class Stage:
-    """Holds weights and KV blocks, and nothing else that outlives a Step."""
+    """Holds weights and KV blocks, and nothing else that outlives a Step but its staging area."""
 
     def __init__(
         self, config: StageConfig, kernels: Kernels, on_progress: Callable[[int], None]
     ) -> None:
         self._kernels, self._weights = kernels, Weights(None, {}, None, None)
+        self.shipping = Shipping(config.checkpoint.spec, kernels)
         self.reload(config, on_progress)
         self.begin_epoch(0)
 
@@ -68,8 +70,7 @@ class Stage:
         spans += [Span.into(0, 1)] * (config.max_rows - count)
         rows = range(min(config.max_rows, self._kernels.head_rows))
         picks = [Pick(row, temperature=1, top_p=0.9, logprobs=True) for row in rows]
-        width = getattr(self.decoder, "hidden_width", config.checkpoint.spec.hidden_size)
-        shape = (config.max_rows, width)
+        shape = (config.max_rows, self.decoder.hidden_width)
         hidden = None if config.layers.start == 0 else np.zeros(shape, np.float32)
         done = Stage.compute(self, Step(0, 0, spans, picks, hidden))
         np.asarray(done.hidden)
@@ -89,7 +90,11 @@ class Stage:
             return Step(step.epoch, step.sequence, fault=Fault(message, True, self.index))
         began_s = time.monotonic()
         try:
+            if cargo := step.cargo:
+                step = self.shipping.take_in(step, cargo, self.decoder.kv)
             step = self.compute(step) if step.spans else step
+            if cargo:
+                step = self.shipping.send_out(step, cargo, self.decoder.kv)
         except Exception as error:
             logger.debug("Stage %d failed", self.index, exc_info=True)
             message = f"Stage {self.index} failed with {type(error).__name__}: {first_line(error)}"

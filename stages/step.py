@@ -3,8 +3,8 @@
 The parts are named tuples so that msgpack writes them with no conversion.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 BLOCK_SIZE = 16  # tokens in one KV block
@@ -46,6 +46,41 @@ class KVRange(NamedTuple):
     blocks: Sequence[int]
     first_window: int
     window_blocks: Sequence[int]
+
+    def of(self, window: int | None) -> tuple[int, Sequence[int]]:
+        """The first index and the blocks, for a layer with this window."""
+        return (self.first_window, self.window_blocks) if window else (self.first, self.blocks)
+
+
+class Route(NamedTuple):
+    """Where a decode stage takes in KV. Routes come in the order of the stages."""
+
+    stop_layer: int  # the one after its last
+    address: Any
+    key: bytes | None = None
+
+
+class Awaited(NamedTuple):
+    """A transfer, and how many blocks it has for each full and each sliding layer."""
+
+    number: int
+    num_blocks: int
+    num_window_blocks: int
+
+
+class Cargo(NamedTuple):
+    """What a Step does with KV, besides computing it. A transfer is known by its number."""
+
+    imports: Sequence[tuple[int, KVRange]] = ()  # from the staging area
+    exports: Sequence[tuple[int, KVRange]] = ()  # along the routes
+    routes: Sequence[Route] = ()
+    load: KVRange | None = None  # from the Step's pages
+    save: KVRange | None = None  # into them
+    # A survey. Stages forget the transfers up to the newest that are not live, and strike out the
+    # awaited ones that they do not have whole.
+    newest: int | None = None
+    live: Sequence[int] = ()
+    awaited: Sequence[Awaited] = ()
 
 
 class Steering(NamedTuple):
@@ -103,15 +138,17 @@ class Step:
     sequence: int
     spans: Sequence[Span] = ()
     picks: Sequence[Pick] = ()
-    hidden: Any = None  # between stages: a float32 array, [rows, hidden size]
+    hidden: Any = None  # between stages: a float32 array, [rows, hidden width]
     samples: Sequence[Sample] = ()  # after the last stage: one for each pick
     timings: Sequence[Timing] = ()  # one for each stage so far
     fault: Fault | None = None
+    cargo: Cargo | None = None
+    pages: Mapping[int, Any] = field(default_factory=dict)  # by layer, as `read_kv` gives them
 
     @property
     def is_probe(self) -> bool:
         """It has no work, and only checks the order."""
-        return not self.spans
+        return not (self.spans or self.cargo)
 
 
 def blocks_for(num_tokens: int) -> int:

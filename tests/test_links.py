@@ -7,10 +7,10 @@ import pytest
 import zmq
 
 from cluster.actor import Local
-from cluster.links import pack
 from cluster.member import Member
 from cluster.pipeline import Node
 from cluster.ring import Network, join_ring, time_link
+from cluster.wire import pack
 from stages.step import Fault, Pick, Sample, Span, Step, Timing
 from tests.support.checks import refused
 
@@ -39,7 +39,7 @@ def test_a_step_arrives_whole_though_its_array_is_reused(pair, network):
     got = pair[1].target.links.receive()
     np.testing.assert_array_equal(got.hidden, expected)
     assert (got.spans, got.picks, got.samples) == (parts[0], parts[1], parts[3])
-    assert (got.epoch, got.sequence, got.timings, got.fault) == (2, 9, [(1.5, 2.5)], ("x", True))
+    assert (got.epoch, got.sequence, got.timings, got.fault) == (2, 9, [(1.5, 2.5)], ("x", True, 0))
 
 
 @pytest.mark.parametrize("knows", ["nothing", "the receiver's public key"])

@@ -45,7 +45,7 @@ def plan(checkpoint, nodes, shares_gpus=False, /, **settings):
     class Measured:
         runtime, is_shared = "ray", not shares_gpus
 
-        def measure(self, nodes, device, checkpoint):
+        def measure(self, nodes, device, checkpoint, kernels):
             return nodes
 
     return plan_for(Measured(), nodes, checkpoint, Settings(**settings))

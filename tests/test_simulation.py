@@ -7,7 +7,7 @@ import pytest
 from tests.support.simulation import run_seeds
 
 HAPPENINGS = {"death", "silence", "node lost", "cut", "drop", "double", "swap", "stale", "move"}
-HAPPENINGS |= {"drain", "cancel", "preemption", "guilty", "finish"}
+HAPPENINGS |= {"drain", "cancel", "preemption", "guilty", "finish", "draft"}
 
 
 @pytest.mark.parametrize(("name", "first"), [("llama", 0), ("gemma3", 10**6)])

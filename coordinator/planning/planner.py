@@ -77,7 +77,7 @@ def make_plan(
     else:
         raise _does_not_fit(checkpoint, needs, slots, settings, kv_tokens)
     plan = size_kv(Plan(split, needs, chunk, max_rows, 0, 0), settings, checkpoint.spec.context)
-    notes = _link_notes(plan, checkpoint.spec.hidden_size, settings)
+    notes = _link_notes(plan, checkpoint.spec.hidden_width, settings)
     if adds_cpus and (on_cpus := sum(len(layers) for slot, layers in split if slot.kind == "cpu")):
         notes.append(
             f"The GPUs cannot hold the model, so {on_cpus} layers run on CPUs, more slowly."

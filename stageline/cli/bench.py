@@ -30,7 +30,8 @@ def bench(
     settings: Settings,
 ) -> None:
     """Measure prefill, decode, and decode of many streams, in tokens per second."""
-    with open_coordinator(model, settings.replace(prefix_cache=False)) as llm:
+    speculate = settings.speculate or "off"  # replies to random prompts repeat, which flatters it
+    with open_coordinator(model, settings.replace(prefix_cache=False, speculate=speculate)) as llm:
         status = llm.status()
         room = min(status.context, status.kv_tokens)
         new_tokens = min(new_tokens, room // 4)
@@ -69,7 +70,7 @@ def time_streams(llm: Coordinator, num_streams: int, new_tokens: int) -> float:
     status = llm.status()
     length = min(_STREAM_PROMPT, status.context // 4)
     # Early streams decode while later prompts are read, so they need some tokens to spare.
-    total = new_tokens + num_streams * length // status.chunk + 2 * len(status.stages) + 3
+    total = new_tokens + num_streams * length // min(status.chunk, 8) + 2 * len(status.stages) + 3
     needed = num_streams * (length + total + 16)
     if needed > status.kv_tokens or num_streams > llm.settings.max_running:
         raise StagelineError(

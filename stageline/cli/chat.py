@@ -1,6 +1,7 @@
 """stageline chat"""
 
 import contextlib
+import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -11,6 +12,7 @@ from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
+from stageline.cli.prompt_cache import PromptCache, load_cache, stored_note
 from stageline.cli.reply import stream_reply
 from stageline.cli.terminal import note
 from stages.errors import StagelineError
@@ -21,13 +23,21 @@ def chat(
     model: Model,
     *,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    prompt_cache: PromptCache = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on with the conversation in --prompt-cache.")
+    ] = False,
     sampling: Sampling,
     settings: Settings,
 ) -> None:
     """Talk with a model, one message on each line. Each turn continues on the cached KV."""
     opening = [] if system is None else [{"role": "system", "content": system}]
-    history = opening
+    stored = stored_note(prompt_cache)
+    if resume and prompt_cache is None:
+        raise StagelineError("--resume needs the file to resume from; add --prompt-cache FILE.")
     with open_coordinator(model, settings) as llm:
+        load_cache(llm, prompt_cache)
+        history = _read_history(stored) if resume and stored else opening
         llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # can it chat at all?
         if sys.stdin.isatty():
             note("/clear forgets the conversation. /exit or Ctrl-D leaves. Ctrl-C stops a reply.")
@@ -37,8 +47,11 @@ def chat(
                 continue
             messages = [*history, {"role": "user", "content": line}]
             try:
-                reply = stream_reply(llm, llm.chat_prompt(messages), sampling)
+                reply = stream_reply(llm, prompt := llm.chat_prompt(messages), sampling)
                 history = [*messages, {"role": "assistant", "content": reply.text}]
+                if prompt_cache is not None:
+                    known = [*prompt, *reply.token_ids[:-1]]
+                    llm.save_prefix(known, prompt_cache, note=json.dumps({"messages": history}))
             except KeyboardInterrupt:
                 if not sys.stdin.isatty():
                     raise
@@ -47,6 +60,13 @@ def chat(
                 if llm.status().error is not None or not sys.stdin.isatty():
                     raise
                 note(f"error: {error} /clear starts a new conversation.")
+
+
+def _read_history(stored: str) -> list[dict[str, str]]:
+    try:
+        return list(json.loads(stored)["messages"])
+    except (ValueError, LookupError, TypeError):
+        raise StagelineError("That file was not saved by chat; drop --resume.") from None
 
 
 def _read_lines() -> Iterator[str]:

@@ -41,8 +41,9 @@ class _Display(Progress):
             f"{status.model}: {plural(len(status.stages), 'stage')} ({status.runtime}), "
             f"context {status.context:,}, {'exact' if status.exact else 'not exact'}"
         )
-        for stage in status.stages:
-            note(_describe(stage))
+        for title, stages in (("prefill stage", status.prefill_stages), ("stage", status.stages)):
+            for stage in stages:
+                note(_describe(title, stage))
         self._weight_bytes = [stage.weight_bytes for stage in status.stages]
         if sys.stderr.isatty():
             self._bars = rich.progress.Progress(
@@ -78,9 +79,9 @@ class _Display(Progress):
             self._bars.stop()
 
 
-def _describe(stage: StageStatus) -> str:
+def _describe(title: str, stage: StageStatus) -> str:
     return (
-        f"  stage {stage.index}: layers {stage.layers[0]}-{stage.layers[-1]} on {stage.node}, "
+        f"  {title} {stage.index}: layers {stage.layers[0]}-{stage.layers[-1]} on {stage.node}, "
         f"{stage.device}, {plural(stage.threads, 'thread')}, {stage.kernels} kernels, "
         f"{describe_bytes(stage.weight_bytes)} of weights, pid {stage.pid}"
     )

@@ -9,7 +9,7 @@ import typer
 from cluster.pipeline import Node
 from coordinator.planning.planner import Plan
 from coordinator.planning.split import kv_room
-from coordinator.previewing import examine, preview_plan
+from coordinator.previewing import examine, preview_plans
 from coordinator.settings import Settings
 from stageline.cli.loading import plural
 from stageline.cli.options import Model, with_flags
@@ -28,10 +28,17 @@ def plan(
 
     It plans for this machine, for the cluster at --address, or for the devices in --memory.
     """
-    made = preview_plan(model, settings)
-    if not as_json:
+    made, prefill = preview_plans(model, settings)
+    if as_json:
+        second = {"prefill": _plan_fields(prefill)} if prefill else {}
+        show(json.dumps(_plan_fields(made) | second) + "\n")
+    elif prefill:
+        show(f"The prefill side:\n{_plan_text(prefill)}\nThe decode side:\n{_plan_text(made)}")
+    else:
         show(_plan_text(made))
-        return
+
+
+def _plan_fields(made: Plan) -> dict[str, object]:
     stages = [
         {"node": slot.seat.node.address, "device": slot.kind, "threads": slot.seat.threads}
         | {"layers": [layers.start, layers.stop]}
@@ -39,7 +46,7 @@ def plan(
         for index, (slot, layers) in enumerate(made.split)
     ]
     sizes = {"context": made.context, "kv_tokens": made.kv_tokens}
-    show(json.dumps({"stages": stages, **sizes, "notes": made.notes}) + "\n")
+    return {"stages": stages, **sizes, "notes": made.notes}
 
 
 @with_flags()

@@ -11,6 +11,7 @@ from collections import Counter, deque
 
 from cluster.pipeline import BrokenError, CutError, Health, Host, Node
 from coordinator.deployment import Deployment
+from coordinator.drafters import NgramDrafter
 from coordinator.events import Events
 from coordinator.intake import Intake
 from coordinator.planning.planner import DoesNotFitError, make_plan
@@ -160,6 +161,15 @@ class World:
             raise BrokenError("A node is gone", is_crash=False)
 
 
+def guessing(rng):
+    def guesses(request):
+        known = request.token_ids + request.drafts
+        right = alone(known, len(known) + 8)[len(known) :]
+        return [(t if rng.random() < 0.8 else rng.randrange(VOCAB), 3) for t in right]
+
+    return guesses
+
+
 def start_in(world, checkpoint, settings):
     plan = make_plan(checkpoint, settings, world.nodes, "ray", shares_gpus=False)
     world.epoch = 0
@@ -167,7 +177,8 @@ def start_in(world, checkpoint, settings):
     deployment = Deployment(world, checkpoint, settings, plan, world, None, Events())
     deployment.clock = lambda: world.now_s
     deployment.load(Progress())
-    engine = make_engine(deployment)
+    drafter = world.rng.choice([None, NgramDrafter(), guessing(world.rng)])
+    engine = make_engine(deployment, None if checkpoint.spec.is_recurrent else drafter)
     engine.pause = world.sleep
     engine.begin()
     return engine

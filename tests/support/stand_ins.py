@@ -16,7 +16,9 @@ ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 
 def start_with(stage_class, model, **settings):
-    return type("StandIn", (Coordinator,), {"_make_stage": stage_class})(model, **settings)
+    """Stand-ins count Steps and samples, so there are no drafts unless they are asked for."""
+    stand_in = type("StandIn", (Coordinator,), {"_make_stage": stage_class})
+    return stand_in(model, **{"speculate": "off"} | settings)
 
 
 def scripted(script):

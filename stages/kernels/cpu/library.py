@@ -58,7 +58,7 @@ def vector_instructions() -> str | None:
     return name.decode() if name and os.environ.get("STAGELINE_PORTABLE") != "1" else None
 
 
-def uses_avx2() -> bool:
+def uses_vectors() -> bool:
     """Whether any vector instructions are used, Arm's included."""
     return vector_instructions() is not None
 
@@ -89,9 +89,9 @@ def address_of(target: np.ndarray | Struct) -> int:
 class Pool:
     """Threads that sleep while no program runs."""
 
-    def __init__(self, threads: int, use_avx2: bool) -> None:
+    def __init__(self, threads: int, use_vectors: bool) -> None:
         library = load_library()
-        self.handle = _allocated(library.sl_new_pool(threads, use_avx2))
+        self.handle = _allocated(library.sl_new_pool(threads, use_vectors))
         # At exit another thread may still be replaying, so the system cleans up instead.
         weakref.finalize(self, library.sl_free_pool, self.handle).atexit = False
 

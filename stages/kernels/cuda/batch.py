@@ -39,6 +39,7 @@ class CudaBatch:
         self._stride = ceil_div(max_rows, 4) * 4  # Triton builds anew for an unaligned pointer
         self._runs: list[range] = []
         self._tiles: dict[int, Array] = {}
+        self._fixed_tiles: dict[int, Array] = {}  # graphs keep their addresses
         self._scratch: dict[tuple[object, ...], Array] = {}
         self._allocate(_FIRST_TABLE_SIZE)
 
@@ -55,14 +56,21 @@ class CudaBatch:
             raise ValueError("A span's blocks do not cover its tokens.")
         _check_range("block", tables, self.block_limit)
         firsts = counts.cumsum() - counts
-        runs = [range(first, first + n) for first, n in zip(firsts, counts) if n > 1]
+        # A chunk that is padded to fill the batch makes the same launches every time.
+        is_fixed = len(spans) <= 2 and counts.sum() == self.max_rows > 2
+        is_lone = (counts == 1) & (not is_fixed)
+        runs = [range(first, first + n) for first, n in zip(firsts[~is_lone], counts[~is_lone])]
         columns = self._begin([token_id for s in spans for token_id in s.token_ids], runs)
+        if is_fixed:
+            self.is_on_ladder, self._tiles = True, self._fixed_tiles
+            for size in self._tiles:
+                self._upload_tiles(size)
 
         positions = np.arange(self.num_rows) + (starts - firsts).repeat(counts)
         table_starts = (sizes.cumsum() - sizes).repeat(counts)
         slots = tables[table_starts + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         columns[1:5, : self.num_rows] = positions, slots, variants.repeat(counts), table_starts
-        lone_rows = np.append(firsts[counts == 1], np.arange(self.num_rows, self.num_launched))
+        lone_rows = np.append(firsts[is_lone], np.arange(self.num_rows, self.num_launched))
         self.num_lone = len(lone_rows)
         columns[5, : self.num_lone] = lone_rows
         if len(tables) > len(self.tables):
@@ -77,9 +85,10 @@ class CudaBatch:
     def tiles(self, size: int) -> Array | None:
         """[first row, count] of each piece of the longer spans, the dearest first."""
         if self._runs and size not in self._tiles:
-            pieces = [(row, min(size, run.stop - row)) for run in self._runs for row in run[::size]]
-            self._tiles[size] = self._device.zeros(len(pieces), 2, dtype=torch.int32)
-            self._device.upload(np.array(pieces[::-1], np.int32), self._tiles[size])
+            count = sum(ceil_div(len(run), size) for run in self._runs)
+            count = ceil_div(self.max_rows, size) + 1 if self.is_on_ladder else count
+            self._tiles[size] = self._device.zeros(count, 2, dtype=torch.int32)
+            self._upload_tiles(size)
         return self._tiles.get(size)
 
     def scratch(self, purpose: str, *shape: int, dtype: torch.dtype = torch.float32) -> Array:
@@ -102,6 +111,13 @@ class CudaBatch:
         if self.is_on_ladder:
             self.num_launched = min(self.max_rows, next(n for n in LADDER if n >= count))
         return columns
+
+    def _upload_tiles(self, size: int) -> None:
+        """A spare entry repeats a piece, which then writes the same values twice."""
+        pieces = [(row, min(size, run.stop - row)) for run in self._runs for row in run[::size]]
+        pieces += pieces[:1] * (len(self._tiles[size]) - len(pieces))
+        with self._device.selected():
+            self._device.upload(np.array(pieces[::-1], np.int32), self._tiles[size])
 
     def _allocate(self, table_size: int) -> None:
         size = _NUM_COLUMNS * self._stride

@@ -1,0 +1,68 @@
+"""A Step as a message: a msgpack header and raw array frames, never a pickle."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from stages.step import (
+    Awaited,
+    Cargo,
+    Fault,
+    KVRange,
+    Pick,
+    Route,
+    Sample,
+    Span,
+    Steering,
+    Step,
+    Timing,
+)
+
+_HIDDEN = -1  # among the arrays, which are otherwise numbered by layer
+
+
+def pack(step: Step) -> list:
+    arrays = dict(step.pages)
+    if step.hidden is not None:
+        arrays[_HIDDEN] = np.asarray(step.hidden)
+    layouts = [(key, array.dtype.str, array.shape) for key, array in arrays.items()]
+    fields = (step.spans, step.picks, layouts, step.samples, step.timings, step.fault, step.cargo)
+    header = msgpack.packb((step.epoch, step.sequence, *fields))
+    return [header, *map(np.ascontiguousarray, arrays.values())]
+
+
+def unpack(frames: Sequence[Any]) -> Step:
+    header = msgpack.unpackb(frames[0], use_list=False)
+    epoch, sequence, spans, picks, layouts, samples, timings, fault, cargo = header
+    arrays = {
+        key: np.frombuffer(frame, dtype).reshape(shape)
+        for (key, dtype, shape), frame in zip(layouts, frames[1:])
+    }
+    return Step(
+        epoch,
+        sequence,
+        spans=[*map(Span._make, spans)],
+        picks=[Pick._make(p if p[-1] is None else (*p[:-1], Steering._make(p[-1]))) for p in picks],
+        hidden=arrays.pop(_HIDDEN, None),
+        samples=[*map(Sample._make, samples)],
+        timings=[*map(Timing._make, timings)],
+        fault=fault and Fault._make(fault),
+        cargo=cargo and _cargo(*cargo),
+        pages=arrays,
+    )
+
+
+def _cargo(imports: Any, exports: Any, routes: Any, load: Any, save: Any, *survey: Any) -> Cargo:
+    newest, live, awaited = survey
+    return Cargo(
+        [(number, KVRange._make(kv_range)) for number, kv_range in imports],
+        [(number, KVRange._make(kv_range)) for number, kv_range in exports],
+        [*map(Route._make, routes)],
+        load and KVRange._make(load),
+        save and KVRange._make(save),
+        newest,
+        live,
+        [*map(Awaited._make, awaited)],
+    )
