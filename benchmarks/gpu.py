@@ -62,7 +62,7 @@ class Workload:
             "kv_tokens": room,
             "context": min(room, 4 * self.prompt),
         }
-        llm = Coordinator(self.model, random_weights=weights, **usual | settings)
+        llm = Coordinator(self.model, random_weights=weights, speculate="off", **usual | settings)
         if any(stage.kernels != "cuda" for stage in llm.status().stages):
             llm.close()
             raise SystemExit("The cuda kernels failed their check, so there is nothing to time.")

@@ -64,7 +64,10 @@ def main(model: str, rounds: int = 1, first_counts: str = "") -> None:
 
     --first-counts lists the first stage's layer counts to try. The default is all of them.
     """
-    with two_nodes(), Coordinator(model, address=HEAD, prefix_cache=False) as planned:
+    with (
+        two_nodes(),
+        Coordinator(model, address=HEAD, prefix_cache=False, speculate="off") as planned,
+    ):
         stages = planned.status().stages
         nodes, total = [stage.node for stage in stages], stages[-1].layers.stop
         print("planned:", ", ".join(f"{len(s.layers)} layers on {s.node}" for s in stages))
@@ -76,7 +79,9 @@ def main(model: str, rounds: int = 1, first_counts: str = "") -> None:
                 "layers": [first, total - first],
                 "threads": 1,
             }
-            with Coordinator(model, address=HEAD, prefix_cache=False, **options) as llm:
+            with Coordinator(
+                model, address=HEAD, prefix_cache=False, speculate="off", **options
+            ) as llm:
                 ratios = []
                 for _ in range(rounds):
                     own, after = rates(llm), rates(planned)

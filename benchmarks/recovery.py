@@ -18,7 +18,7 @@ PROMPT = "The three longest rivers in the world are"
 def main(model: str, stages: int = 2, kills: int = 6) -> None:
     logging.getLogger("stageline").setLevel(logging.ERROR)
     noticed_s, paused_s = [], []
-    with Coordinator(model, stages=stages, device="cpu") as llm:
+    with Coordinator(model, stages=stages, device="cpu", speculate="off") as llm:
         expected = llm.generate(PROMPT, SAMPLING).token_ids
         for kill in range(kills):
             token_ids, times = [], []

@@ -59,7 +59,12 @@ def measure(
     peer = None if random_weights else _open_peer(model, workload, threads)
     limits = []
     with Coordinator(
-        model, device="cpu", threads=threads, prefix_cache=False, random_weights=random_weights
+        model,
+        device="cpu",
+        threads=threads,
+        prefix_cache=False,
+        speculate="off",
+        random_weights=random_weights,
     ) as llm:
 
         def ours() -> list[float]:

@@ -1,0 +1,97 @@
+"""Stand-in stages that sleep for a modelled time. The coordinator, Ray and the links are real."""
+
+import contextlib
+import json
+import queue
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray.cloudpickle
+
+from coordinator.step_times import Load
+from stageline import Coordinator
+from stages.stage import Stage, StageConfig
+from stages.step import Sample, Step
+
+ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+
+# Like a GPU: a token takes 1/200 of the time to read the weights, and twice that at 32,000.
+RATES = Load(steps=0.020, tokens=1e-4, pairs=1e-4 / 32_000, keys=0, picks=0)
+LINK_S = 0.002
+MAX_CHUNK = 1024  # as on GPUs
+VOCAB_SIZE = 49152
+_SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+_CONFIG = {"model_type": "llama", "vocab_size": VOCAB_SIZE, "num_hidden_layers": 32, **_SIZES}
+
+
+def token_at(position: int) -> int:
+    return 1000 + position * 7919 % 40_000
+
+
+def seconds(load: Load) -> float:
+    return sum(count * rate for count, rate in zip(load, RATES))
+
+
+class ModelledStage(Stage):
+    """A Step waits out its link before the stage takes it. No hidden state travels."""
+
+    def reload(self, config: StageConfig, on_progress: Callable[[int], None]) -> None:
+        self.index = config.index
+        self.is_last = config.layers.stop == config.checkpoint.spec.num_layers
+        if self.is_last:
+            _delay_sends(2 * LINK_S)  # the links to the coordinator and on to the first stage
+
+    def process(self, step: Step) -> Step:
+        if step.timings:
+            time.sleep(max(0, step.timings[-1].ended_s + LINK_S - time.monotonic()))
+        return super().process(step)
+
+    def compute(self, step: Step) -> Step:
+        due_s = time.monotonic() + seconds(Load.of(step.spans, len(step.picks)))
+        if self.is_last:
+            rows = [s.start + i for s in step.spans for i in range(len(s.token_ids))]
+            samples = [Sample(token_at(rows[pick.row] + 1)) for pick in step.picks]
+            step = replace(step, spans=(), picks=(), samples=samples)
+        time.sleep(max(0, due_s - time.monotonic()))
+        return step
+
+
+def _delay_sends(delay_s: float) -> None:
+    from cluster.links import Links
+
+    send, held = Links.send, queue.SimpleQueue[tuple[float, Links, Step]]()
+
+    def release() -> None:
+        while True:
+            due_s, links, step = held.get()
+            time.sleep(max(0, due_s - time.monotonic()))
+            send(links, step)
+
+    def hold(links: Links, step: Step) -> None:
+        held.put((time.monotonic() + delay_s, links, step))
+
+    mock.patch.object(Links, "send", hold).start()
+    threading.Thread(target=release, daemon=True).start()
+
+
+@contextlib.contextmanager
+def modelled(stages: int, **settings: Any) -> Iterator[Coordinator]:
+    stand_in = type("Modelled", (Coordinator,), {"_make_stage": ModelledStage})
+    usual = {"runtime": "ray", "device": "cpu", "threads": 1, "random_weights": "float16"}
+    usual |= {"speculate": "off"}
+    with tempfile.TemporaryDirectory() as folder:
+        config = _CONFIG | {"max_position_embeddings": 1 << 17}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        with mock.patch("coordinator.planning.planner._chunk", return_value=MAX_CHUNK):
+            llm = stand_in(
+                folder, layers=[32 // stages] * stages, kv_tokens=1 << 19, **usual | settings
+            )
+        with llm:
+            yield llm

@@ -1,0 +1,133 @@
+"""Deep pipelines of modelled stages. All figures are simulated, but for the coordinator's time."""
+
+import random
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from unittest import mock
+
+import typer
+
+from benchmarks import charts
+from benchmarks.modelled import MAX_CHUNK, VOCAB_SIZE, modelled, seconds, token_at
+from coordinator.drafters import NgramDrafter
+from coordinator.request import Request
+from coordinator.speculation import HORIZON, Guess
+from coordinator.step_times import Load
+from stageline import Coordinator, Sampling, StepRecord
+from stages.step import Span
+
+LONG_PROMPT = 128_000
+NUM_CLIENTS = 128
+
+
+def main(
+    tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    rows: str = "long,mixed,drafts,coordinator",
+    charts_in: Path | None = None,
+) -> None:
+    for stages in (2, 8, 32):
+        if "coordinator" not in rows and (stages == 2 or (stages == 32 and "mixed" not in rows)):
+            continue
+        with modelled(stages, tokenizer=tokenizer, prefix_cache=False) as llm:
+            steps: list[StepRecord] = []
+            if "long" in rows and stages == 8:
+                llm.watch_steps(steps.append)
+                print(f"8 stages, a long prompt: {_long_prompt(llm):.1%} efficiency", flush=True)
+                _draw_chunks(steps, charts_in)
+            if "mixed" in rows and stages > 2:
+                print(f"{stages} stages, mixed requests: {_mixed(llm):.1%} busy", flush=True)
+            if "coordinator" in rows:
+                few, many = _coordinator_ms(llm)
+                print(
+                    f"{stages} stages, 256 running: {few:.2f} ms a Step; 10,000 waiting: {many:.2f}"
+                )
+    if "drafts" in rows:
+        print(f"8 stages, one stream, 80% of drafts right: {_drafts():.2f}x")
+
+
+def _sampling(count: int | None) -> Sampling:
+    return Sampling(max_tokens=count, ignore_eos=True)
+
+
+def _long_prompt(llm: Coordinator) -> float:
+    """Against a stage that never waits, and reads the longest chunks."""
+    chunks = [Span([0] * MAX_CHUNK, start, ()) for start in range(0, LONG_PROMPT, MAX_CHUNK)]
+    ideal_s = sum(seconds(Load.of([span], 0)) for span in chunks)
+    return ideal_s / llm.generate([5] * LONG_PROMPT, _sampling(1)).prefill_s
+
+
+def _draw_chunks(steps: list[StepRecord], folder: Path | None) -> None:
+    sizes = [step.prompt_tokens for step in steps for _ in range(step.prompt_tokens)]
+    positions = range(8000, LONG_PROMPT, 16_000)
+    if folder is not None:
+        title, units = "Chunks shrink along a prompt (simulated, 8 stages)", ("position", "tokens")
+        series = {"chunk": [sizes[position] for position in positions]}
+        charts.lines(folder / "chunks.svg", title, units, positions, series)
+
+
+def _mixed(llm: Coordinator) -> float:
+    """Each client sends its next request at once. Returns the least busy stage's share."""
+    rng, room, is_over = random.Random(0), threading.Semaphore(NUM_CLIENTS), threading.Event()
+    futures: list[Future] = []
+
+    def keep_sending() -> None:
+        while room.acquire() and not is_over.is_set():
+            futures.append(llm.submit([5] * rng.randint(16, 1024), _sampling(rng.randint(4, 64))))
+            futures[-1].add_done_callback(lambda _: room.release())
+
+    (sender := threading.Thread(target=keep_sending)).start()
+    window_s = 12 + len(llm.status().stages)
+    time.sleep(window_s * 0.75)
+    before, began_s = llm.status().stages, time.monotonic()
+    time.sleep(window_s)
+    after, elapsed_s = llm.status().stages, time.monotonic() - began_s
+    is_over.set()
+    room.release()
+    sender.join()
+    for future in futures:
+        future.cancel()
+    return min(now.busy_s - then.busy_s for now, then in zip(after, before)) / elapsed_s
+
+
+def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
+    """The engine thread's processor time, which includes the links and turning tokens into text."""
+    clock = time.pthread_getcpuclockid(llm._engine.thread.ident or 0)
+
+    def per_step_ms() -> float:
+        before, began_s = llm.status().steps, time.clock_gettime(clock)
+        time.sleep(4)
+        return 1e3 * (time.clock_gettime(clock) - began_s) / (llm.status().steps - before)
+
+    futures = [llm.submit([5] * 16, _sampling(1500)) for _ in range(256)]
+    while llm.status().waiting:
+        time.sleep(0.1)
+    time.sleep(3)
+    few = per_step_ms()
+    futures += [llm.submit([5] * 16, _sampling(1500)) for _ in range(10_000)]
+    many = per_step_ms()
+    for future in reversed(futures):
+        future.cancel()
+    return few, many
+
+
+def _drafts() -> float:
+    def guesses(drafter: NgramDrafter, request: Request) -> Iterator[Guess]:
+        first = len(request.token_ids) + len(request.drafts)
+        for position in range(first, first + HORIZON):
+            is_right = random.Random(position).random() < 0.8
+            yield token_at(position) if is_right else VOCAB_SIZE - 1, 2
+
+    with (
+        mock.patch.object(NgramDrafter, "__call__", guesses),
+        modelled(8, speculate="ngram") as llm,
+    ):
+        plain = llm.generate([5] * 16, _sampling(31).replace(logit_bias={0: 1}))  # gets no drafts
+        drafted = llm.generate([5] * 16, _sampling(301))
+    return (plain.decode_s / 30) / (drafted.decode_s / 300)
+
+
+if __name__ == "__main__":
+    typer.run(main)
