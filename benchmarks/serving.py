@@ -66,7 +66,8 @@ def main(
         ready = threading.Event()
         thread = threading.Thread(target=server.serve_until_stopped, args=(ready.set,))
         thread.start()
-        ready.wait()
+        while not ready.wait(1):
+            assert thread.is_alive(), "the server did not start"
         prompts = random_prompts(llm, [PROMPT_TOKENS] * clients, seed=0)
         options: dict[str, Any] = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
         streamed = options | {"stream": True, "stream_options": {"include_usage": True}}

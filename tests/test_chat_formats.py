@@ -239,6 +239,15 @@ def test_an_early_gemma_4_template_gets_results_inside_the_calling_turn(model, t
     assert turn["tool_responses"] == [{"name": n, "response": n.upper()} for n in "fg"]
 
 
+def test_a_template_may_take_arguments_as_text_or_as_a_mapping(model):
+    template = (
+        "{% set a = messages[1].tool_calls[0].function.arguments %}"
+        "{{ a }} {{ '<' + a + '>' }} {{ a | tojson }} {{ a.a }}"
+    )
+    with Coordinator(model, chat_template=template) as llm:
+        assert llm.tokenizer.decode(llm.chat_prompt(HISTORY)) == '{"a": 1} <{"a": 1}> {"a": 1} 1'
+
+
 def test_a_template_that_knows_no_tools_is_told_of_them_in_text(model):
     with Coordinator(model) as llm:
         text = llm.tokenizer.decode(llm.chat_prompt(HISTORY, tools=TOOLS))

@@ -1,6 +1,7 @@
 """Reasoning, tool calls and stop strings over HTTP, on a model that says what it is told to."""
 
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -144,6 +145,32 @@ def test_stop_strings_agree_on_both_endpoints_whole_and_streamed(server, said, t
     run(server.openai.completions, lambda c: c.text, prompt="ok", stream=True)
     run(server.openai.chat.completions, lambda c: c.message.content, messages=HELLO)
     run(server.openai.chat.completions, lambda c: c.delta.content, messages=HELLO, stream=True)
+
+
+def test_harmony_gets_its_effort_and_gives_its_reasoning_on_each_api(model, tmp_path):
+    speaker = SPEAKERS["harmony"]
+    with puppet(make_speaker(model, tmp_path / "m", "harmony")) as llm, serving(llm) as server:
+
+        def ask(path, **fields):
+            """The reply, and the effort that the prompt began with."""
+            llm.say(speaker.thought + speaker.answer_lead + "Wet.", end="<|return|>")
+            with mock.patch.object(llm, "astream", wraps=llm.astream) as astream:
+                whole = server.json(path, fields)
+            return whole, llm.tokenizer.decode(astream.call_args.args[0]).partition("{")[0]
+
+        whole, effort = ask("/v1/chat/completions", messages=HELLO, reasoning_effort="high")
+        message = whole["choices"][0]["message"]
+        assert (effort, message["reasoning_content"], message["content"]) == ("high", "Hm.", "Wet.")
+        whole, effort = ask("/v1/responses", input="Hi", reasoning={"effort": "medium"})
+        assert [effort, *(i["content"][0]["text"] for i in whole["output"])] == [
+            "medium",
+            "Hm.",
+            "Wet.",
+        ]
+        whole, effort = ask("/v1/messages", messages=HELLO)  # it cannot stop reasoning
+        assert (effort, whole["content"]) == ("low", [{"type": "text", "text": "Wet."}])
+        off = {"messages": HELLO, "reasoning_effort": "none"}
+        assert server.call("/v1/chat/completions", off).status == 400
 
 
 def test_template_variables_and_refusals_pass_through(model):

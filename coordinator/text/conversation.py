@@ -63,7 +63,7 @@ def begin_turn(tokenizer: Tokenizer, given: Any, keywords: Mapping[str, Any]) ->
         variables["add_generation_prompt"] = True
     if "developer" not in template.source:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
-    if template.reads("tools") or "tool_calls" in template.source:
+    if template.reads("tools") or ("tool_calls" in template.source and not listed):
         messages = form.history(messages, template.source)
     else:
         messages = _spell_out_calls(messages)

@@ -11,6 +11,19 @@ _TEXT_TYPES = (None, "text", "input_text", "output_text", "reasoning_text", "sum
 _MEDIA = ("image", "audio", "video", "file", "document")
 
 
+class _Arguments(dict[str, Any]):
+    """Most templates walk a call's arguments. Some print them or add them to text, as JSON."""
+
+    def __str__(self) -> str:
+        return json.dumps(self, ensure_ascii=False)
+
+    def __add__(self, text: str) -> str:
+        return str(self) + text
+
+    def __radd__(self, text: str) -> str:
+        return text + str(self)
+
+
 def read_messages(messages: Any) -> list[dict[str, Any]]:
     """Copies in which content is one string, and a tool call's arguments are a dict."""
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
@@ -94,5 +107,5 @@ def _read_call(call: Any) -> dict[str, Any]:
             "the arguments must be a JSON object."
         )
     own_id = {} if call.get("id") is None else {"id": str(call["id"])}
-    function = {"name": function["name"], "arguments": arguments}
+    function = {"name": function["name"], "arguments": _Arguments(arguments)}
     return own_id | {"type": "function", "function": function}

@@ -3,7 +3,6 @@
 import contextlib
 import ipaddress
 import os
-import resource
 import signal
 from typing import Annotated
 
@@ -44,7 +43,6 @@ def serve(
     from stageline.server.trace import open_trace
 
     options = Options(name or model, read_api_key(api_key), max_queue, log_requests)
-    _allow_many_connections()
     with contextlib.ExitStack() as cleanup:
         bound = cleanup.enter_context(bind(host, port))
         if options.api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
@@ -70,11 +68,3 @@ def _load(model: str, settings: Settings) -> Coordinator:
         return Coordinator(model, progress=display, **dict(settings))
     finally:
         display.stop()
-
-
-def _allow_many_connections() -> None:
-    """The usual limit of 1,024 open files would be reached before the queue is full."""
-    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        wanted = 1 << 16 if most == resource.RLIM_INFINITY else min(most, 1 << 16)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))

@@ -42,15 +42,17 @@ class Conversation(Body):
         return llm.chat_prompt(self.messages, **chat_keywords(dict(self)))
 
 
-def agent_prompt(llm: Coordinator, messages: list[Json], effort: Any, **fields: Any) -> list[int]:
+def agent_prompt(
+    llm: Coordinator, messages: list[Json], efforts: list[Any], **fields: Any
+) -> list[int]:
     """Agents ask every model to reason, and send instructions that few templates take as they are.
 
-    So the effort counts only where it can, leading instructions become one system message, and
-    later ones become the user's.
+    So the effort is the first of these that the model can honour, if any. Leading instructions
+    become one system message, and later ones become the user's.
     """
     template = llm.tokenizer and llm.tokenizer.template
-    if template and effort in efforts_of(template):
-        fields["reasoning_effort"] = effort
+    allowed = efforts_of(template) if template else ()
+    fields["reasoning_effort"] = next((effort for effort in efforts if effort in allowed), None)
     turns: list[Json] = []
     for message in messages:
         if message["role"] in ("system", "developer"):

@@ -1,6 +1,7 @@
 """The socket, and uvicorn on it."""
 
 import contextlib
+import resource
 import socket
 from collections.abc import Callable
 
@@ -62,6 +63,7 @@ class Server(uvicorn.Server):
     def serve_until_stopped(self, on_ready: Callable[[], None]) -> None:
         """It is ready once a token has crossed every stage."""
         self._llm.generate([0], Sampling(max_tokens=1))
+        _allow_many_connections()
         try:
             self._socket.listen(_BACKLOG)
         except OSError as error:
@@ -69,3 +71,11 @@ class Server(uvicorn.Server):
             raise _cannot_listen(host, port, error) from None
         on_ready()
         self.run([self._socket])
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files would be reached before the queue is full."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = 1 << 16 if most == resource.RLIM_INFINITY else min(most, 1 << 16)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(allowed, wanted), most))

@@ -56,7 +56,7 @@ class Messages(Exchange):
         return agent_prompt(
             llm,
             messages,
-            self._effort(),
+            self._efforts(),
             tools=[*map(_chat_tool, self.tools)],
             tool_choice=_CHOICE_OF.get(kind, self.tool_choice),
             parallel_tool_calls=not is_single,
@@ -103,14 +103,14 @@ class Messages(Exchange):
             if part.kind != "reasoning" or self.thinking["type"] != "disabled":
                 yield phase, part
 
-    def _effort(self) -> str:
+    def _efforts(self) -> list[str]:
         effort = self.output_config.get("effort")
         if effort not in (None, *EFFORTS):
             raise unsupported("output_config.effort", effort)
         if member(self.thinking, "type", str) == "disabled":
-            return "none"
+            return ["none", effort or "low"]
         budget = member(self.thinking, "budget_tokens", int, 8192)
-        return effort or ("low" if budget < 4096 else "medium" if budget < 16384 else "high")
+        return [effort or ("low" if budget < 4096 else "medium" if budget < 16384 else "high")]
 
 
 def _opening(generation: Generation) -> Json:

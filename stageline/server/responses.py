@@ -44,15 +44,15 @@ class Responses(Exchange):
         only(self.text, "text", "format", "verbosity")
         if self.text.get("verbosity") not in (None, "medium"):
             raise unsupported("text.verbosity", self.text["verbosity"])
-        if self.reasoning.get("effort") not in (None, *EFFORTS):
-            raise unsupported("reasoning.effort", self.reasoning["effort"])
+        if (effort := self.reasoning.get("effort")) not in (None, *EFFORTS):
+            raise unsupported("reasoning.effort", effort)
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", self.include)
         opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
         prompt = agent_prompt(
             llm,
             opening + _messages(self.input),
-            self.reasoning.get("effort"),
+            [effort, "low"] if effort == "none" else [effort],
             tools=[*map(_chat_tool, self.tools)],
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
