@@ -1,57 +1,51 @@
 """A pipeline's settings. A keyword and its command-line flag share a name."""
 
 import os
-import re
-from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ByteSize, Field, field_validator
+from pydantic import Field
 
+from coordinator.setting_types import (
+    ANY_CASE,
+    Addresses,
+    Counts,
+    Devices,
+    Drafts,
+    Dtype,
+    KernelsName,
+    PathText,
+    Ports,
+    Sizes,
+)
 from coordinator.validated import Validated
 from stages.errors import StagelineError
 from stages.step import BLOCK_SIZE
-
-PathText = Annotated[
-    str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
-]
-_Kernels = Literal["auto", "reference", "cpu", "cuda"]
-_Dtype = Literal["auto", "float32", "float16", "bfloat16"]
-_Sizes = tuple[Annotated[ByteSize, Field(gt=0)], ...]
-
-
-def _items(value: Any) -> list[str]:
-    """A list, or text with commas, or a list of such texts."""
-    is_list = isinstance(value, Iterable) and not isinstance(value, str)
-    return [
-        word.strip() for item in (value if is_list else [value]) for word in str(item).split(",")
-    ]
 
 
 class Settings(Validated):
     stages: int | None = Field(
         default=None, ge=1, description="Stages. Default: one per GPU, or else one per node."
     )
-    layers: tuple[int, ...] | None = Field(
+    layers: Counts | None = Field(
         default=None,
-        min_length=1,
         description="Layers on each stage, such as 17,15. Default: balanced.",
     )
-    runtime: Literal["auto", "ray", "inline"] = Field(
+    runtime: Annotated[Literal["auto", "ray", "inline"], ANY_CASE] = Field(
         default="auto", description="auto, ray or inline. auto uses Ray for more than one stage."
     )
     address: str | None = Field(
         default=None, description="A running Ray to join, or auto. Default: start a local one."
     )
-    device: str = Field(
+    device: Devices = Field(
         default="auto", description="auto, cpu, cuda or cuda:N, or one for each stage: cuda,cpu."
     )
-    nodes: tuple[str, ...] = Field(
+    nodes: Addresses = Field(
         default=(), description="The node address for each stage, in order. Default: planned."
     )
-    memory: _Sizes = Field(
+    memory: Sizes = Field(
         default=(), description="The most that each stage may use: 24GiB,12GiB or 8x80GiB."
     )
-    goal: Literal["throughput", "latency"] = Field(
+    goal: Annotated[Literal["throughput", "latency"], ANY_CASE] = Field(
         default="throughput",
         description="What the split is for: throughput, or one stream's latency.",
     )
@@ -61,11 +55,11 @@ class Settings(Validated):
     wait_s: float = Field(
         default=0, ge=0, description="Seconds to wait for an autoscaler to add devices."
     )
-    link_security: Literal["curve", "off"] = Field(
+    link_security: Annotated[Literal["curve", "off"], ANY_CASE] = Field(
         default="curve",
         description="curve encrypts links between nodes. off is for trusted networks.",
     )
-    link_ports: tuple[int, int] | None = Field(
+    link_ports: Ports | None = Field(
         default=None, description="TCP ports for links between nodes: 7000-7099. Default: any."
     )
     stage_timeout_s: float = Field(
@@ -92,14 +86,14 @@ class Settings(Validated):
         le=1024,
         description="Threads per stage. Default: the cores, shared out.",
     )
-    kernels: _Kernels = Field(default="auto", description="auto, cpu, cuda or reference.")
+    kernels: KernelsName = Field(default="auto", description="auto, cpu, cuda or reference.")
     exact: bool = Field(
         default=False, description="Fail unless the output is the same for every split."
     )
-    quantize: Literal["q8_0", "q4_0"] | None = Field(
+    quantize: Annotated[Literal["q8_0", "q4_0"], ANY_CASE] | None = Field(
         default=None, description="q8_0 or q4_0 quantises float weights as they load."
     )
-    dtype: _Dtype = Field(
+    dtype: Dtype = Field(
         default="auto",
         description="float32, float16 or bfloat16 for float weights. auto keeps the file's.",
     )
@@ -121,26 +115,37 @@ class Settings(Validated):
         default=256, ge=1, le=4096, description="Most requests generating at once."
     )
     prefix_cache: bool = Field(default=True, description="Reuse the KV of prompts seen before.")
-    speculate: PathText | None = Field(
+    speculate: Drafts | None = Field(
         default=None, description="off, ngram or a small model. Default: ngram, where it can be."
     )
-    draft_device: str = Field(default="cpu", description="The small model's, on this machine.")
+    draft_device: Devices = Field(default="cpu", description="The small model's, on this machine.")
     draft_threads: int = Field(default=1, ge=1, le=1024, description="The small model's.")
     prefill_stages: int | None = Field(
         default=None, ge=0, description="Stages of a second pipeline that only reads prompts."
     )
-    prefill_device: str | None = Field(default=None, description="Its device.")
-    prefill_kernels: _Kernels | None = Field(default=None, description="Its kernels.")
-    prefill_dtype: _Dtype | None = Field(default=None, description="Its dtype.")
-    prefill_threads: int | None = Field(default=None, ge=1, le=1024, description="Its threads.")
-    prefill_layers: tuple[int, ...] | None = Field(default=None, description="Its layers.")
-    prefill_nodes: tuple[str, ...] = Field(default=(), description="Its nodes.")
-    prefill_memory: _Sizes = Field(default=(), description="Its memory.")
+    prefill_device: Devices | None = Field(
+        default=None, description="--device for the prefill side."
+    )
+    prefill_kernels: KernelsName | None = Field(
+        default=None, description="--kernels for the prefill side."
+    )
+    prefill_dtype: Dtype | None = Field(default=None, description="--dtype for the prefill side.")
+    prefill_threads: int | None = Field(
+        default=None, ge=1, le=1024, description="--threads for the prefill side."
+    )
+    prefill_layers: Counts | None = Field(
+        default=None, description="--layers for the prefill side."
+    )
+    prefill_nodes: Addresses = Field(default=(), description="--nodes for the prefill side.")
+    prefill_memory: Sizes = Field(default=(), description="--memory for the prefill side.")
     prefill_shape: int | None = Field(
-        default=None, ge=1, le=1 << 16, description="Pad its chunks to exactly this many tokens."
+        default=None,
+        ge=1,
+        le=1 << 16,
+        description="Pad prefill chunks to this many tokens.",
     )
     handoff_tokens: int = Field(
-        default=32, ge=1, description="It gets the prompts with this many uncached tokens."
+        default=32, ge=1, description="Uncached tokens that a prompt needs to be handed off."
     )
     staging_tokens: int | None = Field(
         default=None, ge=1, description="KV on its way to the decode side. Default: one context."
@@ -152,7 +157,7 @@ class Settings(Validated):
         default=None, description="A file with a Jinja chat template. Default: the model's own."
     )
     revision: str | None = Field(default=None, description="The Hub branch, tag or commit.")
-    random_weights: str | None = Field(
+    random_weights: Annotated[str, ANY_CASE] | None = Field(
         default=None,
         description="Time a config.json with no weights: auto, bfloat16, q4_k or another type.",
     )
@@ -162,63 +167,6 @@ class Settings(Validated):
         lt=1e30,
         description="RoPE's base for a llama2.c checkpoint. Default: 10000.",
     )
-
-    @field_validator("layers", "nodes", "prefill_layers", "prefill_nodes", mode="before")
-    @classmethod
-    def _split_list(cls, value: Any) -> Any:
-        return [word for item in _items(value) for word in item.split()]
-
-    @field_validator("memory", "prefill_memory", mode="before")
-    @classmethod
-    def _expand_sizes(cls, value: Any) -> Any:
-        sizes = []
-        for item in _items(value):
-            match = re.fullmatch(r"(?:(\d{1,4}) *x *)?([\d.]+ *[a-zA-Z]*)", item)
-            if match is None:
-                raise ValueError("it should be sizes such as 24GiB,12GiB or 8x80GiB")
-            count, size = match.groups()
-            sizes += [re.sub(r"(?i)(?<=[\d ])([kmgt])$", r"\1iB", size)] * int(count or 1)
-        return sizes
-
-    @field_validator("speculate", mode="before")
-    @classmethod
-    def _read_switch(cls, value: Any) -> Any:
-        words = {"off": "off", "false": "off", "none": "off", "ngram": "ngram", "true": "ngram"}
-        if value == "":
-            raise ValueError("it should be 'off', 'ngram' or a model")
-        return words.get(str(value).lower(), value)
-
-    @field_validator("link_ports", mode="before")
-    @classmethod
-    def _read_ports(cls, value: Any) -> Any:
-        ends = [*map(int, re.findall(r"\d+", str(value)))]
-        if not (1 <= len(ends) <= 2 and 0 < ends[0] <= ends[-1] < 65536):
-            raise ValueError("it should be a range of ports such as 7000-7099")
-        return ends[0], ends[-1]
-
-    @field_validator(
-        "runtime",
-        "kernels",
-        "quantize",
-        "dtype",
-        "random_weights",
-        "goal",
-        "prefill_kernels",
-        "prefill_dtype",
-        "link_security",
-        mode="before",
-    )
-    @classmethod
-    def _ignore_case(cls, value: Any) -> Any:
-        return str(value).removeprefix("torch.").lower()
-
-    @field_validator("device", "prefill_device", "draft_device", mode="before")
-    @classmethod
-    def _check_devices(cls, value: Any) -> str:
-        devices = [device.lower() for device in _items(value)]
-        if not devices or not all(re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", d) for d in devices):
-            raise ValueError("it should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
-        return ",".join(devices)
 
     def model_post_init(self, context: Any) -> None:
         counts = self._stage_counts()

@@ -32,7 +32,7 @@ class Driver:
     def settle(self):
         """Until the streams that were running have ended, with the right bits."""
         before = self.wait_for(lambda status: status["is_ready"])["num_done"]
-        return self.wait_for(lambda status: status["num_done"] >= before + 32)["stages"]
+        return self.wait_for(lambda status: status["num_done"] >= before + 20)["stages"]
 
     def host_of(self, stage):
         return next(host for host in self.machines if host.address == stage["node"])

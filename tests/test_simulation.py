@@ -7,13 +7,14 @@ import pytest
 from tests.support.simulation import run_seeds
 
 HAPPENINGS = {"death", "silence", "node lost", "cut", "drop", "double", "swap", "stale", "move"}
-HAPPENINGS |= {"drain", "cancel", "preemption", "guilty", "finish", "draft"}
+HAPPENINGS |= {"drain", "cancel", "preemption", "guilty", "finish"}
 
 
-@pytest.mark.parametrize(("name", "first"), [("llama", 0), ("gemma3", 10**6)])
+@pytest.mark.parametrize(("name", "first"), [("llama", 0), ("gemma3", 10**6), ("qwen3.5", 10**7)])
 def test_every_history_gives_the_right_tokens_and_frees_every_block(variant_folder, name, first):
     count = int(os.environ.get("STAGELINE_SEEDS", 100))
     totals = run_seeds(variant_folder(name), range(first, first + count))
     print(dict(totals))
     assert {name for name, count in totals.items() if count} >= HAPPENINGS
+    assert totals["draft"] or name == "qwen3.5"
     assert totals["innocent"] <= totals["finish"] / 500

@@ -40,6 +40,8 @@ def verify(
         prompts = random_prompts(llm, [min(length, longest) for length in _LENGTHS], seed=0)
         runs = {name: llm.generate_batch(prompts, samplings) for name in ("cold", "cached")}
     one = {"device": settings.devices[0], "nodes": settings.nodes[:1], "memory": None}
+    one |= {name: None for name, _ in settings if name.startswith("prefill_")}
+    one |= {"speculate": "off"}
     whole = settings.replace(**one, stages=1, layers=None, chunk=max(_LENGTHS), prefix_cache=False)
     with open_coordinator(model, whole) as llm:
         expected = [llm.generate(*request) for request in zip(prompts, samplings)]

@@ -132,7 +132,7 @@ class World:
         return ""
 
     def _new_node(self, index):
-        return Node(f"id{index}", f"node{index}", 1, self.rng.choice([104 << 20, 1 << 30]))
+        return Node(f"id{index}", f"node{index}", 1, self.rng.choice([107 << 20, 1 << 30]))
 
     def _health(self, node):
         if node.id in self.gone:

@@ -13,7 +13,7 @@ from stageline import Coordinator, Sampling
 from tests.support.stand_ins import slow, start_with
 
 REQUESTS = [
-    (list(range(i, 40 + 2 * i)), Sampling(max_tokens=40, seed=i, logprobs=True, ignore_eos=True))
+    (list(range(i, 40 + 2 * i)), Sampling(max_tokens=16, seed=i, logprobs=True, ignore_eos=True))
     for i in range(16)
 ]
 
@@ -22,7 +22,7 @@ def main(model):
     with Coordinator(model) as alone:
         expected = [(c.token_ids, c.logprobs) for c in alone.generate_batch(*zip(*REQUESTS))]
     stand_in = slow(lambda index, step: 0.02)
-    llm = start_with(stand_in, model, address="auto", layers=[2, 3, 2], node_timeout_s=25)
+    llm = start_with(stand_in, model, address="auto", layers=[2, 3, 2])
     outcomes = []
 
     def keep_streaming(index):

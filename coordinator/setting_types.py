@@ -1,0 +1,69 @@
+"""How settings are read, as people type them in Python, in flags and in YAML."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ByteSize, Field
+
+
+def _items(value: Any) -> list[str]:
+    """A list, or text with commas, or a list of such texts."""
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    return [
+        word.strip() for item in (value if is_list else [value]) for word in str(item).split(",")
+    ]
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _words(value: Any) -> list[str]:
+    return [word for item in _items(value) for word in item.split()]
+
+
+def _sizes(value: Any) -> list[str]:
+    sizes = []
+    for item in _items(value):
+        match = re.fullmatch(r"(?:(\d{1,4}) *x *)?([\d.]+ *[a-zA-Z]*)", item)
+        if match is None:
+            raise ValueError("it should be sizes such as 24GiB,12GiB or 8x80GiB")
+        count, size = match.groups()
+        sizes += [re.sub(r"(?i)(?<=[\d ])([kmgt])$", r"\1iB", size)] * int(count or 1)
+    return sizes
+
+
+def _ports(value: Any) -> tuple[int, int]:
+    ends = [*map(int, re.findall(r"\d+", str(value)))]
+    if not (1 <= len(ends) <= 2 and 0 < ends[0] <= ends[-1] < 65536):
+        raise ValueError("it should be a range of ports such as 7000-7099")
+    return ends[0], ends[-1]
+
+
+def _devices(value: Any) -> str:
+    devices = [device.lower() for device in _items(value)]
+    if not devices or not all(re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", d) for d in devices):
+        raise ValueError("it should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+    return ",".join(devices)
+
+
+def _drafts(value: Any) -> Any:
+    if value == "":
+        raise ValueError("it should be 'off', 'ngram' or a model")
+    words = {"off": "off", "false": "off", "none": "off", "ngram": "ngram", "true": "ngram"}
+    return words.get(str(value).lower(), _path(value))
+
+
+ANY_CASE = BeforeValidator(lambda value: str(value).removeprefix("torch.").lower())
+
+PathText = Annotated[str, BeforeValidator(_path)]
+Counts = Annotated[tuple[int, ...], BeforeValidator(_words), Field(min_length=1)]
+Addresses = Annotated[tuple[str, ...], BeforeValidator(_words)]
+Sizes = Annotated[tuple[Annotated[ByteSize, Field(gt=0)], ...], BeforeValidator(_sizes)]
+Ports = Annotated[tuple[int, int], BeforeValidator(_ports)]
+Devices = Annotated[str, BeforeValidator(_devices)]
+Drafts = Annotated[str, BeforeValidator(_drafts)]
+KernelsName = Annotated[Literal["auto", "reference", "cpu", "cuda"], ANY_CASE]
+Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], ANY_CASE]
