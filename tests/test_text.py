@@ -27,10 +27,11 @@ def tokenizer(model):
 
 def play(model, token_ids, prompt="ok", **options):
     """The completion of a model that says these tokens. Its stream must agree with it."""
-    script = list(token_ids)
-    sampling = Sampling(max_tokens=len(script), **options)
-    with start_with(scripted(script), model) as llm:
+    script = [*token_ids, 9]
+    sampling = Sampling(max_tokens=len(token_ids), **options)
+    with start_with(scripted(script), model, speculate="off") as llm:
         done = llm.generate(prompt, sampling)
+        llm.score([9, 9])  # a stop string may have left a Step in flight
         script[:] = token_ids
         pieces = [delta.text for delta in llm.stream(prompt, sampling)]
     assert "".join(pieces) == done.text

@@ -122,7 +122,7 @@ def puppet(model, **settings):
         llm.score([5, 5])  # a reply that was stopped early may have left a Step in flight
         script[:] = llm.tokenizer.encode(text + end, special=True)
 
-    with start_with(Puppet, model, **settings) as llm:
+    with start_with(Puppet, model, speculate="off", **settings) as llm:
         llm.say = say
         yield llm
 
