@@ -107,8 +107,8 @@ class Memory:
         held, start = request.held, request.num_sent
         count = blocks_for(start + len(token_ids))
         states = self._pass_state(request) if self.states.num_blocks else (0, 0)
-        tables = (held.blocks[:count], request.rope_variant, held.window_blocks[:count])
-        return Span(token_ids, start, *tables, states)
+        blocks, window_blocks = held.blocks[:count], held.window_blocks[:count]
+        return Span(token_ids, start, blocks, request.rope_variant, window_blocks, states)
 
     def publish(self, request: Request, num_full: int) -> None:
         """Offer the cache its leading blocks, whose positions are all computed and final."""

@@ -110,16 +110,21 @@ class Request:
 
     def picks(self, first_row: int, start: int, stop: int) -> list[Pick]:
         """What is wanted from positions start to stop, whose first lands on `first_row`."""
+        if start + 1 == stop == len(self.token_ids):  # one token of a stream, the usual case
+            return [self._pick(first_row, stop)]
         picks, shift = [], first_row - start
         if self.is_scoring:
             for position in range(max(start, self.num_scored), min(stop, self.num_prompt - 1)):
                 target, num_top = self.token_ids[position + 1], self.pick.num_top
                 picks.append(Pick(position + shift, 0.0, target, logprobs=True, num_top=num_top))
-        for position in range(max(start, len(self.token_ids) - 1), stop):
-            steering = self.steer(self.token_ids) if self.steer else None
-            uniform = self.uniform_at(position + 1) if self.pick.temperature else 0.0
-            picks.append(Pick._make((position + shift, uniform, *self.pick[2:-1], steering)))
-        return picks
+        sampled = range(max(start, len(self.token_ids) - 1), stop)
+        return picks + [self._pick(position + shift, position + 1) for position in sampled]
+
+    def _pick(self, row: int, position: int) -> Pick:
+        """Samples the token at this position."""
+        steering = self.steer(self.token_ids) if self.steer else None
+        uniform = self.uniform_at(position) if self.pick.temperature else 0.0
+        return Pick(row, uniform, *self.pick[2:-1], steering)
 
     def accept(self, sample: Sample) -> None:
         """Take the answer to the oldest pick that is outstanding."""

@@ -156,14 +156,15 @@ class Scheduler:
                 break
         if request.is_for_kv and stop == request.max_length - 1:
             request.finish_reason = "length"
-        if request.finish_reason != "error" and not is_switching:
+        has_new_block = stop // BLOCK_SIZE > request.held.num_published
+        if has_new_block and request.finish_reason != "error" and not is_switching:
             num_final = min(stop, request.num_sent, len(request.token_ids))
             self.memory.publish(request, num_final // BLOCK_SIZE)
         if request.finish_reason:
             self.remove(request)
         elif is_switching:
             self._send_back(request)
-        elif request.num_unsent and request not in self._readers:
+        elif request.num_sent < len(request.token_ids) and request not in self._readers:
             self._ready[request] = None
         return taken
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from stages.step import Span
 
-_FIT_EVERY = 8  # Steps
+_FIT_EVERY = 16  # Steps, but each of the first so many
 _KEPT = 0.995  # of the past, at each Step
 _PULL = 0.005  # towards the first guess, in Steps' worth
 
