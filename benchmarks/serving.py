@@ -59,7 +59,7 @@ def main(
 ) -> None:
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere,
-        Coordinator(model, stages=stages, prefix_cache=False) as llm,
+        Coordinator(model, stages=stages, prefix_cache=False, speculate="off") as llm,
         bind("127.0.0.1", 0) as bound,
     ):
         server = Server(llm, Options(model, max_queue=max_queue), bound)

@@ -41,6 +41,9 @@ class Job:
         if finish_reason == "error":
             self.fail(StagelineError(self._explain_error()))
             return
+        if len(samples) == 1 and self._samples and not finish_reason:  # the usual case
+            self._end_if(self._take(samples, None), now_s)
+            return
         num_scores = self.request.num_scored - len(self.scores)
         self.scores += samples[:num_scores]
         new = samples[num_scores:]
@@ -50,14 +53,19 @@ class Job:
             self._first_token_s = now_s
         for index in range(max(1, len(new))):
             is_last = index + 1 >= len(new)
-            if reason := self._take(new[index : index + 1], finish_reason if is_last else None):
-                with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
-                    self.future.set_result(self._completion(reason, now_s))
+            reason = self._take(new[index : index + 1], finish_reason if is_last else None)
+            if self._end_if(reason, now_s):
                 return
 
     def fail(self, error: StagelineError) -> None:
         with contextlib.suppress(InvalidStateError):
             self.future.set_exception(error)
+
+    def _end_if(self, finish_reason: str | None, now_s: float) -> bool:
+        if finish_reason:
+            with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
+                self.future.set_result(self._completion(finish_reason, now_s))
+        return bool(finish_reason)
 
     def _explain_error(self) -> str:
         steer = self.request.steer
@@ -69,8 +77,12 @@ class Job:
     def _take(self, new: Sequence[Sample], finish_reason: str | None) -> str | None:
         """Pass on at most one token. Returns why the reply ends, if it does."""
         self._samples += new
-        text, finish_reason = self._read(_ids(new), finish_reason)
-        delta = Delta(text, _ids(new), self._logprobs(new), self._top(new), finish_reason)
+        token_ids = _ids(new)
+        text, finish_reason = self._read(token_ids, finish_reason)
+        if self._chat is None and self.on_delta is None:
+            self._pieces.append(text)
+            return finish_reason
+        delta = Delta(text, token_ids, self._logprobs(new), self._top(new), finish_reason)
         if self._chat is not None:
             delta = self._chat.read(delta)
         self._pieces.append(delta.text)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from stageline.origins import check_origins
 
 if TYPE_CHECKING:
+    from coordinator.chat_reply import ChatCompletion as ChatCompletion
     from coordinator.coordinator import Coordinator as Coordinator
     from coordinator.progress import Progress as Progress
     from coordinator.results import Completion as Completion
@@ -38,6 +39,7 @@ __version__ = "0.1.0"
 _MODULE_OF = {
     "AsyncStream": "coordinator.streams",
     "BatchResult": "stageline.batch.job",
+    "ChatCompletion": "coordinator.chat_reply",
     "Completion": "coordinator.results",
     "Coordinator": "coordinator.coordinator",
     "Delta": "coordinator.results",

@@ -47,6 +47,8 @@ class ReplyText:
         return self._add(self._utf8.decode(b"", final=True), True) + self._release(len(self._held))
 
     def _add(self, text: str, is_shown: bool) -> str:
+        if not self._stops:
+            return text if is_shown else ""
         if self.stop_string is not None:
             return ""
         self._held += text
