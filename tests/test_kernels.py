@@ -155,7 +155,7 @@ def sample(kernels, logits, picks):
 def test_the_sampler_equals_the_reference(seed, size, spread, has_ties, **options):
     rng = np.random.default_rng(seed)
     logits = rng.normal(0, spread, size).round(0 if has_ties else 6)
-    uniforms = (2.0**-53, *rng.random(2))  # zero would tell a weight of 1e-200 from one of 0
+    uniforms = (0, *rng.random(2))
     picks = [Pick(0, u, logprobs=True, num_top=4, **options) for u in uniforms]
     for mine, theirs in zip(*(sample(KERNELS[n](), logits, picks) for n in ("cpu", "reference"))):
         assert mine.token_id == theirs.token_id
@@ -179,6 +179,16 @@ def test_the_uniform_number_walks_the_kept_tokens_in_the_stated_order(name, opti
     picks = [Pick(0, (i + 0.5) / 20, **{"temperature": 1} | options) for i in range(20)]
     samples = sample(KERNELS[name](), np.log([0.1, 0.4, 0.2, 0.3]), picks)
     assert [s.token_id for s in samples] == expected
+
+
+def assert_a_uniform_of_zero_passes_over_vanishing_weights(kernels):
+    logits = np.array([-800.0, -200, -95, -80, -20, 0])  # each sampler's exp loses some of them
+    assert sample(kernels, logits, [Pick(0, 0.0, temperature=1)])[0].token_id == 4
+
+
+@EACH_SET
+def test_a_uniform_of_zero_passes_over_vanishing_weights(name):
+    assert_a_uniform_of_zero_passes_over_vanishing_weights(KERNELS[name]())
 
 
 @EACH_SET

@@ -13,6 +13,9 @@ from stages.model.rope import Rope
 from stages.step import Pick, Sample, Span
 
 HEAD_ROWS = {"cpu": 32, "cuda": 256}  # by kind of device, for plans made before kernels are open
+# Samplers raise a pick's uniform number to this. At 0 it would find the first weight that is not
+# 0, and each sampler's weights underflow at a point of their own.
+LEAST_UNIFORM = 2.0**-53
 
 # Handles, which mean something only to the kernels that made them.
 Buffer: TypeAlias = Any  # float32 [max rows, width], of which the batch's rows are in use

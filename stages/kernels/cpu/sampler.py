@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stages.kernels.cpu.library import Pool, Program, address_of
+from stages.kernels.interface import LEAST_UNIFORM
 from stages.kernels.steering import unpack_steering
 from stages.step import MAX_TOP, Pick, Sample
 
@@ -26,7 +27,13 @@ class CpuSampler:
             if not (0 <= (pick.token_id or 0) < self._vocab_size and pick.num_top <= MAX_TOP):
                 raise ValueError(f"{pick} is out of range")
         self._picks[: len(picks)] = [
-            (p.row, p.uniform, -1 if p.token_id is None else p.token_id, *p[3:-1]) for p in picks
+            (
+                p.row,
+                max(p.uniform, LEAST_UNIFORM),
+                -1 if p.token_id is None else p.token_id,
+                *p[3:-1],
+            )
+            for p in picks
         ]
         self._num_rows[0] = len(picks)
         self._steerings[: len(picks)] = 0

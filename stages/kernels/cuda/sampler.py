@@ -11,6 +11,7 @@ import triton.language as tl
 from stages.kernels.cuda.arithmetic import UNFUSED, power_of_two
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
+from stages.kernels.interface import LEAST_UNIFORM
 from stages.kernels.reference.sampler import steer
 from stages.step import MAX_TOP, Pick, Sample
 
@@ -85,7 +86,7 @@ def _settings(pick: Pick, num_top: int, size: int) -> tuple[float, ...]:
         min(pick.top_k or size, size),
         pick.top_p,
         pick.min_p,
-        pick.uniform,
+        max(pick.uniform, LEAST_UNIFORM),
         num_top if pick.logprobs else -1,
         pick.steering is not None and pick.token_id is None,
     )

@@ -2,6 +2,7 @@
 
 import torch
 
+from stages.kernels.interface import LEAST_UNIFORM
 from stages.kernels.steering import unpack_steering
 from stages.step import Pick, Sample, Steering
 
@@ -55,4 +56,4 @@ def _choose(logits: torch.Tensor, pick: Pick) -> int:
         ids = ids[: int((sums <= pick.top_p * sums[-1]).sum()) + 1]
     ids = ids[weights[ids] >= pick.min_p]
     sums = weights[ids].cumsum(0)
-    return int(ids[(sums <= pick.uniform * sums[-1]).sum()])
+    return int(ids[(sums <= max(pick.uniform, LEAST_UNIFORM) * sums[-1]).sum()])
