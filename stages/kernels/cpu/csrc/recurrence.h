@@ -103,25 +103,29 @@ typedef struct {
 /* The query meets the old matrix in the same pass as the key, and `overlap` makes up the rest. */
 INLINE void update_strip(const Update *update, int64_t size, int64_t column, int64_t count, float *strip, float *out) {
     const float *query = update->query, *key = update->key;
-    F8 recalled[STRIP_VECTORS], answers[STRIP_VECTORS], changes[STRIP_VECTORS], fade = splat(update->fade);
-    UNROLL for (int v = 0; v < STRIP_VECTORS; v++) recalled[v] = answers[v] = splat(0);
+    float fade = update->fade;
+    Held recalled[STRIP_VECTORS], answers[STRIP_VECTORS], changes[STRIP_VECTORS];
+    UNROLL for (int v = 0; v < STRIP_VECTORS; v++) recalled[v] = answers[v] = (Held){0};
     for (int64_t d = 0; d < size; d++) {
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-            F8 held = load(strip + d * STRIP + 8 * v);
-            recalled[v] = fused(held, splat(key[d]), recalled[v]);
-            answers[v] = fused(held, splat(query[d]), answers[v]);
+            Held state = hold(strip + d * STRIP + 8 * v);
+            recalled[v] = add_product(state, key[d], recalled[v]);
+            answers[v] = add_product(state, query[d], answers[v]);
         }
     }
     UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-        F8 value = load_some(update->value + column + 8 * v, count - 8 * v, 0);
-        changes[v] = (value - recalled[v] * fade) * update->strength;
-        store_some(out + 8 * v, count - 8 * v, fused(changes[v], splat(update->overlap), answers[v] * fade));
+        float lanes[8];
+        release(lanes, product(recalled[v], fade));
+        store(lanes, (load_some(update->value + column + 8 * v, count - 8 * v, 0) - load(lanes)) * update->strength);
+        changes[v] = hold(lanes);
+        release(lanes, add_product(changes[v], update->overlap, product(answers[v], fade)));
+        store_some(out + 8 * v, count - 8 * v, load(lanes));
     }
     for (int64_t d = 0; d < size; d++) {
-        F8 share = splat(key[d]);
+        float share = key[d];
         UNROLL for (int v = 0; v < STRIP_VECTORS; v++) {
-            float *held = strip + d * STRIP + 8 * v;
-            store(held, fused(changes[v], share, load(held) * fade));
+            float *state = strip + d * STRIP + 8 * v;
+            release(state, add_product(changes[v], share, product(hold(state), fade)));
         }
     }
 }

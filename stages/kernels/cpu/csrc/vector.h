@@ -70,6 +70,7 @@ INLINE Held hold_bfloats(const void *at, int odd) {
     return (Held){(float32x4_t)(odd ? low & 0xffff0000 : low << 16), (float32x4_t)(odd ? high & 0xffff0000 : high << 16)};
 }
 INLINE void release(float *at, Held v) { vst1q_f32(at, v.low), vst1q_f32(at + 4, v.high); }
+INLINE Held product(Held a, float b) { return (Held){vmulq_n_f32(a.low, b), vmulq_n_f32(a.high, b)}; }
 INLINE Held add_product(Held a, float b, Held sum) {
     return (Held){vfmaq_n_f32(sum.low, a.low, b), vfmaq_n_f32(sum.high, a.high, b)};
 }
@@ -80,6 +81,7 @@ INLINE Held hold_halves(const void *at) { return load_halves(at); }
 /* The even or the odd ones of sixteen. */
 INLINE Held hold_bfloats(const void *at, int odd) { return (F8)(odd ? (U8)load(at) & 0xffff0000 : (U8)load(at) << 16); }
 INLINE void release(float *at, Held v) { store(at, v); }
+INLINE Held product(Held a, float b) { return a * b; }
 INLINE Held add_product(Held a, float b, Held sum) { return fused(a, splat(b), sum); }
 #endif
 
