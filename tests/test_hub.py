@@ -115,6 +115,7 @@ def test_hub_failures_get_one_line_with_the_remedy(hub, model):
 
 
 NAMES = ["m-BF16", "m-F16", "m-Q4_K_M", "m-Q4_K_XL", "m-UD-Q4_K_XL", "mmproj-F16", "m.iq4_xs"]
+NAMES += ["mtp-m-F16", "eagle3-m-Q4_K_M", "m-Q8_0", "other-m-Q8_0"]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +127,8 @@ NAMES = ["m-BF16", "m-F16", "m-Q4_K_M", "m-Q4_K_XL", "m-UD-Q4_K_XL", "mmproj-F16
         ("Q4_K_XL", "m-Q4_K_XL"),
         ("UD-Q4_K_XL", "m-UD-Q4_K_XL"),
         ("IQ4_XS", "m.iq4_xs"),
+        ("m-Q8_0", "m-Q8_0"),
+        ("Q8_0", None),
         ("Q4_K", None),
     ],
 )
@@ -133,7 +136,7 @@ def test_a_tag_names_exactly_one_file(tmp_path, tag, stem):
     for name in NAMES:
         (tmp_path / f"{name}.gguf").touch()
     if stem is None:
-        with refused(repr(tag), "m-Q4_K_M"):
+        with refused(repr(tag), "other-m-Q8_0"):
             choose_gguf(Folder(tmp_path), tag)
     else:
         assert choose_gguf(Folder(tmp_path), tag) == f"{stem}.gguf"

@@ -186,6 +186,19 @@ def test_a_ggufs_multi_token_block_is_skipped(variant_folder, tmp_path):
     assert score(path) == score(write_gguf(folder, tmp_path / "plain.gguf"))
 
 
+def test_a_qwen3_5_gguf_is_read_as_ollama_writes_it(variant_folder, tmp_path):
+    def rename(tensors):
+        for name in [name for name in tensors if name.endswith("ssm_dt.bias")]:
+            tensors[name.removesuffix(".bias")] = tensors.pop(name)
+        assert "blk.0.ssm_dt" in tensors
+        tensors["v.blk.0.attn_q.weight"] = tensors["mtp.fc.weight"] = np.ones(64)
+
+    folder = variant_folder("qwen3.5")
+    metadata = {"qwen35.attention.head_count_kv": [0, 0, 2, 0, 0, 2, 0]}
+    path = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata, edit=rename)
+    assert score(path) == score(write_gguf(folder, tmp_path / "plain.gguf"))
+
+
 def test_a_table_whose_blocks_span_two_layers_is_refused(tmp_path):
     settings = VARIANTS["gemma4"].settings | {"hidden_size_per_layer_input": 16}
     settings |= {"num_hidden_layers": 2, "layer_types": None, "num_kv_shared_layers": 0}

@@ -9,7 +9,8 @@ from stages.checkpoints.names import Naming
 from stages.model.spec import ModelSpec
 
 _NAMING = Naming(
-    pattern=r"(?:blk\.(\d{1,9})\.)?(.+?)(?:\.weight|(\.bias))?",
+    # ssm_dt is a bias with or without that suffix, which Ollama's files leave out.
+    pattern=r"(?:blk\.(\d{1,9})\.)?(.+?)(?:\.weight|(?<=ssm_dt)\.bias|(\.bias))?",
     outer={
         "token_embd": "embedding",
         "output_norm": "final_norm",
@@ -25,7 +26,7 @@ _NAMING = Naming(
         "attn_gate": "output_gate",
         "ssm_beta": "strength",
         "ssm_alpha": "decay",
-        "ssm_dt": "decay",  # as ssm_dt.bias
+        "ssm_dt": "decay.bias",
         "ssm_a": "log_rates",
         "ssm_conv1d": "conv",
         "ssm_norm": "output_norm",

@@ -13,6 +13,8 @@ logger = logging.getLogger("stageline")
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 # A vision tower, or an importance matrix, whose name has no weight type in it.
 _NOT_A_MODEL = re.compile(r"mmproj|^(?!.*(q\d|f16|f32)).*imatrix", re.IGNORECASE)
+# Heads that draft tokens for the model beside them, and cannot run alone.
+_DRAFTER = re.compile(r"(^|/)(mtp|eagle3|dflash|dspark)[-/]", re.IGNORECASE)
 _USUAL_TAG = "Q4_K_M"
 
 
@@ -23,6 +25,7 @@ def choose_gguf(files: Files, tag: str | None) -> str | None:
         for name in reversed(files.names)
         if name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name)
     }
+    stems = {stem: name for stem, name in stems.items() if not _DRAFTER.search(name)} or stems
     if tag is None and len(stems) <= 1:
         return next(iter(stems.values()), None)
     matches = _with_tag(list(stems), tag or _USUAL_TAG)
@@ -42,7 +45,8 @@ def _with_tag(stems: Sequence[str], tag: str) -> list[str]:
     ending = re.escape(_PART.sub("", tag).removesuffix(".gguf"))
     matches = [stem for stem in stems if re.search(rf"(^|[-._/]){ending}$", stem, re.IGNORECASE)]
     plain = [stem for stem in matches if not re.search(rf"UD-{ending}$", stem, re.IGNORECASE)]
-    return plain or matches
+    whole = [stem for stem in matches if re.search(rf"(^|/){ending}$", stem, re.IGNORECASE)]
+    return whole or plain or matches
 
 
 def part_names(files: Files, name: str) -> list[str]:
