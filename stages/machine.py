@@ -1,5 +1,7 @@
 """What this process may use of the machine that it runs on."""
 
+import contextlib
+import json
 import math
 import os
 import shutil
@@ -21,6 +23,15 @@ def _cgroup_numbers(name: str) -> list[int] | None:
 def cache_folder() -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stageline")
     return Path(os.environ.get("STAGELINE_CACHE") or usual).absolute()
+
+
+def remember(path: Path, values: object) -> None:
+    """Keep a little JSON if the disk allows it. Another process never reads half of it."""
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps(values))
+        draft.replace(path)
 
 
 def count_cores() -> int:

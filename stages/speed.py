@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.random_weights import RandomTensor
 from stages.checkpoints.tensor import Tensor
 from stages.kernels.interface import Kernels
-from stages.machine import cache_folder
+from stages.machine import cache_folder, remember
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
 from stages.step import Pick, Span, blocks_for
@@ -50,11 +49,7 @@ def measure_speed(checkpoint: Checkpoint, kernels: Kernels, device_name: str) ->
         known = Speed(*json.loads(path.read_bytes()))
         if 1 / _NOISE < statistics.geometric_mean(np.divide(fresh, known).tolist()) < _NOISE:
             return known
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(fresh))
-        draft.replace(path)
+    remember(path, fresh)
     return fresh
 
 

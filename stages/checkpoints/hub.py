@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from pathlib import Path
 
 import huggingface_hub
@@ -11,6 +10,7 @@ from huggingface_hub import errors
 from stages.checkpoints.hub_file import HubFile, NoRangesError, gated, repo_folder
 from stages.checkpoints.tensor import Ensure, already_there
 from stages.errors import StagelineError, first_line
+from stages.machine import remember
 
 _TIMEOUT_S = 10
 
@@ -75,11 +75,7 @@ class HubRepo:
             raise self._explain(error, "find") from None
         commit, names = str(info.sha), sorted(file.rfilename for file in info.siblings or [])
         if revision in (None, "main"):
-            with contextlib.suppress(OSError):  # a read-only cache still works
-                self._folder.mkdir(parents=True, exist_ok=True)
-                draft = self._memo.with_suffix(f".{os.getpid()}")
-                draft.write_text(json.dumps({"commit": commit, "files": names}))
-                draft.replace(self._memo)
+            remember(self._memo, {"commit": commit, "files": names})
         return commit, names
 
     def _downloaded_snapshot(self, revision: str | None) -> Path | None:
