@@ -14,9 +14,12 @@ from stages.checkpoints.formats import open_model
 from stages.kernels.cpu.kernels import CpuKernels
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
+from stages.stage import Stage
 from tests.support import tiny
-from tests.support.checks import bits, greedy, refused
+from tests.support.checks import bits, close_to, greedy, refused
+from tests.support.stand_ins import start_with
 from tests.support.tiny import token_ids
+from tests.support.variants import VARIANTS
 from tests.test_planner import SHAPES, node, plan
 
 NAMES = ["gpt-oss", "gemma4", "gemma4-moe", "qwen3.5-moe"]
@@ -75,6 +78,31 @@ def test_only_layers_with_kv_or_a_state_of_their_own_are_counted():
     assert [qwen.kv_bytes_per_token(i) for i in (2, 3)] == [0, 2 * 2 * 256 * 2]
     assert [qwen.state_bytes(i) for i in (2, 3)] == [4 * (32 * 128 * 128 + 3 * 8192), 0]
     assert [E4B.kv_bytes_per_token(i) for i in (22, 23, 24, 41)] == [2048, 4096, 0, 0]
+
+
+def test_five_sliding_layers_to_each_full_one_need_under_35_percent_of_the_kv(tmp_path):
+    window, stages = 64, []
+    settings = VARIANTS["gemma3"].settings | {"sliding_window": window, "num_hidden_layers": 6}
+    folder = tiny.make_model(tmp_path / "sliding", "gemma3_text", **settings)
+    full = tiny.copy_with(folder, tmp_path / "full", layer_types=["full_attention"] * 6)
+    sizes = {"context": 16 * window, "kv_tokens": 16 * window, "chunk": window}
+    prompt = token_ids(16 * window - 8)
+
+    class Noting(Stage):
+        def __init__(self, *args):
+            super().__init__(*args)
+            stages.append(self)
+
+    def run(model):
+        with start_with(Noting, model, stages=2, runtime="inline", **sizes) as llm:
+            held = [sum(kv.pages.nbytes for kv in s.decoder.kv.values()) for s in stages[-2:]]
+            assert [stage.kv_bytes for stage in llm.status().stages] == held
+            return sum(held), llm.generate(prompt, greedy(8))
+
+    sliding_bytes, done = run(folder)
+    assert sliding_bytes < 0.35 * run(full)[0]
+    ids, logprobs = tiny.Oracle(folder).greedy(prompt, 8)
+    assert bits(done) == (ids, close_to(logprobs))
 
 
 def test_a_bare_gpt_oss_config_has_its_experts_in_mxfp4():

@@ -19,10 +19,10 @@ from tests.test_kernels import EACH_SET, KERNELS
 TOKENS = token_ids(70)
 
 
-def with_slots(checkpoint, kernels, layers=None, **more):
+def with_slots(checkpoint, kernels, layers=None, max_rows=70, **more):
     layers = layers or range(checkpoint.spec.num_layers)
     weights = load_weights(checkpoint, layers, kernels, lambda _: None, **more)
-    return Decoder(checkpoint.spec, weights, kernels, checkpoint.kv_type, 5, 70, 5, 4)
+    return Decoder(checkpoint.spec, weights, kernels, checkpoint.kv_type, 5, max_rows, 5, 4)
 
 
 def one_layer(mixer):

@@ -13,6 +13,7 @@ from stages.kernels.cuda.device import Device
 from stages.step import BLOCK_SIZE, Span
 
 LADDER = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_PADDED_SPANS = 2  # a chunk and its padding
 _NUM_COLUMNS = 6
 _FIRST_TABLE_SIZE = 1 << 16
 
@@ -33,7 +34,8 @@ class CudaBatch:
         self.num_rows = 0
         self.num_launched = 0  # with padding
         self.num_lone = 0
-        self.is_on_ladder = False
+        self.num_spans = 0  # with padding, so that a graph's grids never change
+        self.fits_a_graph = False
         self.index_limit = self.block_limit = math.inf  # recorded operations lower these
         self._device = device
         self._stride = ceil_div(max_rows, 4) * 4  # Triton builds anew for an unaligned pointer
@@ -57,12 +59,12 @@ class CudaBatch:
         _check_range("block", tables, self.block_limit)
         firsts = counts.cumsum() - counts
         # A chunk that is padded to fill the batch makes the same launches every time.
-        is_fixed = len(spans) <= 2 and counts.sum() == self.max_rows > 2
+        is_fixed = len(spans) <= _PADDED_SPANS and counts.sum() == self.max_rows > _PADDED_SPANS
         is_lone = (counts == 1) & (not is_fixed)
         runs = [range(first, first + n) for first, n in zip(firsts[~is_lone], counts[~is_lone])]
         columns = self._begin([token_id for s in spans for token_id in s.token_ids], runs)
         if is_fixed:
-            self.is_on_ladder, self._tiles = True, self._fixed_tiles
+            self.fits_a_graph, self._tiles = True, self._fixed_tiles
             for size in self._tiles:
                 self._upload_tiles(size)
 
@@ -72,6 +74,7 @@ class CudaBatch:
         columns[1:5, : self.num_rows] = positions, slots, variants.repeat(counts), table_starts
         lone_rows = np.append(firsts[is_lone], np.arange(self.num_rows, self.num_launched))
         self.num_lone = len(lone_rows)
+        self.num_spans = _PADDED_SPANS if is_fixed else len(runs) + self.num_lone
         columns[5, : self.num_lone] = lone_rows
         if len(tables) > len(self.tables):
             self._allocate(power_of_two(len(tables)))
@@ -79,14 +82,14 @@ class CudaBatch:
 
     @property
     def layout(self) -> tuple[int, int, int]:
-        """On the ladder, batches with one layout make the very same launches."""
+        """Batches that fit a graph and have one layout make the very same launches."""
         return self.num_launched, self.num_lone, len(self.tables)
 
     def tiles(self, size: int) -> Array | None:
         """[first row, count] of each piece of the longer spans, the dearest first."""
         if self._runs and size not in self._tiles:
             count = sum(ceil_div(len(run), size) for run in self._runs)
-            count = ceil_div(self.max_rows, size) + 1 if self.is_on_ladder else count
+            count = ceil_div(self.max_rows, size) + 1 if self.fits_a_graph else count
             self._tiles[size] = self._device.zeros(count, 2, dtype=torch.int32)
             self._upload_tiles(size)
         return self._tiles.get(size)
@@ -107,8 +110,8 @@ class CudaBatch:
         _check_range("index", columns[0], self.index_limit)
         self.num_rows = self.num_launched = count
         self.num_lone, self._runs, self._tiles = 0, runs, {}
-        self.is_on_ladder = not runs and count <= LADDER[-1]
-        if self.is_on_ladder:
+        self.fits_a_graph = not runs and count <= LADDER[-1]
+        if self.fits_a_graph:
             self.num_launched = min(self.max_rows, next(n for n in LADDER if n >= count))
         return columns
 

@@ -1,4 +1,4 @@
-"""Replays a recording: as a CUDA graph for each batch size on the ladder, or launch by launch."""
+"""Replays a recording: as a CUDA graph for each layout that fits one, or launch by launch."""
 
 import gc
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ class Recording:
 
     def __call__(self) -> None:
         with self._device.selected():
-            if not (self._device.has_graphs and all(b.is_on_ladder for b in self._batches)):
+            if not (self._device.has_graphs and all(b.fits_a_graph for b in self._batches)):
                 self._launch()
                 return
             layout = tuple(batch.layout for batch in self._batches)

@@ -20,7 +20,7 @@ _STATE_TILE = 2048  # the part of a matrix that one warp keeps in its registers
 
 
 class CudaRuns:
-    """On the ladder there is a run for every row, so that a graph's grids never change."""
+    """One run for each span of the batch, its padding included."""
 
     def __init__(self, device: Device, batch: CudaBatch) -> None:
         self._device, self._batch = device, batch
@@ -29,7 +29,7 @@ class CudaRuns:
         self.num_launched = 0
 
     def load(self, runs: np.ndarray) -> None:
-        self.num_launched = self._batch.num_launched if self._batch.is_on_ladder else len(runs)
+        self.num_launched = self._batch.num_spans
         padded = np.zeros((self.num_launched, 3), np.int32)  # a run of padding has no rows
         padded[: len(runs)] = runs
         with self._device.selected():

@@ -13,11 +13,13 @@ from stages.checkpoints.formats import open_model
 from stages.kernels.choice import open_kernels
 from stages.kernels.cuda import graphs, opening, rows
 from stages.model.spec import Mlp
-from stages.step import Pick, Span
+from stages.stage import Stage
+from stages.step import Pick, Span, blocks_for
 from tests.cuda.on_device import DEVICE
 from tests.support import tiny
 from tests.support.checks import bits, close_to, greedy, seeded
 from tests.support.gguf_writer import write_gguf
+from tests.support.stand_ins import start_with
 from tests.support.tiny import Oracle, token_ids
 from tests.support.variants import VARIANTS
 from tests.test_kernels import decoder
@@ -25,6 +27,8 @@ from tests.test_layers import assert_blocks_before_the_window_are_never_used, wi
 
 PROMPT = token_ids(12)  # past the windows
 SMALL = {"num_hidden_layers": 2, "vocab_size": 260, "num_key_value_heads": 1}
+USUAL = {"kernels": "cuda", "device": DEVICE, "runtime": "inline", "kv_tokens": 256}
+USUAL |= {"context": 64, "max_running": 8}
 BOTH_KINDS = ["sliding_attention", "full_attention"]
 ONE_RECURRENT = {"full_attention_interval": 2, "linear_num_value_heads": 4}
 
@@ -35,8 +39,7 @@ def make(folder, name, **more):
 
 
 def start(model, **settings):
-    usual = {"kernels": "cuda", "device": DEVICE, "runtime": "inline", "kv_tokens": 256}
-    llm = Coordinator(model, **usual | {"context": 64, "max_running": 8} | settings)
+    llm = Coordinator(model, **USUAL | settings)
     assert {stage.kernels for stage in llm.status().stages} == {settings.get("kernels", "cuda")}
     return llm
 
@@ -108,14 +111,10 @@ def one_layer(tmp_path_factory):
 
 
 def test_a_graph_replays_the_launches_that_it_captured_on_new_rows(one_layer, monkeypatch):
-    """With no GPU, a graph is stood in for by a list of the launches with their arguments."""
     monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)
     monkeypatch.setattr("stages.kernels.cuda.batch._FIRST_TABLE_SIZE", 4)
-    captured, capture = [], graphs.capture if DEVICE == "cuda" else capture_in_a_list
-    monkeypatch.setattr(graphs, "capture", lambda launch: captured.append(1) or capture(launch))
     kernels = open_kernels("cuda", DEVICE, 1)
-    kernels._device.has_graphs = True
-    captured.clear()
+    captured = count_replays(monkeypatch, kernels)
     pair = decoder(one_layer, kernels), decoder(one_layer, open_kernels("reference", "cpu", 1))
     steps = [
         [Span([5 + i], 0, [i]) for i in range(3)],
@@ -126,32 +125,73 @@ def test_a_graph_replays_the_launches_that_it_captured_on_new_rows(one_layer, mo
         for each in pair:
             each.forward(spans, None)
         np.testing.assert_allclose(*(np.asarray(each.read_hidden()) for each in pair), atol=1e-4)
-    assert len(captured) == 2
+    assert captured == [1, 0]
 
 
 def test_a_graph_follows_each_sequences_state_from_slot_to_slot(tmp_path, monkeypatch):
     folder = make(tmp_path, "qwen3.5-odd-sizes", num_hidden_layers=1, linear_num_value_heads=2)
     checkpoint = open_model(str(folder)).checkpoint
-    captured, capture = [], graphs.capture if DEVICE == "cuda" else capture_in_a_list
-    monkeypatch.setattr(graphs, "capture", lambda launch: captured.append(1) or capture(launch))
     kernels = open_kernels("cuda", DEVICE, 1)
-    kernels._device.has_graphs = True
-    captured.clear()
-    pair = [with_slots(checkpoint, k) for k in (kernels, open_kernels("reference", "cpu", 1))]
+    captured = count_replays(monkeypatch, kernels)
+    full, reference = 18, open_kernels("reference", "cpu", 1)
+    pair = [with_slots(checkpoint, each, max_rows=full) for each in (kernels, reference)]
 
     def span(ids, start, source, target):
-        return Span(ids, start, [0, 0], states=(source, target))
+        return Span(ids, start, [0] * blocks_for(start + len(ids)), states=(source, target))
 
     steps = [
-        [span(range(18), 0, 0, 0), span([7], 0, 1, 1)],  # more than one tile of tokens
-        [span([1], 18, 0, 2), span([2], 1, 1, 1), span([3], 0, 0, 3)],  # padded to four rows
-        [span([4], 19, 2, 2), span([5], 18, 0, 0), span([6], 1, 3, 3), span([8], 2, 1, 1)],
+        [span(range(full - 1), 0, 0, 0), span([7], 0, 1, 1)],  # more than one tile of tokens
+        [span([1], full - 1, 0, 2), span([2], 1, 1, 1), span([3], 0, 0, 3)],  # padded to four rows
+        [span([4], full, 2, 2), span([5], full - 1, 0, 0), span([6], 1, 3, 3), span([8], 2, 1, 1)],
+        [span(range(full), 3, 1, 1)],  # a full batch has one graph, for one span or two
     ]
     for spans in steps:
         for each in pair:
             each.forward(spans, None)
         np.testing.assert_allclose(*(np.asarray(each.read_hidden()) for each in pair), atol=1e-4)
-    assert len(captured) == 1
+    assert captured == [1, 1]
+
+
+def test_padded_chunks_replay_one_graph_and_hand_over_the_bits_of_one_pipeline(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)
+    folder = make(tmp_path, "mistral", dtype=torch.bfloat16, intermediate_size=32)
+    prompt, sampling = token_ids(18), seeded(1, 1)  # chunks of 8, 8 and 1, and the last token
+    with start(folder, exact=True) as llm:
+        alone = llm.generate(prompt, sampling)
+    kernels = []
+
+    class Noting(Stage):
+        def __init__(self, config, own, on_progress):
+            kernels.extend([own] * (config.max_rows == 8))
+            super().__init__(config, own, on_progress)
+
+    side = {"prefill_stages": 1, "prefill_shape": 8, "handoff_tokens": 1, "exact": True}
+    with start_with(Noting, folder, **USUAL | side) as llm:
+        captured = count_replays(monkeypatch, *kernels)
+        assert bits(llm.generate(prompt, sampling)) == bits(alone)
+        assert llm.status().handoffs == 1
+    assert DEVICE == "cuda" or captured == [2]  # a GPU has captured it at start-up
+
+
+def count_replays(monkeypatch, kernels):
+    """A list that gains a count for each graph. With no GPU, a graph is a list of launches."""
+    counts, capture = [], graphs.capture if DEVICE == "cuda" else capture_in_a_list
+
+    def counted(launch):
+        index, graph = len(counts), capture(launch)
+        counts.append(0)
+
+        def replay():
+            counts[index] += 1
+            graph()
+
+        return replay
+
+    monkeypatch.setattr(graphs, "capture", counted)
+    kernels._device.has_graphs = True
+    return counts
 
 
 def capture_in_a_list(launch):
