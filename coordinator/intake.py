@@ -44,10 +44,9 @@ class Intake:
             raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
         if sampling.stop:
             self._need_tokenizer("Stop strings")
-        token_ids = self._token_ids(prompt)
-        self._check_length(
-            len(token_ids), needs_room=sampling.max_tokens != 0 and not sampling.overhang
-        )
+        given = self._tokens(prompt)
+        self._check_length(len(given), sampling.max_tokens != 0 and not sampling.overhang)
+        token_ids = self._checked(given)  # only now, because millions would take seconds
         limit = min(self.context, self.kv_tokens) + sampling.overhang
         max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
         stop_token_ids = frozenset(self._checked(sampling.stop_token_ids))
@@ -123,13 +122,13 @@ class Intake:
             matcher = self._grammars.matcher(source, *vocabulary)
         return Steerer.if_needed(prompt, sampling, matcher)
 
-    def _token_ids(self, prompt: Prompt) -> list[int]:
+    def _tokens(self, prompt: Prompt) -> list[Any]:
         if isinstance(prompt, str):
             tokenizer = self._need_tokenizer("Text prompts")
-            return self._checked(tokenizer.encode_prompt(self._within_reason(tokenizer, prompt)))
+            return tokenizer.encode_prompt(self._within_reason(tokenizer, prompt))
         if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise StagelineError(f"The prompt is {prompt!r:.80}; give text or a list of token ids.")
-        return self._checked(prompt)
+        return list(prompt)
 
     def _within_reason(self, tokenizer: Tokenizer, text: str) -> str:
         if tokenizer.is_surely_longer(text, self.context):

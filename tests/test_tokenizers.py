@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tokenizers
@@ -11,7 +13,7 @@ from huggingface_hub import hf_hub_download
 
 from coordinator.text.byte_level import SPLIT_RULES
 from coordinator.text.gguf_tokenizer import read_gguf_tokenizer
-from stageline import load_tokenizer
+from stageline import Coordinator, load_tokenizer
 from tests.support import peer, tiny
 from tests.support.checks import shared_file
 from tests.support.gguf_writer import write_gguf
@@ -198,3 +200,15 @@ def test_gemma_4_agrees_with_transformers_and_llama_cpp(model, tmp_path):
     assert ours.decode(range(5, 10)) == ""
     theirs = peer.encoder(path)
     assert encoded == [theirs(text, special=True) for text in texts]
+
+
+def test_a_long_text_holds_up_no_other_thread(model):
+    text, num_turns = "Some words, <|im_end|> and more. " * 60_000, 0
+    with Coordinator(model) as llm, ThreadPoolExecutor(1) as pool:
+        tokenizer = llm.tokenizer
+        long = pool.submit(tokenizer.encode, text, special=True)
+        while not long.done():
+            assert tokenizer.decode(tokenizer.encode("a<|im_end|>")) == "a<|im_end|>"
+            num_turns += 1
+            time.sleep(0.001)
+    assert tokenizer.decode(long.result(), special=True) == text and num_turns > 20

@@ -1,8 +1,9 @@
 """Text to token ids and back, on top of the `tokenizers` library."""
 
+import copy
 import re
-import threading
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
@@ -11,10 +12,14 @@ from coordinator.text.template import ChatTemplate, Message
 from stages.errors import StagelineError
 
 # These are often listed nowhere. Gemma 4 ends a turn of calls by opening the first result.
-TURN_ENDS = ("<|eot_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+TURN_ENDS = (
+    "<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<turn|>",
+    "<|tool_response>",
+)  # fmt: skip
 _HARMONY_ENDS = {"<|return|>", "<|call|>"}  # with these, <|end|> only ends a message of the turn
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SAMPLE_CHARS = 1 << 16
+_LONG_CHARS = 1 << 13
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -25,6 +30,13 @@ def _byte_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF = _byte_alphabet()
+
+
+def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
+    """Only the call for a batch lets other threads run, such as those that feed streams."""
+    if len(text) < _LONG_CHARS:
+        return backend.encode(text, add_special_tokens=False).ids
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
 
 class Tokenizer:
@@ -42,8 +54,8 @@ class Tokenizer:
     ) -> None:
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
-        self._lock = threading.Lock()
+        backend.encode_special_tokens = False
+        self._backend = backend  # never changed again, so it needs no lock
         self.bos_id, self.eos_id, self.template = bos_id, eos_id, template
         self._prefix_ids = list(prefix_ids)
         self.adds_bos = bos_id in self._prefix_ids
@@ -62,13 +74,19 @@ class Tokenizer:
         """No BOS is added. With `special`, a marker's text becomes that marker."""
         try:
             text.encode()
-        except (UnicodeEncodeError, AttributeError):
+        except AttributeError:
             raise StagelineError(
-                f"{text!r:.80} is not valid Unicode text. Decode it as UTF-8 first."
+                f"{text!r:.80} is not Unicode text. Decode it as UTF-8 first."
             ) from None
-        with self._lock:
-            self._backend.encode_special_tokens = not special
-            return self._backend.encode(text, add_special_tokens=False).ids
+        except UnicodeEncodeError as error:
+            raise StagelineError(
+                f"The text is not valid Unicode at {text[: error.start + 1][-40:]!r}. Decode it as "
+                "UTF-8 first, and do not cut a character in half."
+            ) from None
+        token_ids = _encode(self._backend, text)
+        if special or self.special_ids.isdisjoint(token_ids):
+            return token_ids
+        return _encode(self._backend_without_markers, text)
 
     def encode_prompt(self, text: str) -> list[int]:
         """As the model expects raw text: markers count, and BOS leads if the tokenizer says so."""
@@ -88,8 +106,7 @@ class Tokenizer:
         """What a token adds to a text. Some tokenizers drop the space before the first word."""
         key = (token_id, is_first)
         if key not in self._bytes:
-            with self._lock:
-                self._bytes[key] = self._find_bytes(token_id, is_first)
+            self._bytes[key] = self._find_bytes(token_id, is_first)
         return self._bytes[key]
 
     def marker_ids(self, markers: Iterable[str]) -> dict[str, int]:
@@ -120,6 +137,12 @@ class Tokenizer:
             if num_tokens < 0:
                 return True
         return False
+
+    @cached_property
+    def _backend_without_markers(self) -> tokenizers.Tokenizer:
+        backend = copy.deepcopy(self._backend)
+        backend.encode_special_tokens = True
+        return backend
 
     def _find_bytes(self, token_id: int, is_first: bool) -> bytes:
         token = self._backend.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None
