@@ -239,6 +239,50 @@ def test_an_early_gemma_4_template_gets_results_inside_the_calling_turn(model, t
     assert turn["tool_responses"] == [{"name": n, "response": n.upper()} for n in "fg"]
 
 
+def test_gemma_4_gets_an_assistants_words_before_its_calls(model, tmp_path):
+    messages = [*ASK, HISTORY[1] | {"content": "Let me see."}, *HISTORY[2:]]
+    _, words, turn = json.loads(rendered(model, tmp_path, "gemma 4", messages))["messages"]
+    assert (words["content"], turn["content"], len(turn["tool_calls"])) == ("Let me see.", "", 2)
+    (turn,) = FORMAT_OF["Gemma4"].history(messages[1:2], "tool_call_id reasoning_content")
+    assert (turn["content"], turn["reasoning_content"]) == ("", "Hm.\n\nLet me see.")
+
+
+@pytest.mark.parametrize("name", ["qwen xml", "mistral"])
+def test_a_template_with_room_for_one_system_message_gets_one(model, tmp_path, name):
+    messages = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *ASK]
+    text = rendered(model, tmp_path, name, messages).removesuffix(SPEAKERS[name].prompt_end)
+    assert json.loads(text)["messages"] == [{"role": "system", "content": "A\n\nB"}, *ASK]
+
+
+def test_where_roles_must_alternate_a_users_words_join_the_result_before_them():
+    messages, mistral = [*HISTORY[:3], *ASK], FORMAT_OF["Mistral"]
+    assert mistral.history(messages, "roles must alternate")[-1]["content"] == "G\n\nWeather?"
+    assert mistral.history(messages, "")[-1] == ASK[0]
+
+
+@pytest.mark.parametrize("name", FORMAT_OF)
+def test_a_template_gets_a_tool_in_one_shape_however_it_was_given(name):
+    describe, function = FORMAT_OF[name].describe, WEATHER["function"]
+    as_text = function | {"parameters": json.dumps(function["parameters"]), "description": None}
+    assert describe(function) == describe(as_text) == describe(WEATHER)
+    assert describe(WEATHER)["function"]["parameters"] == function["parameters"]
+
+
+def test_harmony_gets_the_default_of_a_choice_as_text():
+    given = {"a": {"enum": [1, 2], "default": 1}, "b": {"oneOf": [{}], "default": None}}
+    tool = {"name": "f", "parameters": {"properties": given | {"c": {"default": 3}}}}
+    shown = FORMAT_OF["Harmony"].describe(tool)["function"]["parameters"]["properties"]
+    assert [own["default"] for own in shown.values()] == ["1", "null", 3]
+    assert given["a"]["default"] == 1
+
+
+def test_llama_3_stops_at_the_end_of_a_call(model, tmp_path):
+    with puppet(make_speaker(model, tmp_path / "m", "llama 3")) as llm:
+        llm.say(f"<|python_tag|>{SPEAKERS['llama 3'].call}", "<|eom_id|>more")
+        done = llm.chat(ASK, Sampling(max_tokens=200), tools=TOOLS)
+    assert (done.tool_calls, done.content, done.finish_reason) == ([CALL], "", "stop")
+
+
 def test_a_template_may_take_arguments_as_text_or_as_a_mapping(model):
     template = (
         "{% set a = messages[1].tool_calls[0].function.arguments %}"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 from coordinator.text.formats.format import ChatFormat, History, Turn
@@ -121,16 +122,17 @@ def _take_beginning(messages: History) -> str:
 def _spell_out_calls(messages: History) -> History:
     """For a template that knows no tools, calls and results become text in Hermes' format."""
     spelt: History = []
-    for previous, message in zip([{}, *messages], messages):
-        calls = (call["function"] for call in message.get("tool_calls", ()))
-        texts = [f"<tool_call>\n{json.dumps(c, ensure_ascii=False)}\n</tool_call>" for c in calls]
-        if message["role"] == "tool":
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            if previous.get("role") == "tool":
-                result = f"{spelt.pop()['content']}\n{result}"
-            message = {"role": "user", "content": result}
-        elif texts:
-            message = {"role": "assistant", "content": "\n".join([message["content"], *texts])}
-            message["content"] = message["content"].lstrip()
-        spelt.append(message)
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
+            spelt.append({"role": "user", "content": "\n".join(results)})
+        else:
+            spelt += map(_with_calls_as_text, run)
     return spelt
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    texts = [f"<tool_call>\n{json.dumps(c, ensure_ascii=False)}\n</tool_call>" for c in calls]
+    content = "\n".join([message["content"], *texts]).lstrip()
+    return {"role": "assistant", "content": content} if texts else message

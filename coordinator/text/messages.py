@@ -84,7 +84,7 @@ def _read_message(given: Any) -> dict[str, Any]:
     for key in ("reasoning_content", "tool_call_id", "name"):
         if not isinstance(message.get(key, ""), str):
             raise StagelineError(f"A message's {key} is {message[key]!r:.80}; give text.")
-    may_be_empty = given["role"] == "assistant" or "tool_calls" in message
+    may_be_empty = given["role"] in ("assistant", "tool") or "tool_calls" in message
     content = given.get("content")
     return message | {"content": "" if content is None and may_be_empty else text_of(content)}
 

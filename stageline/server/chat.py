@@ -10,7 +10,7 @@ from coordinator.coordinator import Coordinator
 from coordinator.intake import Prompt
 from coordinator.sampling import Sampling
 from coordinator.text.conversation import chat_keywords, efforts_of
-from coordinator.text.messages import text_of
+from coordinator.text.formats.history import joined
 from coordinator.text.schemas import read_response_format
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.body import MAX_ITEMS, Body, member
@@ -58,10 +58,8 @@ def agent_prompt(
         if message["role"] in ("system", "developer"):
             is_leading = not turns or turns[-1]["role"] == "system"
             message = message | {"role": "system" if is_leading else "user"}
-        if turns and message["role"] == turns[-1]["role"] and message["role"] in ("system", "user"):
-            texts = (text_of(m.get("content")) for m in (turns.pop(), message))
-            message = message | {"content": "\n\n".join(texts)}
         turns.append(message)
+    turns = joined(turns, ("system", "system"), ("user", "user"))
     return Conversation(messages=turns, **fields).prompt(llm)
 
 

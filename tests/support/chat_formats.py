@@ -65,7 +65,7 @@ SPEAKERS = {
         prompt_end="<think>\n",
     ),
     "llama 3": Speaker(
-        "<|python_tag|> <|start_header_id|>",
+        "<|python_tag|> <|start_header_id|> <|eom_id|>",
         _CALL.replace("arguments", "parameters"),
         signs="ipython",
     ),

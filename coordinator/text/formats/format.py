@@ -8,6 +8,7 @@ from typing import Any
 
 from coordinator.text.formats.reader import Part, Reader
 from coordinator.text.lark import SPACE, TEXT, Rules
+from coordinator.text.schemas import schema_text
 from coordinator.text.tools import Tool, Tools
 from stages.errors import StagelineError
 
@@ -61,7 +62,12 @@ class ChatFormat(ABC):
 
     def describe(self, tool: Any) -> Any:
         """A tool, as the template wants it."""
-        return tool
+        function = {k: v for k, v in tool.get("function", tool).items() if v is not None}
+        if not isinstance(function.get("parameters", {}), dict):  # JSON, or a pydantic model
+            function["parameters"] = json.loads(schema_text(function["parameters"] or {}, "A tool"))
+        if "function" in tool:
+            return {**tool, "function": function}
+        return {"type": function.pop("type", "function"), "function": function}
 
     @abstractmethod
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:

@@ -8,8 +8,8 @@ import re
 from typing import Any
 
 from coordinator.text.formats.format import ChatFormat, History, call_part, read_json
+from coordinator.text.formats.history import with_results
 from coordinator.text.formats.reader import Part
-from coordinator.text.formats.results import with_results
 from coordinator.text.lark import Rules
 from coordinator.text.tools import (
     Tool,
@@ -38,6 +38,7 @@ class Gemma4(ChatFormat):
 
     def history(self, messages: History, source: str) -> History:
         """Its first templates take results only as a part of the message that called."""
+        messages = [part for message in messages for part in _words_first(message, source)]
         if "tool_call_id" in source:
             return messages
         folded = []
@@ -67,6 +68,16 @@ class Gemma4(ChatFormat):
         else:
             body = rules.json(tool.schema, tool.is_strict)
         return f"{rules.text(f'call:{tool.name}')} {body}"
+
+
+def _words_first(message: dict[str, Any], source: str) -> History:
+    """Its templates put a calling message's text after the results, where it ends the turn."""
+    if not ("tool_calls" in message and message["content"]):
+        return [message]
+    if "reasoning_content" not in source:
+        return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
+    thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
+    return [message | {"content": "", "reasoning": thought, "reasoning_content": thought}]
 
 
 def _as_json(word: re.Match[str]) -> str:

@@ -4,12 +4,13 @@
 <|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{...}
 """
 
+import json
 import re
 from typing import Any
 
 from coordinator.text.formats.format import ChatFormat, History, Turn, call_part, read_json
+from coordinator.text.formats.history import one_call_at_a_time
 from coordinator.text.formats.reader import Part, Reader
-from coordinator.text.formats.results import one_call_at_a_time
 from coordinator.text.lark import TEXT, Rules
 from coordinator.text.tools import Tool, Tools
 
@@ -41,8 +42,11 @@ class Harmony(ChatFormat):
         return history
 
     def describe(self, tool: Any) -> Any:
-        function = {k: v for k, v in tool.get("function", tool).items() if v is not None}
-        return {"type": "function", "function": {"description": ""} | function}
+        function = {"description": ""} | super().describe(tool)["function"]
+        if isinstance(properties := function.get("parameters", {}).get("properties"), dict):
+            properties = {name: _with_text_default(own) for name, own in properties.items()}
+            function["parameters"] = function["parameters"] | {"properties": properties}
+        return {"type": "function", "function": function}
 
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
         """The text is a whole message, with its header."""
@@ -61,6 +65,14 @@ class Harmony(ChatFormat):
         rest = f"{rules.through(_END)} {rules.text(f'{_START}assistant')}"
         lead = rest if turn.is_reasoning else f"({rules.text(self.thought[0])} {rest})?"
         return f"{lead} {rules.either(options)}"
+
+
+def _with_text_default(schema: Any) -> Any:
+    """Its template adds the default of a choice to a string, and fails on a number or a null."""
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
 
 
 class _HarmonyReader(Reader):

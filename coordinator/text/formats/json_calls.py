@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from coordinator.text.formats.format import ChatFormat, History, call_part, read_json
+from coordinator.text.formats.history import joined, one_call_at_a_time, with_results
 from coordinator.text.formats.reader import Part
-from coordinator.text.formats.results import one_call_at_a_time, with_results
 from coordinator.text.lark import SPACE, Rules
 from coordinator.text.tools import Tool, Tools
 
@@ -75,7 +75,10 @@ class Mistral(Granite):
     opener, thought = "[TOOL_CALLS]", ("[THINK]", "[/THINK]")
 
     def history(self, messages: History, source: str) -> History:
-        """Its templates insist on ids of nine letters and digits."""
+        """Its templates insist on ids of nine letters and digits, and on one system message."""
+        messages = joined(messages, ("system", "system"))
+        if "must alternate" in source:  # a result does not count as a turn between two of a user's
+            messages = joined(messages, ("tool", "user"))
         renamed: History = []
         for message, pairs in with_results(messages):
             ids = [

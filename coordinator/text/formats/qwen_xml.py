@@ -12,7 +12,8 @@ VALUE
 import re
 from typing import Any
 
-from coordinator.text.formats.format import ChatFormat, call_part, read_json
+from coordinator.text.formats.format import ChatFormat, History, call_part, read_json
+from coordinator.text.formats.history import joined
 from coordinator.text.formats.reader import Part
 from coordinator.text.lark import Rules
 from coordinator.text.tools import Tool, Tools, is_plain_string, string_choices
@@ -37,6 +38,10 @@ _TYPE_NAMES = {
 class QwenXml(ChatFormat):
     signs = ("<function=", "<parameter=")
     opener, closer = "<tool_call>", "</tool_call>"
+
+    def history(self, messages: History, source: str) -> History:
+        """Qwen3.5's template refuses a second system message."""
+        return joined(messages, ("system", "system"))
 
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
         function = _FUNCTION.fullmatch(text)

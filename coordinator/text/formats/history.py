@@ -1,10 +1,11 @@
-"""Pairs earlier tool calls with their results, for the templates that need them so."""
+"""Rearranges earlier messages, for the templates that take them in only one order."""
 
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
 from coordinator.text.formats.format import History
+from coordinator.text.messages import text_of
 
 Message = dict[str, Any]
 
@@ -37,3 +38,19 @@ def one_call_at_a_time(messages: History) -> History:
             ordered += [result] if result else []
             message = {"role": "assistant", "content": ""}
     return ordered
+
+
+def joined(messages: History, *pairs: tuple[str, str]) -> History:
+    """Where neighbours have one of these pairs of roles, the first takes the text of the second."""
+    runs: list[History] = []
+    for message in messages:
+        if runs and (runs[-1][0]["role"], message["role"]) in pairs:
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [
+        run[0] | {"content": "\n\n".join(text_of(m.get("content")) for m in run)}
+        if len(run) > 1
+        else run[0]
+        for run in runs
+    ]
