@@ -9,6 +9,7 @@ import pytest
 
 from stageline import Coordinator, Sampling, run_batch
 from stageline.batch.identity import _identify
+from stageline.batch.rows import Defaults
 from tests.support import tiny
 from tests.support.checks import STAGELINE, assert_idle, cli, refused, wait_until
 from tests.support.stand_ins import failing_on, start_with
@@ -214,3 +215,11 @@ def test_rows_take_schemas_and_tools_and_refuse_images(llm, paths):
         run_batch(
             llm, paths[0], paths[1].with_name("other"), Sampling(json_schema={"type": "strung"})
         )
+
+
+def test_cells_of_a_spreadsheet_may_hold_a_bare_format_and_upper_case_truth(model):
+    defaults = Defaults.checked(None, chat=True, system=None)
+    assert defaults.sampling_for({"response_format": "json_object "}).json_object
+    with Coordinator(model) as llm:
+        cells = {"prompt": "Hi", "tools": '[{"name": "f"}]', "parallel_tool_calls": "FALSE"}
+        assert not defaults.prompt(llm, cells).turn.tools.is_parallel

@@ -97,7 +97,8 @@ class Defaults:
             if name in Sampling.model_fields
         }
         if "response_format" in fields:
-            given = read_response_format(_parse_if_json(fields["response_format"]))
+            kind = _parse_if_json(fields["response_format"])
+            given = read_response_format({"type": kind.strip()} if isinstance(kind, str) else kind)
             own = {"json_object": None, "json_schema": None} | own | given
         return self.sampling.replace(**own) if own else self.sampling
 
@@ -112,7 +113,9 @@ def _list_if_json(value: Any) -> Any:
 
 
 def _parse_if_json(value: Any, kinds: tuple[type, ...] = (list, dict, bool)) -> Any:
-    """A cell of a table holds these as JSON."""
+    """A cell of a table holds these as JSON, but a spreadsheet writes TRUE and FALSE."""
+    if bool in kinds and isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
