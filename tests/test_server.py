@@ -178,6 +178,8 @@ BAD = [
     (TEXT, b"[]", "JSON object"),
     (TEXT, b'{"prompt": "ok", "temperature": NaN}', "NaN"),
     (TEXT, b'{"prompt": "\\ud800"}', "Unicode"),
+    (CHAT, {"messages": user({"text": "a" * 200 + "cut \ud83d"})}, "cut \\ud83d'"),
+    (TEXT, {"prompt": [tiny.VOCAB] * 100_000}, "100000 tokens"),
     (TEXT, b'{"prompt": "ok", "\\ud800": 1}', "not supported"),
     (TEXT, b'{"metadata": ' + b"[" * 200 + b"]" * 200 + b"}", "128 deep"),
     (TEXT, b"[" * 100_000, "128 deep"),
@@ -223,6 +225,17 @@ def test_bad_requests_get_a_400_before_any_stream_and_disturb_no_other(server):
     assert "".join(c.choices[0].text for c in stream) == server.llm.generate("ok", greedy(300)).text
     assert server.json(TEXT, {"prompt": [5] * 1023})["usage"]["total_tokens"] == 1024
     assert_idle(server.llm)
+
+
+def test_an_empty_stop_and_a_result_of_null_mean_nothing(server):
+    call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f"}}]}
+
+    def count(stop, content):
+        messages = [*HELLO, call, {"role": "tool", "tool_call_id": "1", "content": content}]
+        whole = server.json(CHAT, {"messages": messages, "max_tokens": 1, "stop": stop})
+        return whole["usage"]["prompt_tokens"]
+
+    assert count("", None) == count([""], "")
 
 
 def test_500_clients_at_once_are_all_answered(server):

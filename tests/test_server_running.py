@@ -6,15 +6,17 @@ import re
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from stageline import StepRecord
+from stageline import Coordinator, StepRecord
 from stageline.server.listening import bind
 from stageline.server.timeline import Timeline
+from stageline.server.trace import open_trace
 from tests.support.checks import STAGELINE, cli, greedy, wait_until
 from tests.support.serving import HELLO, KEY, Client, serving
 from tests.support.stand_ins import failing_on, slow, start_with
@@ -55,9 +57,11 @@ def test_everything_but_health_and_the_page_needs_the_key(server):
     assert (server.call("/nowhere").status, server.call(TEXT).status) == (404, 405)
 
 
-def test_a_huge_body_is_refused_before_it_is_read(server):
+def test_a_huge_or_compressed_body_is_refused_before_it_is_read(server):
     head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}\r\n".encode()
     assert server.raw(head + b"Content-Length: 99999999999\r\n\r\n").startswith("HTTP/1.1 413")
+    packed = server.raw(head + b"Content-Encoding: gzip\r\nContent-Length: 0\r\n\r\n")
+    assert packed.startswith("HTTP/1.1 415")
     chunk = b"100000\r\n" + b" " * (1 << 20) + b"\r\n"
     assert server.raw(head + b"Transfer-Encoding: chunked\r\n\r\n" + chunk * 17).startswith(
         "HTTP/1.1 413"
@@ -120,6 +124,8 @@ def test_metrics_and_the_status_command_show_the_same(server):
     printed = cli("status", f"{server.url}/v1", env=os.environ | {"STAGELINE_API_KEY": KEY}).stdout
     assert f"({figures['cached_tokens_total',]:,.0f} of " in printed and "tiny: ready" in printed
     assert re.search(r"stage 1: layers \d-6 .* busy", printed) and printed.count("(slowest)") == 1
+    assert f"of {figures['drafted_tokens_total',]:,.0f} tokens)\n  hand-offs" in printed
+    assert figures["accepted_tokens_total",] == server.llm.status().accepted_tokens
     assert "--api-key" in cli("status", server.url).stderr
 
 
@@ -138,6 +144,30 @@ def test_both_pipelines_are_shown_also_after_a_change_of_stages(server):
         5,
         1,
     )
+
+
+def test_it_is_ready_only_once_a_prompt_has_crossed_the_prefill_side_too(model):
+    with Coordinator(model, runtime="inline", prefill_stages=1) as llm, serving(llm) as server:
+        assert "stageline_handoffs_total 1.0" in server.call("/metrics").text
+        assert all(s["step_s"] for p in server.json("/status")["pipelines"] for s in p["stages"])
+
+
+def test_the_slices_of_a_track_never_overlap_in_the_trace(tmp_path):
+    with open_trace(str(tmp_path / "t.json")) as watch:
+        at_s = time.monotonic() + 100
+        for start_s in (at_s, at_s + 0.9):
+            watch(StepRecord("main", 0, 0, 1, 0, 0, ((start_s, start_s + 1),)))
+    first, second = (e for e in json.loads((tmp_path / "t.json").read_text()) if e["ph"] == "X")
+    assert first["ts"] + first["dur"] == second["ts"] and abs(second["dur"] - 900_000) <= 1
+
+
+def test_a_billing_label_is_no_part_of_the_prompt(server):
+    label, rule = ({"text": t} for t in ("x-anthropic-billing-header: cch=1a2b3;", "Be brief."))
+    counts = [
+        server.json("/v1/messages/count_tokens", {"messages": HELLO, "system": system})
+        for system in ([label, rule], "Be brief.", [label], None)
+    ]
+    assert counts[0] == counts[1] != counts[2] == counts[3]
 
 
 def test_a_failure_ends_each_kind_of_stream_with_an_error(model):
@@ -176,6 +206,16 @@ def test_sigterm_finishes_running_requests_and_the_trace(model, tmp_path):
     assert all(
         a["ts"] + a["dur"] <= b["ts"] + 1 and a["tid"] != b["tid"] for a, b in zip(first, second)
     )
+
+
+def test_a_request_that_outlasts_the_drain_gets_a_503_and_no_traceback_is_logged(model, caplog):
+    with start_with(slow(lambda index, step: 0.02), model, speculate="off") as llm:
+        with serving(llm) as server:
+            connection = server.send(TEXT, LONG)
+            wait_until(lambda: llm.status().running)
+        assert connection.getresponse().status == 503
+        wait_until(lambda: load(llm) == (0, 0, 0))
+    assert not any(record.exc_info for record in caplog.records)
 
 
 def test_a_taken_port_an_empty_key_and_an_absent_server_are_one_clear_line(server):

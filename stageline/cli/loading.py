@@ -14,14 +14,15 @@ from stageline.cli.terminal import note
 from stages.errors import describe_bytes
 
 
-def open_coordinator(model: str, settings: Settings) -> Coordinator:
+def open_coordinator(model: str, settings: Settings, *, says_ready: bool = True) -> Coordinator:
     began_s = time.monotonic()
     display = _Display()
     try:
         llm = Coordinator(model, progress=display, **dict(settings))
     finally:
         display.stop()
-    note(f"ready in {time.monotonic() - began_s:.1f} s")
+    if says_ready:
+        note(f"ready in {time.monotonic() - began_s:.1f} s")
     return llm
 
 

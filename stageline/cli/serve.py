@@ -8,9 +8,8 @@ from typing import Annotated
 
 import typer
 
-from coordinator.coordinator import Coordinator
 from coordinator.settings import Settings
-from stageline.cli.loading import _Display
+from stageline.cli.loading import open_coordinator
 from stageline.cli.options import ApiKey, Model, read_api_key, with_flags
 from stageline.cli.terminal import note
 
@@ -48,7 +47,7 @@ def serve(
         if options.api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
             note("warning: Anyone who can reach this port can use the model. Set --api-key.")
         watcher = None if trace is None else cleanup.enter_context(open_trace(trace))
-        llm = cleanup.enter_context(_load(model, settings))
+        llm = cleanup.enter_context(open_coordinator(model, settings, says_ready=False))
         if watcher is not None:
             llm.watch_steps(watcher)
         server = Server(llm, options, bound, drain_s)
@@ -59,12 +58,3 @@ def serve(
             note(f"ready at {server.url} (pid {os.getpid()})")
 
         server.serve_until_stopped(announce)
-
-
-def _load(model: str, settings: Settings) -> Coordinator:
-    """The other commands say "ready" at this point, which here would be too early."""
-    display = _Display()
-    try:
-        return Coordinator(model, progress=display, **dict(settings))
-    finally:
-        display.stop()

@@ -72,6 +72,8 @@ def _describe(o: dict[str, Any]) -> Iterator[str]:
         "KV in use": _share(o["used_kv_tokens"], o["kv_tokens"], "tokens"),
         "cache hits": _share(o["cached_tokens"], o["prompt_tokens"], "prompt tokens"),
         "generated": f"{o['generated_tokens']:,} tokens",
+        "drafts accepted": _share(o["accepted_tokens"], o["drafted_tokens"], "tokens"),
+        "hand-offs": o["handoffs"],
         "recoveries": o["recoveries"],
         "preemptions": o["preemptions"],
     }

@@ -35,6 +35,8 @@ B = TypeVar("B", bound="Body")
 
 
 async def receive_body(request: Request) -> bytes:
+    if (encoding := request.headers.get("content-encoding", "")).lower() not in ("", "identity"):
+        raise ApiError(415, f"The body's encoding is {encoding!r:.40}. Send it uncompressed.")
     declared, data = int(request.headers.get("content-length", 0)), bytearray()
     chunks = request.stream()
     try:
@@ -98,6 +100,8 @@ class Body(Validated):
         options = self.sampling_options | {k: v for k, v in more.items() if v is not None}
         if options.get("top_k") == -1:  # how other servers switch it off
             del options["top_k"]
+        if options.get("stop") in ("", [""]):  # a front end's empty box
+            del options["stop"]
         if options.get("top_p") == 0:  # here the likeliest token alone; for Sampling it is off
             options["top_p"] = 1e-9
         return Sampling(**options)

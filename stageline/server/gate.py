@@ -3,6 +3,7 @@
 It is plain ASGI, because the framework's own kind of middleware hides a closed connection.
 """
 
+import asyncio
 import hmac
 import logging
 import traceback
@@ -42,6 +43,11 @@ class Gate:
             return
         try:
             await self._app(scope, receive, counted)
+        except asyncio.CancelledError:
+            if not has_begun:
+                failure = ApiError(503, "The server stopped before the reply was whole. Try again.")
+                await error_response(failure)(scope, receive, counted)
+            raise
         except Exception as error:
             name = type(error).__name__  # without its message, which may quote a prompt
             frames = "".join(traceback.format_tb(error.__traceback__))

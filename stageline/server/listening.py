@@ -1,6 +1,8 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import contextlib
+import logging
 import resource
 import socket
 from collections.abc import Callable
@@ -62,15 +64,29 @@ class Server(uvicorn.Server):
 
     def serve_until_stopped(self, on_ready: Callable[[], None]) -> None:
         """It is ready once a token has crossed every stage."""
-        self._llm.generate([0], Sampling(max_tokens=1))
+        _cross_every_stage(self._llm)
         _allow_many_connections()
         try:
             self._socket.listen(_BACKLOG)
         except OSError as error:
             host, port = self._socket.getsockname()[:2]
             raise _cannot_listen(host, port, error) from None
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         on_ready()
         self.run([self._socket])
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """A request that is cut short as the server stops is no fault, and needs no traceback."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
+def _cross_every_stage(llm: Coordinator) -> None:
+    """Only a prompt that is long enough to be handed off goes through a prefill side."""
+    status = llm.status()
+    length = llm.settings.handoff_tokens + 1 if status.prefill_stages else 1
+    room = min(status.context, status.kv_tokens) - 1
+    llm.generate([0] * (length if length <= room else 1), Sampling(max_tokens=1))
 
 
 def _allow_many_connections() -> None:

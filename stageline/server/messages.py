@@ -1,6 +1,7 @@
 """Anthropic's /v1/messages."""
 
 import json
+import re
 from collections.abc import AsyncIterator
 from typing import Any, ClassVar
 
@@ -21,6 +22,7 @@ from stageline.server.exchange import Exchange, named_event, new_id
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
 
+_BILLING_LABEL = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _CHOICE_OF = {"auto": "auto", "any": "required", "none": "none"}
 _DELTA_OF = {
     "content": ("text_delta", "text"),
@@ -49,7 +51,8 @@ class Messages(Exchange):
         for edit in member(self.context_management, "edits", list, []):
             if "clear_thinking" not in member(edit, "type", str) or edit.get("keep") != "all":
                 raise unsupported("context_management", edit)  # that one edit changes nothing
-        messages = [{"role": "system", "content": text_of(self.system)}] if self.system else []
+        system = _instructions(self.system)
+        messages = [{"role": "system", "content": system}] if system else []
         messages += [turn for message in self.messages for turn in _chat_messages(message)]
         kind = member(self.tool_choice, "type", str)
         is_single = member(self.tool_choice, "disable_parallel_tool_use", bool, False)
@@ -148,6 +151,11 @@ def _block(part: Part) -> Json:
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": part.text, "signature": ""}
     return {"type": "text", "text": part.text}
+
+
+def _instructions(system: Any) -> str:
+    """A billing label differs from request to request, so no cached prefix would match."""
+    return _BILLING_LABEL.sub("", text_of(system or ""))
 
 
 def _chat_tool(tool: Any) -> Json:

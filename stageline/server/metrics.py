@@ -15,6 +15,10 @@ from coordinator.results import Completion
 from stageline.server.timeline import BUSY_WINDOW_S, Timeline
 
 _BUCKETS_S = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
+_FROM_STATUS = (
+    "error", "exact", "context", "running", "waiting", "kv_tokens", "generated_tokens",
+    "drafted_tokens", "accepted_tokens", "handoffs", "preemptions", "recoveries",
+)  # fmt: skip
 _GAUGES = {
     "ready": "1 while the pipeline can generate.",
     "running": "Replies that are being generated.",
@@ -27,6 +31,9 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens of finished replies.",
     "cached_tokens": "Those of them that came from the prefix cache.",
     "generated_tokens": "Tokens sampled.",
+    "drafted_tokens": "Tokens that speculation guessed.",
+    "accepted_tokens": "Those of them that were right.",
+    "handoffs": "Prompts that the prefill side read and handed over.",
     "preemptions": "Replies that gave up their KV, to be computed again.",
     "recoveries": "Times that the pipeline was rebuilt after a failure.",
 }
@@ -78,11 +85,10 @@ class Metrics(Collector):
     def overview(self, num_steps: int = 0) -> dict[str, Any]:
         """The two times are medians of the latest replies."""
         status = self._llm.status()
-        same = ("error", "exact", "context", "running", "waiting", "kv_tokens", "generated_tokens")
         return {
             "model": self._model,
             "ready": status.is_ready,
-            **{name: getattr(status, name) for name in (*same, "preemptions", "recoveries")},
+            **{name: getattr(status, name) for name in _FROM_STATUS},
             "capacity": self._capacity,
             "used_kv_tokens": status.kv_tokens - status.free_kv_tokens,
             "prompt_tokens": self._prompt_tokens,

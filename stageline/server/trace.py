@@ -39,13 +39,13 @@ def open_trace(path: str) -> Iterator[Callable[[StepRecord], None]]:
 def _write(file: TextIO, records: queue.SimpleQueue[StepRecord | None]) -> None:
     """Until the end the array lacks its closing bracket, which the format allows."""
     began_s, separator = time.monotonic(), ""
-    named: set[tuple[str, int]] = set()
+    ends_us: dict[tuple[str, int], int] = {}  # of each track's last slice
     remaining = iter(records.get, None)
     try:
         with file:
             file.write("[")
             for record in remaining:
-                for event in _events(record, began_s, named):
+                for event in _events(record, began_s, ends_us):
                     file.write(f"{separator}\n{json.dumps(event)}")
                     separator = ","
                 if records.empty():
@@ -58,22 +58,25 @@ def _write(file: TextIO, records: queue.SimpleQueue[StepRecord | None]) -> None:
 
 
 def _events(
-    record: StepRecord, began_s: float, named: set[tuple[str, int]]
+    record: StepRecord, began_s: float, ends_us: dict[tuple[str, int], int]
 ) -> Iterator[dict[str, Any]]:
+    """A track's slices must not overlap, though the estimate of a node's clock may step back."""
     counts = {"prompt": record.prompt_tokens, "decode": record.decode_tokens}
-    for index, (start_s, end_s) in enumerate(record.timings):
+    for index, span_s in enumerate(record.timings):
         process = _PROCESS_OF[record.pipeline]
         track = {"pid": process, "tid": 1000 * process + index}
-        if (record.pipeline, index) not in named:
-            named.add((record.pipeline, index))
+        if (record.pipeline, index) not in ends_us:
             names = {"process": f"{record.pipeline} pipeline", "thread": f"stage {index}"}
             for kind, name in names.items():
                 yield track | {"ph": "M", "name": f"{kind}_name", "args": {"name": name}}
+        earliest_us = ends_us.get((record.pipeline, index), 0)
+        start_us, end_us = (max(earliest_us, round((at_s - began_s) * 1e6)) for at_s in span_s)
+        ends_us[record.pipeline, index] = end_us
         yield track | {
             "ph": "X",
             "name": " and ".join(kind for kind, count in counts.items() if count) or "transfer",
-            "ts": round((start_s - began_s) * 1e6, 1),
-            "dur": round((end_s - start_s) * 1e6, 1),
+            "ts": start_us,
+            "dur": end_us - start_us,
             "args": {"epoch": record.epoch, "sequence": record.sequence}
             | {f"{kind}_tokens": count for kind, count in counts.items()},
         }
