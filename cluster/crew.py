@@ -190,6 +190,7 @@ class Crew:
             )
             if post.host and silent_s > _LOADING_PATIENCE * self._timeouts.stage_s:
                 raise BrokenError(f"{post.remote.name} has not answered for {silent_s:g} s")
+            self._watchdog.check_step(post.remote)  # fresh links wait for the Step under way
             if silent_s > self._timeouts.stage_s and node_health(post.seat.node) != Health.WELL:
                 raise BrokenError(f"{post.remote.name} cannot be reached", is_crash=False)
 

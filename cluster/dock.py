@@ -52,7 +52,7 @@ class Courier:
         first: int,
         pages: np.ndarray,
     ) -> None:
-        if routes != self._routes:  # the decode side has begun another epoch
+        if routes != self._routes:  # another epoch or attempt
             self.close()
             self._routes = routes
         if route not in self._links:

@@ -22,7 +22,7 @@ from types import FrameType
 import psutil
 import ray
 
-from cluster.folders import private_folder
+from cluster.folders import PARENT, private_folder
 from cluster.ray_join import join_ray
 from stages.errors import StagelineError, first_line
 
@@ -69,6 +69,7 @@ class Session:
             if self.address is None:
                 _start_local_ray(folder, num_workers)
                 janitor = _start_janitor(folder)
+                self.actor_environment[PARENT] = folder
             else:
                 join_ray(self.address)
             self._started.set_result(None)

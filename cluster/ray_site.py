@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import ray
@@ -39,7 +39,7 @@ class RaySite:
     ) -> None:
         self._files, self._network = files, network
         self._uses_gpus = uses_gpus
-        self._lock = threading.Lock()
+        self._lock, self._is_closed = threading.Lock(), False
         self._scouts: dict[str, Callee] = {}
         self._checks: dict[str, tuple[str, str | None]] = {}  # each scout's versions and problem
         with contextlib.ExitStack() as cleanup:
@@ -72,9 +72,9 @@ class RaySite:
         return [found.get(node.id) or self._count(node) for node in nodes]
 
     def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
-        nodes = [node for node in map(self._count, list_nodes()) if is_wanted(node)]
-        nodes = [node for node in nodes if node_health(node) == Health.WELL]
-        with self._lock:
+        with self._open():
+            nodes = [node for node in map(self._count, list_nodes()) if is_wanted(node)]
+            nodes = [node for node in nodes if node_health(node) == Health.WELL]
             try:
                 return [n for n in self._inspect(nodes, False, _SPARE_S).values() if not n.problem]
             except StagelineError:
@@ -83,7 +83,8 @@ class RaySite:
                 self._dismiss_scouts()
 
     def addresses(self) -> set[str]:
-        return {node.address for node in list_nodes()}
+        with self._open():
+            return {node.address for node in list_nodes()}
 
     def measure(
         self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
@@ -111,7 +112,17 @@ class RaySite:
             return pipeline
 
     def close(self) -> None:
-        self._cleanup.close()
+        with self._lock:
+            self._is_closed = True
+            self._cleanup.close()
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[None]:
+        """A call to a Ray that has ended would start another."""
+        with self._lock:
+            if self._is_closed:
+                raise StagelineError("This Coordinator is closed; make a new one.")
+            yield
 
     def _count(self, node: Node) -> Node:
         return node if self._uses_gpus else replace(node, gpus=(), total_gpus=0)

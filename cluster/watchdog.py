@@ -43,6 +43,11 @@ class Watchdog:
         self._calls[stage] = (stage.call("idle_s"), self.waited_s)
         return 0.0
 
+    def check_step(self, stage: Remote) -> None:
+        if -self._pulses.get(stage, 0) > self._timeouts.step_s:
+            stage.loss = f"{stage.name} has spent over {self._timeouts.step_s:g} s on one Step"
+            raise BrokenError(stage.loss)
+
     def check_ring(self, stages: Sequence[Remote]) -> None:
         """Call it often while no Step returns."""
         if not self.is_due():
@@ -50,9 +55,7 @@ class Watchdog:
         for stage in stages:
             if (silent_s := self.silent_s(stage)) >= self._timeouts.stage_s:
                 raise BrokenError(f"{stage.name} has not answered for {silent_s:g} s")
-            if -self._pulses.get(stage, 0) > self._timeouts.step_s:
-                stage.loss = f"{stage.name} has spent over {self._timeouts.step_s:g} s on one Step"
-                raise BrokenError(stage.loss)
+            self.check_step(stage)
         idle_s = [self._pulses.get(stage, -math.inf) for stage in stages]
         if min(*idle_s, self.waited_s) > self._link_s:
             last = stages[idle_s.index(min(idle_s))]

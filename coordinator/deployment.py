@@ -1,5 +1,6 @@
 """A plan and the pipeline that carries it out: loading it, repairing it and moving it."""
 
+import contextlib
 import logging
 import math
 import time
@@ -92,15 +93,31 @@ class Deployment:
         self.pipeline.resize(self._with_scratch(self.plan.capacity))
         self._describe()
 
-    def plan_move(self, drained: set[str]) -> tuple[Plan, Plan] | None:
-        """The `move` that keeps off these nodes and fills any vacancies, if one is needed."""
+    @property
+    def cpu_nodes(self) -> set[str]:
+        return {slot.seat.node.address for slot, _ in self.plan.split if slot.kind == "cpu"}
+
+    def plan_move(
+        self, drained: set[str], crowded: Collection[str] = ()
+    ) -> tuple[Plan, Plan] | None:
+        """The `move` that keeps off these nodes and fills any vacancies, if one is needed.
+
+        Failing that, one stage leaves a crowded node if an idle one can take it.
+        """
         plan = self.plan
         slots = [slot for slot, _ in plan.split]
-        lost = [i for i, slot in enumerate(slots) if slot.seat.node.address in drained]
-        if not lost and len(slots) >= self._num_wanted:
-            return None
-        moved = self._replan(plan, lost, drained, set())
-        return None if [slot for slot, _ in moved.split] == slots else (plan, moved)
+        addresses = [slot.seat.node.address for slot in slots]
+        lost = [i for i, address in enumerate(addresses) if address in drained]
+        if lost or len(slots) < self._num_wanted:
+            moved = self._replan(plan, lost, drained, set())
+            return None if [slot for slot, _ in moved.split] == slots else (plan, moved)
+        with contextlib.suppress(DoesNotFitError):
+            for index in [i for i, address in enumerate(addresses) if address in crowded][:1]:
+                moved = self._replan(plan, [index], drained | {*crowded}, set())
+                new = [slot for slot, _ in moved.split if slot not in slots]
+                if len(new) == 1 and not new[0].seat.node.is_busy:
+                    return plan, moved
+        return None
 
     def repair(self, pause: Pause) -> None:
         """Have a loaded stage in every seat, on fresh links. After an error, call it again."""

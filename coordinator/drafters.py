@@ -66,7 +66,7 @@ class ModelDrafter:
     def __call__(self, request: Request) -> list[Guess]:
         run, stop = self._runs.get(request), len(request.token_ids) + len(request.drafts)
         if run is None:
-            self._start(request, stop, [])
+            self._start(request, [])
             return []
         is_done, guesses = run.job.future.done(), run.guesses[:]
         known = request.tokens(run.first, stop)
@@ -76,12 +76,13 @@ class ModelDrafter:
         is_spent = is_done and bool(guesses) and len(ahead) < HORIZON // 2
         if is_wrong or is_behind or is_spent:
             self._engine.cancel(run.job)
-            self._start(request, stop, ahead)
+            self._start(request, ahead)
         return ahead
 
-    def _start(self, request: Request, stop: int, ahead: list[Guess]) -> None:
+    def _start(self, request: Request, ahead: list[Guess]) -> None:
         """It keeps the guesses that are still ahead, and its prefix cache has most of the rest."""
-        intake, token_ids = self._intake, request.tokens(0, stop) + [token for token, _ in ahead]
+        guesses = [(token_id, len(_LOGPROBS)) for token_id in request.drafts] + ahead
+        intake, token_ids = self._intake, request.token_ids + [token for token, _ in guesses]
         limit = min(request.max_length - 1, intake.context, intake.kv_tokens)
         own = Request(
             token_ids,
@@ -90,8 +91,8 @@ class ModelDrafter:
             uniform_at=request.uniform_at,
             rope_switch=intake.rope_switch,
         )
-        run = self._runs[request] = _Run(Job(own, Sampling(logprobs=True), None), stop, [*ahead])
-        guesses = run.guesses
+        job = Job(own, Sampling(logprobs=True), None)
+        run = self._runs[request] = _Run(job, len(request.token_ids), guesses)
 
         def note(delta: Delta) -> None:
             for token_id, logprob in zip(delta.token_ids, delta.logprobs or ()):

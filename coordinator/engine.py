@@ -227,6 +227,7 @@ class Engine:
         if self.error is None:
             self.deployment.events.add("stopped", str(error))
             self._halt(str(error))
+            self._pipeline.close()
 
     def _halt(self, reason: str) -> None:
         with self.lock:

@@ -59,7 +59,7 @@ class Handoff:
         self._asked_s = self._surveyed_s = 0.0  # when that one left, and when the one before did
         # Blocks of closed transfers, which count until the stages have heard: not yet told, told.
         self._num_untold = self._num_told = 0
-        self._rest_until_s = 0.0
+        self._rest_until_s, self._num_rests = 0.0, 0
         self._bell = threading.Event()
         main.route, prefill.dress = self._route, self._dress
 
@@ -109,11 +109,12 @@ class Handoff:
 
     def _first_block(self, request: Request) -> int | None:
         """The first that the main pipeline lacks, or None if it should read the prompt itself."""
-        stop, plan = request.num_prompt - 1, self.prefill.deployment.plan
+        stop, plan = _handed_tokens(request), self.prefill.deployment.plan
         is_up = self.prefill.is_ready and not self.prefill.error
         if not is_up or self._clock() < self._rest_until_s or request.is_scoring:
             return None
-        if request.max_length == request.num_prompt or stop > min(plan.context, plan.kv_tokens):
+        is_computed = request.max_length > request.num_prompt or request.is_for_kv
+        if not is_computed or stop > min(plan.context, plan.kv_tokens):
             return None
         first = self.main.scheduler.memory.count_cached(request, stop // BLOCK_SIZE)
         is_long = stop - first * BLOCK_SIZE >= self._settings.handoff_tokens
@@ -128,14 +129,17 @@ class Handoff:
         if (first := self._first_block(request)) is None:
             main.add([job])
             return True
-        stop, staged = request.num_prompt - 1, self._num_untold + self._num_told
+        stop, staged = _handed_tokens(request), self._num_untold + self._num_told
         staged += sum(journey.awaited.num_blocks for journey in self._journeys.values())
         if not main.is_ready or staged + blocks_for(stop) - first > main.deployment.staging_blocks:
             return False
         reader = Job(request.for_kv(stop), Sampling(), None)
         reader.future.add_done_callback(self._ring)
         first_window = max(first, first_in_window(stop, main.scheduler.memory.window))
-        self._newest, self._routes = self._newest + 1, main.deployment.routes
+        self._newest, self._routes = (
+            self._newest + 1,
+            tuple(route._replace(attempt=self._num_rests) for route in main.deployment.routes),
+        )
         transfer, epochs = Transfer(self._newest, first, stop), (main.epoch, self.prefill.epoch)
         self._journeys[reader.request] = _Journey(
             job, reader, transfer, first_window, epochs, first
@@ -169,7 +173,7 @@ class Handoff:
         if journey.due_s is None or self._surveyed_s < journey.due_s:
             return False
         if now_s >= self._rest_until_s:
-            self._rest_until_s = now_s + _REST_S
+            self._rest_until_s, self._num_rests = now_s + _REST_S, self._num_rests + 1
             self.main.deployment.events.add(
                 "link",
                 f"KV from the prefill side has not arrived, so for {_REST_S} s the decode side "
@@ -219,3 +223,8 @@ class Handoff:
             window_blocks = [capacity.num_window_blocks] * len(padding.blocks)
             spans = [*spans, padding._replace(window_blocks=window_blocks)]
         return {"spans": spans, "cargo": Cargo(exports=exports, routes=self._routes)}
+
+
+def _handed_tokens(request: Request) -> int:
+    """The main pipeline computes the last one, because it samples from it."""
+    return min(request.num_prompt, request.max_length - 1) - 1

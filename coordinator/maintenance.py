@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from coordinator.engine import Engine
-from coordinator.planning.planner import DoesNotFitError
+from coordinator.planning.planner import DoesNotFitError, Plan
 from stages.errors import StagelineError
 
 
@@ -18,11 +18,31 @@ def move(engines: Sequence[Engine], node: str, is_drained: bool) -> None:
             f"There is no node {node!r:.80}; name one of {', '.join(sorted(known))}."
         )
     drained = first.drained | {node} if is_drained else first.drained - {node}
-    try:
-        moves = [engine.deployment.plan_move(drained) for engine in engines]
-    except DoesNotFitError as error:
-        raise StagelineError(f"Without {node}, {error}. Add a node first.") from None
-    for engine, planned in zip(engines, moves):
-        engine.deployment.drained, engine.deployment.move = drained, planned
+    moves = [_plan(engine, engines, node, drained) for engine in engines]  # each may refuse
+    has_moved = False
+    for engine, planned in zip(engines[::-1], moves[::-1]):
+        deployment = engine.deployment
+        planned = _plan(engine, engines, node, drained) if has_moved else planned
+        deployment.drained, deployment.move = drained, planned
         if planned:
             engine.renew()
+            has_moved = True
+
+
+def _plan(
+    engine: Engine, engines: Sequence[Engine], node: str, drained: set[str]
+) -> tuple[Plan, Plan] | None:
+    deployment = engine.deployment
+    others = {a for other in engines if other is not engine for a in other.deployment.cpu_nodes}
+    try:
+        return (
+            None
+            if engine.error
+            else deployment.plan_move(drained, () if node in drained else others)
+        )
+    except DoesNotFitError as error:
+        remedy = "Add a node first."
+        if deployment.settings.nodes:
+            name = "nodes" if engine is engines[0] else "prefill_nodes"
+            remedy = f"Only the addresses in {name} may be used; start again without it."
+        raise StagelineError(f"Without {node}, {error}. {remedy}") from None

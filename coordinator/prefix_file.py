@@ -81,6 +81,23 @@ class PrefixFile:
         return rows
 
 
+def locate(path: object) -> Path:
+    """Where a link leads, so that saving replaces the file and not the link."""
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise StagelineError(f"The path is {path!r:.80}; give a file's name.")
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def holds_anything(path: Path) -> bool:
+    """An empty file, as mktemp leaves it, holds nothing."""
+    try:
+        return path.stat().st_size > 0 or not path.is_file()
+    except FileNotFoundError:
+        return False
+    except OSError as error:
+        raise StagelineError(f"Cannot use {path}: {error.strerror}. Check the path.") from None
+
+
 @contextlib.contextmanager
 def opened(path: Path, fingerprint: str | None) -> Iterator[PrefixFile]:
     """Refuses whatever is not a whole file of a known version, or is of another model."""

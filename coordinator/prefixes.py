@@ -1,7 +1,6 @@
 """Saves a prompt's KV to a file, and loads it into the prefix cache. Both go round the ring."""
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -36,8 +35,8 @@ class Prefixes:
         self._spec = self._deployment.checkpoint.spec
 
     def save(self, request: Request, path: object, notes: Mapping[str, str]) -> int:
-        target = self._check(path).resolve()
-        if target.exists() and (target.stat().st_size or not target.is_file()):
+        target = self._check(path)
+        if prefix_file.holds_anything(target):
             with prefix_file.opened(target, self._fingerprint):  # replace nothing else
                 pass
         count = request.num_prompt // BLOCK_SIZE
@@ -62,8 +61,6 @@ class Prefixes:
         )
 
     def _check(self, path: object) -> Path:
-        if not isinstance(path, str | os.PathLike) or "\0" in str(path):
-            raise StagelineError(f"The path is {path!r:.80}; give a file's name.")
         if self._spec.is_recurrent:
             raise StagelineError(
                 f"Saved prefixes do not hold the recurrent state of a {self._spec.family} model. "
@@ -71,7 +68,7 @@ class Prefixes:
             )
         if not self._memory.has_cache:
             raise StagelineError("Saved prefixes need the prefix cache; use prefix_cache=True.")
-        return Path(path).expanduser()
+        return prefix_file.locate(path)
 
     def _retry(self, action: Callable[[], int]) -> int:
         for _ in range(_TRIES):

@@ -58,6 +58,7 @@ class Route(NamedTuple):
     stop_layer: int  # the one after its last
     address: Any
     key: bytes | None = None
+    attempt: int = 0  # when it rises, whatever is still queued for the address is dropped
 
 
 class Awaited(NamedTuple):

@@ -115,6 +115,14 @@ def test_the_sides_may_differ_in_dtype_and_kernels(model, other):
         Coordinator(model, prefill_stages=1, exact=True, **INLINE, **other)
 
 
+def test_a_prefix_that_is_to_be_saved_is_read_on_the_prefill_side(model, tmp_path):
+    with Coordinator(model, prefill_stages=1, **INLINE) as llm, Coordinator(model) as one:
+        for each, name in ((llm, "two"), (one, "one")):
+            each.save_prefix(LONG[0][0], tmp_path / name)
+        assert llm.status().handoffs == 1
+    assert (tmp_path / "two").read_bytes() == (tmp_path / "one").read_bytes()
+
+
 def test_a_small_staging_area_makes_prompts_take_turns(model):
     requests = [*LONG, (token_ids(200, 7), greedy(2))]  # the last can never fit
     settings = {"staging_tokens": 160, "prefix_cache": False, "kv_tokens": 224}

@@ -145,3 +145,19 @@ def test_a_step_that_never_ends_is_cut_short_and_closing_ends_a_recovery(model, 
         threading.Timer(0.2, llm.close).start()
         with refused("closed"):
             llm.generate(REQUESTS[0][0], greedy(None))
+
+
+def test_a_recovery_does_not_wait_for_ever_on_a_survivor_that_hangs(model, expected, tmp_path):
+    hung = tmp_path / "hung"
+
+    def delay_s(index, step):
+        if index == 1 and not hung.exists():
+            hung.touch()
+            return 1000
+        return 0
+
+    with start_with(slow(delay_s), model, stages=2, step_timeout_s=3) as llm:
+        future = llm.submit(*REQUESTS[0])
+        wait_until(hung.exists)
+        os.kill(pids(llm)[0], signal.SIGKILL)
+        assert bits(future.result(timeout=100)) == expected[0]

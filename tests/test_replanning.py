@@ -90,6 +90,20 @@ def test_a_lost_gpu_gives_way_to_another_gpu_and_then_to_as_little_cpu_as_will_d
         replan(plan, [0], only_cpu, 2, settings.replace(device="cuda"))
 
 
+def test_a_busy_node_takes_a_vacancy_before_the_layers_are_spread_over_all(checkpoint):
+    nodes = [Node(f"id{i}", f"node{i}", 1, 1 << 30, is_busy=i > 0) for i in range(3)]
+    plan = make_plan(checkpoint, Settings(stages=1), nodes, "ray", shares_gpus=False)
+    assert len(replan(plan, [0], nodes[1:], 1, Settings()).split) == 1
+
+
+def test_restoring_a_node_relieves_one_that_both_sides_share(checkpoint):
+    world, engine = start(checkpoint, 1 << 30)
+    assert engine.deployment.plan_move(set(), {"node1"}) is None
+    world.nodes.append(Node("id2", "node2", 1, 1 << 30, processor="AVX2"))
+    _, moved = engine.deployment.plan_move(set(), {"node1"})
+    assert [slot.seat.node.address for slot, _ in moved.split] == ["node0", "node2"]
+
+
 def test_a_stage_reads_only_the_layers_that_it_gains(model, checkpoint, monkeypatch):
     config = StageConfig(0, checkpoint, range(2, 5), Capacity(4), 8, 8)
     stage, offsets, read = Stage(config, CpuKernels(1), lambda _: None), set(), Tensor._read

@@ -1,5 +1,6 @@
 """KV that outlives the process."""
 
+import hashlib
 import json
 import os
 from pathlib import Path
@@ -8,8 +9,10 @@ import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from coordinator.fingerprint import describe_arithmetic
 from coordinator.prefix_file import PrefixFile
 from stageline import Coordinator
+from stages.checkpoints.formats import open_model
 from tests.support import tiny
 from tests.support.checks import assert_idle, bits, cli, close_to, greedy, refused, seeded
 from tests.support.stand_ins import NanFilled, start_with
@@ -136,6 +139,8 @@ def test_what_else_cannot_be_done_is_named(
         (tmp_path, "not a file"),
         (tmp_path / "no" / "p", "Cannot write"),
         (7, "file's name"),
+        (tmp_path / ("x" * 300), "too long"),
+        ("~nobody-by-this-name/p", "Cannot write"),
     ):
         with refused(fragment):
             llm.save_prefix(PROMPT, path)
@@ -168,3 +173,26 @@ def test_run_and_chat_go_on_from_the_file(model, tmp_path):
     whole = cli("chat", model, *flags[2:], stdin="".join(turns))
     parts = [cli("chat", model, *flags, "--resume", stdin=turn) for turn in turns]
     assert "".join(part.stdout for part in parts) == whole.stdout and "cached" in parts[1].stderr
+    before = (tmp_path / "cache").read_bytes()
+    assert "left as it is" in cli("run", model, "the " * 50, *flags).stderr
+    assert (tmp_path / "cache").read_bytes() == before
+
+
+def test_the_same_weights_with_other_arithmetic_are_another_model(variant_folder, tmp_path):
+    with Coordinator(variant_folder("granite")) as llm:
+        llm.save_prefix(PROMPT, tmp_path / "p")
+    for name in ("residual_multiplier", "attention_multiplier", "embedding_multiplier"):
+        other = tiny.copy_with(variant_folder("granite"), tmp_path / name, **{name: 0.75})
+        with Coordinator(other) as llm, refused("another model"):
+            llm.load_prefix(tmp_path / "p")
+
+
+def test_no_familys_fingerprint_changes(variant_folder):
+    """Stored files hold these. If a field of the spec is renamed, describe it by its old name."""
+    stored = json.loads((STORED / "arithmetic-v1.json").read_text())
+    assert {name: arithmetic_of(variant_folder(name)) for name in stored} == stored
+
+
+def arithmetic_of(folder):
+    text = describe_arithmetic(open_model(str(folder)).checkpoint.spec)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -57,7 +57,7 @@ def _split(
 def _offers(
     plan: Plan, lost: Collection[int], spares: Sequence[Node], count: int, settings: Settings
 ) -> Iterator[list[Slot]]:
-    """New slots, from the fewest to the most: idle ones for the vacancies, all, then CPUs too."""
+    """New slots, from the fewest to the most: one for each vacancy, then all, then CPUs too."""
     slots = [slot for slot, _ in plan.split]
     model, kept = slots[min(lost, default=0)], [s for i, s in enumerate(slots) if i not in lost]
     taken = {slot.seat.node.id for slot in kept if slot.kind == "cpu"}
@@ -69,7 +69,8 @@ def _offers(
         like = [slot for slot in like if slot.device_name == model.device_name]
     like.sort(key=lambda slot: (slot.device_name != model.device_name, -slot.pool_bytes))
     idle = [slot for slot in like if slot.kind == "cuda" or not slot.seat.node.is_busy]
-    yield idle[: max(0, count - len(kept))]
+    num_vacant = max(0, count - len(kept))
+    yield (idle + [slot for slot in like if slot not in idle and lost])[:num_vacant]
     yield like
     if (
         model.kind == "cuda"

@@ -1,7 +1,6 @@
 """stageline chat"""
 
 import contextlib
-import json
 import sys
 from collections.abc import Iterator
 from typing import Annotated
@@ -12,7 +11,7 @@ from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
-from stageline.cli.prompt_cache import PromptCache, load_cache, stored_note
+from stageline.cli.prompt_cache import CachePath, PromptCache
 from stageline.cli.reply import stream_reply
 from stageline.cli.terminal import note
 from stages.errors import StagelineError
@@ -23,7 +22,7 @@ def chat(
     model: Model,
     *,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    prompt_cache: PromptCache = None,
+    prompt_cache: CachePath = None,
     resume: Annotated[
         bool, typer.Option("--resume", help="Go on with the conversation in --prompt-cache.")
     ] = False,
@@ -32,26 +31,25 @@ def chat(
 ) -> None:
     """Talk with a model, one message on each line. Each turn continues on the cached KV."""
     opening = [] if system is None else [{"role": "system", "content": system}]
-    stored = stored_note(prompt_cache)
-    if resume and prompt_cache is None:
-        raise StagelineError("--resume needs the file to resume from; add --prompt-cache FILE.")
+    cache = PromptCache(prompt_cache, resume)
+    history = cache.messages or opening
+    if history[: len(opening)] != opening:
+        raise StagelineError("The saved conversation has another system message; drop --system.")
     with open_coordinator(model, settings) as llm:
-        load_cache(llm, prompt_cache)
-        history = _read_history(stored) if resume and stored else opening
+        cache.load(llm)
         llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # can it chat at all?
         if sys.stdin.isatty():
             note("/clear forgets the conversation. /exit or Ctrl-D leaves. Ctrl-C stops a reply.")
         for line in _read_lines():
             if line == "/clear":
                 history = opening
+                cache.save_conversation(llm, [], [])
                 continue
             messages = [*history, {"role": "user", "content": line}]
             try:
                 reply = stream_reply(llm, prompt := llm.chat_prompt(messages), sampling)
                 history = [*messages, {"role": "assistant", "content": reply.text}]
-                if prompt_cache is not None:
-                    known = [*prompt, *reply.token_ids[:-1]]
-                    llm.save_prefix(known, prompt_cache, note=json.dumps({"messages": history}))
+                cache.save_conversation(llm, [*prompt, *reply.token_ids[:-1]], history)
             except KeyboardInterrupt:
                 if not sys.stdin.isatty():
                     raise
@@ -60,13 +58,6 @@ def chat(
                 if llm.status().error is not None or not sys.stdin.isatty():
                     raise
                 note(f"error: {error} /clear starts a new conversation.")
-
-
-def _read_history(stored: str) -> list[dict[str, str]]:
-    try:
-        return list(json.loads(stored)["messages"])
-    except (ValueError, LookupError, TypeError):
-        raise StagelineError("That file was not saved by chat; drop --resume.") from None
 
 
 def _read_lines() -> Iterator[str]:

@@ -13,7 +13,7 @@ from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
-from stageline.cli.prompt_cache import PromptCache, load_cache, stored_note
+from stageline.cli.prompt_cache import CachePath, PromptCache
 from stageline.cli.reply import report_speed, stream_reply
 from stageline.cli.terminal import show
 from stages.checkpoints.fields import decode_text
@@ -31,7 +31,7 @@ def run(
     ids: Annotated[bool, typer.Option("--ids", help="The prompt is token ids: 1,52,7.")] = False,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the Completion as JSON.")] = False,
-    prompt_cache: PromptCache = None,
+    prompt_cache: CachePath = None,
     sampling: Sampling,
     settings: Settings,
 ) -> None:
@@ -40,9 +40,9 @@ def run(
     if system is not None and (raw or ids):
         raise StagelineError("--system needs the chat template; drop --raw and --ids.")
     given: Prompt = _parse_ids(text) if ids else text
-    stored_note(prompt_cache)
+    cache = PromptCache(prompt_cache)
     with open_coordinator(model, settings) as llm:
-        load_cache(llm, prompt_cache)
+        cache.load(llm)
         if isinstance(given, str) and not raw:
             given = _apply_template(llm, given, system)
         if as_json or sampling.wants_logprobs:
@@ -50,9 +50,8 @@ def run(
             show(json.dumps(dataclasses.asdict(completion)) + "\n")
             report_speed(completion)
         else:
-            stream_reply(llm, given, sampling)
-        if prompt_cache is not None:
-            llm.save_prefix(given, prompt_cache)
+            completion = stream_reply(llm, given, sampling)
+        cache.save_prompt(llm, given, completion)
 
 
 def _apply_template(llm: Coordinator, text: str, system: str | None) -> Prompt:

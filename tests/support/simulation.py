@@ -128,6 +128,9 @@ class World:
     def wake(self):
         pass
 
+    def close(self):
+        pass
+
     def last_words(self):
         return ""
 
