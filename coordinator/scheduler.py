@@ -164,7 +164,7 @@ class Scheduler:
             self.remove(request)
         elif is_switching:
             self._send_back(request)
-        elif request.num_sent < len(request.token_ids) and request not in self._readers:
+        elif request.num_unsent and request not in self._readers:
             self._ready[request] = None
         return taken
 
