@@ -3,6 +3,7 @@
 import contextlib
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +15,8 @@ from stageline import Coordinator, Sampling
 from stageline.cli.bench import time_one_stream, time_streams
 from stageline.cli.workload import random_prompts
 
-NEW_TOKENS = 24
+NEW_TOKENS = 16
+Work = Callable[[Coordinator], float]
 
 
 def main(
@@ -26,10 +28,10 @@ def main(
     rounds: int = 5,
     charts_in: Path | None = None,
 ) -> None:
-    works = {
-        f"prefill of {prompt:,} tokens": lambda llm: time_one_stream(llm, prompt, 1)[0],
-        f"decode of {streams} streams": lambda llm: time_streams(llm, streams, NEW_TOKENS),
-        "decode of one stream": lambda llm: time_one_stream(llm, 16, NEW_TOKENS)[1],
+    works: dict[str, tuple[Work, int]] = {  # short ones are noisier, and get more rounds
+        f"prefill of {prompt:,} tokens": (lambda llm: time_one_stream(llm, prompt, 1)[0], 1),
+        f"decode of {streams} streams": (lambda llm: time_streams(llm, streams, NEW_TOKENS), 2),
+        "decode of one stream": (lambda llm: time_one_stream(llm, 16, 2 * NEW_TOKENS)[1], 2),
     }
     start = partial(
         Coordinator, model, device="cpu", threads=1, prefix_cache=False, speculate="off"
@@ -44,11 +46,12 @@ def main(
             time_one_stream(llm, 128, 4)
         print(f"| tokens/s | 1 stage | {' | '.join(names[1:])} |\n{'|---' * (len(llms) + 1)}|")
         medians: dict[str, list[float]] = {name: [] for name in names[1:]}
-        for what, measure in works.items():
+        for what, (measure, repeats) in works.items():
             rates: list[list[float]] = [[] for _ in llms]
-            for index in range(rounds):
+            for index in range(rounds * repeats):
                 for own, llm in [*zip(rates, llms)][:: (-1) ** index]:
                     own.append(measure(llm))
+                    llm.score([1, 2])  # until the Steps of closed streams have ended
             cells = [what, f"{statistics.median(rates[0]):.1f}"]
             for name, own in zip(names[1:], rates[1:]):
                 ratios = [ours / one for ours, one in zip(own, rates[0])]

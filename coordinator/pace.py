@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from coordinator.step_times import Load, StepTimes
 
-_LONGEST_GAP = 9  # between a stream's tokens while prompts are read, in usual gaps
+_LONGEST_GAP = 8  # between a stream's tokens while prompts are read, in usual gaps
 _SPREAD = 2  # under load, the prompts at hand are spread over this many trips round the ring
 _SHORT_EVERY = 200  # Steps of equal time do not show what a Step with no prompt costs
 

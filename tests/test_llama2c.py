@@ -90,7 +90,7 @@ def play(monkeypatch, script, *arguments, stdin=""):
 
     monkeypatch.setattr(loading, "Coordinator", Scripted)
     result = CliRunner().invoke(
-        app, ["llama2c", *map(str, arguments)], stdin, catch_exceptions=False
+        app, ["llama2c", *map(str, arguments), "--speculate", "off"], stdin, catch_exceptions=False
     )
     return result.stdout, prompts
 
