@@ -1,6 +1,7 @@
 """Deep pipelines of modelled stages. All figures are simulated, but for the coordinator's time."""
 
 import random
+import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -98,19 +99,24 @@ def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
 
     def per_step_ms() -> float:
         before, began_s = llm.status().steps, time.clock_gettime(clock)
-        time.sleep(4)
+        time.sleep(2)
         return 1e3 * (time.clock_gettime(clock) - began_s) / (llm.status().steps - before)
 
     futures = [llm.submit([5] * 16, _sampling(1500)) for _ in range(256)]
     while llm.status().waiting:
         time.sleep(0.1)
     time.sleep(3)
-    few = per_step_ms()
-    futures += [llm.submit([5] * 16, _sampling(1500)) for _ in range(10_000)]
-    many = per_step_ms()
-    for future in reversed(futures):
+    few, many = [], []
+    for _ in range(3):
+        few.append(per_step_ms())
+        waiting = [llm.submit([5] * 16, _sampling(1500)) for _ in range(10_000)]
+        many.append(per_step_ms())
+        for future in waiting:
+            future.cancel()
+        llm.status()  # drops them
+    for future in futures:
         future.cancel()
-    return few, many
+    return statistics.median(few), statistics.median(many)
 
 
 def _drafts() -> float:

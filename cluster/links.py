@@ -89,10 +89,16 @@ class Links:
 
     def send(self, step: Step) -> None:
         """The hidden state is copied, so the caller may reuse it. Pages are not."""
-        self.outbox.send_multipart(pack(step), copy=not step.pages)
+        *first, last = pack(step)
+        for frame in first:
+            self.outbox.send(frame, zmq.SNDMORE, copy=not step.pages)
+        self.outbox.send(last, copy=not step.pages)
 
     def receive(self) -> Step:
-        return unpack(self.inbox.recv_multipart(copy=False))
+        frames = [self.inbox.recv(copy=False)]
+        while frames[-1].more:
+            frames.append(self.inbox.recv(copy=False))
+        return unpack(frames)
 
     def close_sockets(self) -> None:
         """For the thread that uses them."""

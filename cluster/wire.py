@@ -1,6 +1,7 @@
 """A Step as a message: a msgpack header and raw array frames, never a pickle."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import msgpack
@@ -21,6 +22,8 @@ from stages.step import (
 )
 
 _HIDDEN = -1  # among the arrays, which are otherwise numbered by layer
+# As `_make`, with no Python frame for each item.
+_new_span, _new_sample, _new_timing = (partial(tuple.__new__, t) for t in (Span, Sample, Timing))
 
 
 def pack(step: Step) -> list:
@@ -43,11 +46,11 @@ def unpack(frames: Sequence[Any]) -> Step:
     return Step(
         epoch,
         sequence,
-        spans=[*map(Span._make, spans)],
+        spans=[*map(_new_span, spans)],
         picks=[Pick._make(p if p[-1] is None else (*p[:-1], Steering._make(p[-1]))) for p in picks],
         hidden=arrays.pop(_HIDDEN, None),
-        samples=[*map(Sample._make, samples)],
-        timings=[*map(Timing._make, timings)],
+        samples=[*map(_new_sample, samples)],
+        timings=[*map(_new_timing, timings)],
         fault=fault and Fault._make(fault),
         cargo=cargo and _cargo(*cargo),
         pages=arrays,

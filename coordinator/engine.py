@@ -161,10 +161,8 @@ class Engine:
         now_s = self._clock()
         for request, samples in news:
             self.recovery.num_failures = 0
-            if job := self._jobs.get(request):
-                job.feed(samples, request.finish_reason, now_s)
-                if job.future.done():
-                    self._drop(request)
+            if (job := self._jobs.get(request)) and job.feed(samples, request.finish_reason, now_s):
+                self._drop(request)
 
     def _observe(self, step: Step, work: Work, sent_s: float) -> None:
         load = Load.of(work.spans, len(work.picks))
@@ -186,7 +184,7 @@ class Engine:
             if isinstance(error, StepFailedError):
                 flights = flights[: error.sent.on_return == self._record]
             shares = [share for work in flights for share in work.shares]
-            requests = dict.fromkeys(s.request for s in shares if s.request in self._jobs)
+            requests = dict.fromkeys(request for request, *_ in shares if request in self._jobs)
         self._end_epoch()
         try:
             verdict = None if self.error else self.recovery.note_failure(error, requests)

@@ -209,10 +209,10 @@ class Handoff:
     def _dress(self, work: Work) -> dict[str, Any]:
         """On the prefill engine's thread: export the blocks that a Step completes, and pad it."""
         exports = []
-        for span, share in zip(work.spans, work.shares):
-            if journey := self._journeys.get(share.request):
-                is_last, first = share.stop == journey.transfer.stop, journey.next_block
-                stop = max(first, blocks_for(share.stop) if is_last else share.stop // BLOCK_SIZE)
+        for span, (request, _, end, _) in zip(work.spans, work.shares):
+            if journey := self._journeys.get(request):
+                is_last, first = end == journey.transfer.stop, journey.next_block
+                stop = max(first, blocks_for(end) if is_last else end // BLOCK_SIZE)
                 sliding, journey.next_block = max(first, journey.first_window), stop
                 tables = (span.blocks[first:stop], sliding, span.window_blocks[sliding:stop])
                 exports.append((journey.transfer.number, KVRange(first, *tables)))

@@ -36,36 +36,34 @@ class Job:
         self._samples: list[Sample] = []
         self._first_token_s: float | None = None
 
-    def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> None:
-        """Tokens are read one by one, so a reply is the same however many come in a Step."""
+    def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> bool:
+        """Returns whether it has ended. Tokens are read one by one, however many came at once."""
         if finish_reason == "error":
             self.fail(StagelineError(self._explain_error()))
-            return
-        if len(samples) == 1 and self._samples and not finish_reason:  # the usual case
-            self._end_if(self._take(samples, None), now_s)
-            return
-        num_scores = self.request.num_scored - len(self.scores)
-        self.scores += samples[:num_scores]
-        new = samples[num_scores:]
-        if not (new or finish_reason):
-            return
-        if self._first_token_s is None:
-            self._first_token_s = now_s
-        for index in range(max(1, len(new))):
-            is_last = index + 1 >= len(new)
-            reason = self._take(new[index : index + 1], finish_reason if is_last else None)
-            if self._end_if(reason, now_s):
-                return
+            return True
+        if len(samples) == 1 and self._samples:  # the usual case
+            finish_reason = self._take(samples, finish_reason)
+        else:
+            finish_reason = self._take_each(samples, finish_reason, now_s)
+        if finish_reason:
+            with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
+                self.future.set_result(self._completion(finish_reason, now_s))
+        return bool(finish_reason)
 
     def fail(self, error: StagelineError) -> None:
         with contextlib.suppress(InvalidStateError):
             self.future.set_exception(error)
 
-    def _end_if(self, finish_reason: str | None, now_s: float) -> bool:
-        if finish_reason:
-            with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
-                self.future.set_result(self._completion(finish_reason, now_s))
-        return bool(finish_reason)
+    def _take_each(self, samples: Sequence[Sample], ending: str | None, now_s: float) -> str | None:
+        num_scores = self.request.num_scored - len(self.scores)
+        self.scores += samples[:num_scores]
+        new = samples[num_scores:]
+        if (new or ending) and self._first_token_s is None:
+            self._first_token_s = now_s
+        for sample in new[:-1]:
+            if reason := self._take([sample], None):
+                return reason
+        return self._take(new[-1:], ending) if new or ending else None
 
     def _explain_error(self) -> str:
         steer = self.request.steer

@@ -105,7 +105,7 @@ class Memory:
 
     def span(self, request: Request, token_ids: Sequence[int]) -> Span:
         held, start = request.held, request.num_sent
-        count = blocks_for(start + len(token_ids))
+        count = (start + len(token_ids) - 1) // BLOCK_SIZE + 1
         states = self._pass_state(request) if self.states.num_blocks else (0, 0)
         blocks, window_blocks = held.blocks[:count], held.window_blocks[:count]
         return Span(token_ids, start, blocks, request.rope_variant, window_blocks, states)

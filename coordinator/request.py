@@ -124,13 +124,13 @@ class Request:
         """Samples the token at this position."""
         steering = self.steer(self.token_ids) if self.steer else None
         uniform = self.uniform_at(position) if self.pick.temperature else 0.0
-        return Pick(row, uniform, *self.pick[2:-1], steering)
+        return tuple.__new__(Pick, (row, uniform, *self.pick[2:-1], steering))  # Pick() is slower
 
     def accept(self, sample: Sample) -> None:
         """Take the answer to the oldest pick that is outstanding."""
         if sample.token_id is None:
             self.finish_reason = "error"
-        elif self.is_scoring:
+        elif self.scores_prompt and self.is_scoring:
             self.num_scored += 1
         else:
             self.token_ids.append(sample.token_id)

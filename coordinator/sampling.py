@@ -128,7 +128,14 @@ class Sampling(Validated):
     def uniforms(self) -> Callable[[int], float]:
         """Each position's number in [0, 1). It is a pure function, so there is no state to lose."""
         seed = secrets.randbits(64) if self.seed is None else self.seed
-        return lambda position: (_mix(seed, position) >> 40) / (1 << 24)
+        seeded = hashlib.blake2b(f"{seed:x} ".encode(), digest_size=8)
+
+        def uniform_at(position: int) -> float:
+            """The top 24 bits of `_mix(seed, position)`."""
+            (mixed := seeded.copy()).update(b"%d" % position)
+            return (int.from_bytes(mixed.digest(), "little") >> 40) / (1 << 24)
+
+        return uniform_at
 
 
 def _mix(seed: int, salt: object) -> int:

@@ -44,13 +44,8 @@ class Limits:
     max_prompts: int = 1 << 30  # that share a Step
 
 
-class Share(NamedTuple):
-    """One request's part in a Step."""
-
-    request: Request
-    generation: int
-    stop: int  # the position after its last token
-    num_picks: int
+# One request's part in a Step: its generation, the position after its last token, and its picks.
+Share = tuple[Request, int, int, int]
 
 
 class Work(NamedTuple):
@@ -119,15 +114,17 @@ class Scheduler:
         if not grants:
             return None
         work, num_rows = Work([], [], [], decode_tokens), 0
+        spans, picks, shares, make_span = work.spans, work.picks, work.shares, self.memory.span
         for request, count in grants.items():
-            start, stop = request.num_sent, request.num_sent + count
-            picks = request.picks(num_rows, start, stop)
-            work.spans.append(self.memory.span(request, request.tokens(start, stop)))
-            work.shares.append(Share(request, request.generation, stop, len(picks)))
-            work.picks.extend(picks)
-            request.num_sent, num_rows = stop, num_rows + count
-            if request in self._readers and not request.num_unsent:
-                del self._readers[request]
+            start = request.num_sent
+            stop = start + count
+            picks += (own := request.picks(num_rows, start, stop))
+            spans.append(make_span(request, request.tokens(start, stop)))
+            shares.append((request, request.generation, stop, len(own)))
+            request.num_sent = stop
+            num_rows += count
+        for request in [request for request in self._readers if not request.num_unsent]:
+            del self._readers[request]
         self.flights.append(work)
         self._num_groups_out += decode_tokens > 0
         return work
@@ -147,10 +144,10 @@ class Scheduler:
     def _take(self, request: Request, samples: Sequence[Sample], stop: int) -> list[Sample]:
         taken, is_switching = [], False
         for sample in samples:
-            self.num_generated += not request.is_scoring
+            self.num_generated += not (request.scores_prompt and request.is_scoring)
             request.accept(sample)
             taken.append(sample)
-            is_switching = request.update_rope_variant()
+            is_switching = request.rope_switch is not None and request.update_rope_variant()
             is_wrong = bool(request.drafts) and not self._check_draft(request)
             if is_wrong or is_switching or request.finish_reason:
                 break
@@ -184,18 +181,23 @@ class Scheduler:
             return {}
         chosen = list(islice(self._ready, -(-num_streams // num_groups)))
         for request in chosen:
-            while request in self.running and not self.memory.extend(request, request.num_sent + 1):
-                self._send_back(next(reversed(self.running)))
-                self.num_preemptions += 1
-            self._ready.pop(request, None)
-        grants = {request: 1 for request in chosen if request in self.running}
+            if request.num_sent % BLOCK_SIZE == 0:
+                self._grow(request)
+        grants = {request: 1 for request in chosen if request in self._ready}  # not preempted
+        for request in grants:
+            del self._ready[request]
         if grants:
-            self._context = sum(request.num_sent for request in grants) // len(grants)
+            self._context = sum([request.num_sent for request in grants]) // len(grants)
         if self._drafting and 0 < num_streams <= num_groups and not (self._readers or self.waiting):
             for request in [*grants] or sorted(self.running, key=lambda r: len(r.drafts)):
                 if count := self._add_drafts(request, num_groups // num_streams):
                     return {request: grants.get(request, 0) + count}
         return grants
+
+    def _grow(self, request: Request) -> None:
+        while request in self.running and not self.memory.extend(request, request.num_sent + 1):
+            self._send_back(next(reversed(self.running)))
+            self.num_preemptions += 1
 
     def _add_drafts(self, request: Request, num_groups: int) -> int:
         assert self._drafting is not None

@@ -59,7 +59,7 @@ class Pretend:
         while work := self.scheduler.plan():
             self.flying.append(work[:2])
             self.log.append(work.spans)
-            assert all(share.stop < share.request.max_length for share in work.shares)
+            assert all(stop < request.max_length for request, _, stop, _ in work.shares)
 
     def finish_step(self):
         return self.scheduler.record(self.model.compute(*self.flying.popleft()))
