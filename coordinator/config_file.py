@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import yaml
 
 from coordinator.validated import Validated
-from stages.checkpoints.fields import decode_text
+from stages.checkpoints.small_files import decode_text
 from stages.errors import StagelineError
 
 MAX_BYTES = 1 << 16

@@ -10,7 +10,7 @@ import pytest
 
 from stageline import Coordinator
 from tests.support.checks import assert_idle, bits, greedy, refused, seeded, wait_until
-from tests.support.stand_ins import crashing, failing_on, slow, start_with
+from tests.support.stand_ins import crashing, failing_on, hanging_once, slow, start_with
 from tests.support.tiny import token_ids
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
@@ -130,14 +130,7 @@ def test_a_stage_that_keeps_dying_stops_the_pipeline_with_its_own_error(model, t
 
 def test_a_step_that_never_ends_is_cut_short_and_closing_ends_a_recovery(model, expected, tmp_path):
     hung = tmp_path / "hung"
-
-    def delay_s(index, step):
-        if index == 0 and not hung.exists():
-            hung.touch()
-            return 1000
-        return 0
-
-    with start_with(slow(delay_s), model, stages=2, step_timeout_s=2) as llm:
+    with start_with(hanging_once(0, hung), model, stages=2, step_timeout_s=2) as llm:
         assert bits(llm.generate(*REQUESTS[0])) == expected[0]
         assert "on one Step" in llm.status().events[0].message
         os.kill(pids(llm)[1], signal.SIGKILL)
@@ -149,14 +142,7 @@ def test_a_step_that_never_ends_is_cut_short_and_closing_ends_a_recovery(model, 
 
 def test_a_recovery_does_not_wait_for_ever_on_a_survivor_that_hangs(model, expected, tmp_path):
     hung = tmp_path / "hung"
-
-    def delay_s(index, step):
-        if index == 1 and not hung.exists():
-            hung.touch()
-            return 1000
-        return 0
-
-    with start_with(slow(delay_s), model, stages=2, step_timeout_s=3) as llm:
+    with start_with(hanging_once(1, hung), model, stages=2, step_timeout_s=3) as llm:
         future = llm.submit(*REQUESTS[0])
         wait_until(hung.exists)
         os.kill(pids(llm)[0], signal.SIGKILL)

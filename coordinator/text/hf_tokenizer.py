@@ -6,8 +6,9 @@ import tokenizers
 
 from coordinator.text.template import ChatTemplate
 from coordinator.text.tokenizer import Tokenizer
-from stages.checkpoints.fields import Fields, read_text
+from stages.checkpoints.fields import Fields
 from stages.checkpoints.files import Files, read_fields
+from stages.checkpoints.small_files import read_text
 from stages.checkpoints.tensor import damaged
 from stages.errors import first_line
 

@@ -8,7 +8,7 @@ import tokenizers
 
 from coordinator.text.sentencepiece import build_sentencepiece
 from coordinator.text.tokenizer import Tokenizer
-from stages.checkpoints.fields import read_bytes
+from stages.checkpoints.small_files import read_bytes
 from stages.checkpoints.tensor import damaged
 
 BOS, EOS = 1, 2

@@ -8,12 +8,12 @@ from coordinator.text.hf_tokenizer import read_hf_tokenizer
 from coordinator.text.llama2c_tokenizer import Llama2cTokenizer, read_llama2c_tokenizer
 from coordinator.text.template import ChatTemplate
 from coordinator.text.tokenizer import Tokenizer
-from stages.checkpoints.fields import read_text
 from stages.checkpoints.files import Files, locate
 from stages.checkpoints.formats import is_gguf
 from stages.checkpoints.gguf_file import read_gguf
 from stages.checkpoints.gguf_parts import choose_gguf, part_names
 from stages.checkpoints.llama2c import is_checkpoint
+from stages.checkpoints.small_files import read_text
 from stages.checkpoints.source import ModelSource
 from stages.errors import StagelineError
 

@@ -16,7 +16,7 @@ from stageline.cli.options import Model, with_flags
 from stageline.cli.prompt_cache import CachePath, PromptCache
 from stageline.cli.reply import report_speed, stream_reply
 from stageline.cli.terminal import show
-from stages.checkpoints.fields import decode_text
+from stages.checkpoints.small_files import decode_text
 from stages.errors import StagelineError
 
 _MAX_STDIN_BYTES = 1 << 26

@@ -5,8 +5,9 @@ import re
 from pathlib import Path
 from typing import Protocol
 
-from stages.checkpoints.fields import Fields, read_json
+from stages.checkpoints.fields import Fields
 from stages.checkpoints.hub_file import HubFile
+from stages.checkpoints.small_files import read_json
 from stages.checkpoints.tensor import Ensure, already_there, unreadable
 from stages.errors import StagelineError
 

@@ -2,7 +2,6 @@
 
 import re
 
-from stages.checkpoints.fields import refuse_lfs_pointer
 from stages.checkpoints.files import Files, locate
 from stages.checkpoints.gguf_file import MAGIC
 from stages.checkpoints.gguf_model import open_gguf
@@ -10,6 +9,7 @@ from stages.checkpoints.gguf_parts import choose_gguf
 from stages.checkpoints.hf_model import open_safetensors
 from stages.checkpoints.llama2c import open_llama2c
 from stages.checkpoints.random_weights import open_random
+from stages.checkpoints.small_files import refuse_lfs_pointer
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.tensor import unreadable
 from stages.errors import StagelineError

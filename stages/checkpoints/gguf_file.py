@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.checkpoints.fields import Fields, refuse_lfs_pointer
+from stages.checkpoints.fields import Fields
+from stages.checkpoints.small_files import refuse_lfs_pointer
 from stages.checkpoints.tensor import Ensure, Tensor, damaged, truncated, unreadable
 from stages.checkpoints.weight_types import NATIVE_TYPES, WeightType, decode
 from stages.errors import StagelineError

@@ -7,8 +7,8 @@ import json
 import math
 from pathlib import Path
 
-from stages.checkpoints.fields import refuse_lfs_pointer
 from stages.checkpoints.scaled import BYTES, EXPONENTS, FP8_TYPES
+from stages.checkpoints.small_files import refuse_lfs_pointer
 from stages.checkpoints.tensor import Ensure, Tensor, damaged, truncated, unreadable
 from stages.checkpoints.weight_types import BF16, F16, F32, WeightType
 

@@ -47,6 +47,18 @@ def jittery():
     return slow(lambda index, step: random.uniform(0, 0.004))
 
 
+def hanging_once(stage_index, mark):
+    """The mark is a file, so that the stage's successor knows."""
+
+    def delay_s(index, step):
+        if index != stage_index or mark.exists():
+            return 0
+        mark.touch()
+        return 1000
+
+    return slow(delay_s)
+
+
 def tampering(stage_index, faults):
     """In one actor, mishandle outgoing Steps: {(epoch, sequence): "drop", "double" or "delay"}."""
 
