@@ -29,7 +29,8 @@ class Engine:
     def __init__(
         self, deployment: Deployment, scheduler: Scheduler, pace: Pace, name: str = "main"
     ) -> None:
-        self.lock = threading.Condition(threading.Lock())  # notified when it is ready or halts
+        self.lock = threading.Lock()  # a bare one, which an interrupt cannot leave held
+        self._settled = threading.Condition(self.lock)  # it is ready, or has halted
         self.deployment, self.scheduler, self.recovery = deployment, scheduler, Recovery(deployment)
         self.meter = Meter(len(deployment.stages))
         self.epoch = 0
@@ -95,7 +96,7 @@ class Engine:
 
     def wait_until_ready(self) -> None:
         """For a caller that holds the lock."""
-        self.lock.wait_for(lambda: self.error or (self.is_ready and not self._must_renew))
+        self._settled.wait_for(lambda: self.error or (self.is_ready and not self._must_renew))
         if self.error is not None:
             raise StagelineError(self.error)
 
@@ -219,7 +220,7 @@ class Engine:
     def _resume(self, step: Step, sent_s: float) -> None:
         self.is_ready = True
         self.recovery.note_ready(len(self._jobs))
-        self.lock.notify_all()
+        self._settled.notify_all()
 
     def _give_up(self, error: BeyondRepairError) -> None:
         if self.error is None:
@@ -232,7 +233,7 @@ class Engine:
             self.error = self.error or reason
             self._halted.set()
             self.errands.abandon()
-            self.lock.notify_all()
+            self._settled.notify_all()
             for request in list(self._jobs):
                 if job := self._drop(request):
                     job.fail(StagelineError(self.error))
