@@ -26,6 +26,7 @@ def main(
     prompt: int = 2048,
     streams: int = 32,
     rounds: int = 5,
+    only: str = typer.Option("", help="Take only the rows whose names have this."),
     charts_in: Path | None = None,
 ) -> None:
     works: dict[str, tuple[Work, int]] = {  # short ones are noisier, and get more rounds
@@ -33,6 +34,7 @@ def main(
         f"decode of {streams} streams": (lambda llm: time_streams(llm, streams, NEW_TOKENS), 2),
         "decode of one stream": (lambda llm: time_one_stream(llm, 16, 2 * NEW_TOKENS)[1], 2),
     }
+    works = {what: work for what, work in works.items() if only in what}
     start = partial(
         Coordinator, model, device="cpu", threads=1, prefix_cache=False, speculate="off"
     )
@@ -58,7 +60,10 @@ def main(
                 medians[name].append(statistics.median(ratios))
                 cells.append(f"{medians[name][-1]:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
             print(f"| {' | '.join(cells)} |", flush=True)
-        print(f"\nThe longest gap during a 4,000-token prompt: {_gap(llms[1]):.1f}x the usual one.")
+        if only in "gap":
+            print(
+                f"\nThe longest gap during a 4,000-token prompt: {_gap(llms[1]):.1f}x the usual one."
+            )
     if charts_in is not None:
         title = f"{stages} stages against one, by layers on each"
         charts.bars(charts_in / "stages.svg", title, "times one stage", [*works], medians)

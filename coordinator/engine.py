@@ -168,7 +168,8 @@ class Engine:
     def _observe(self, step: Step, work: Work, sent_s: float) -> None:
         load = Load.of(work.spans, len(work.picks))
         self.meter.add(sent_s, step.timings)
-        self._pace.learn(load, [end - begin for begin, end in step.timings], self.meter.links_s)
+        seconds = [end - begin for begin, end in step.timings]
+        self._pace.learn(load, seconds, self.meter.links_s, len(self.scheduler.running))
         for watcher in self.watchers:
             counts = (int(load.tokens) - work.decode_tokens, work.decode_tokens)
             times = (sent_s, tuple(step.timings))

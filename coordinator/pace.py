@@ -7,6 +7,7 @@ from coordinator.step_times import Load, StepTimes
 
 _LONGEST_GAP = 8  # between a stream's tokens while prompts are read, in usual gaps
 _SPREAD = 2  # under load, the prompts at hand are spread over this many trips round the ring
+_SPARE_GROUP_AT = 3.5  # a Step of streams still takes this many times as long as an empty one
 _SHORT_EVERY = 200  # Steps of equal time do not show what a Step with no prompt costs
 
 
@@ -28,7 +29,7 @@ class Pace:
         """One more than the groups, so that the first stage has a prompt chunk waiting."""
         return self.num_groups + (self.num_parallel > 1)
 
-    def learn(self, load: Load, seconds: Sequence[float], links_s: float) -> None:
+    def learn(self, load: Load, seconds: Sequence[float], links_s: float, num_running: int) -> None:
         """From each stage's time for a Step, and the time that a trip spends on the links."""
         self._since_short = 0 if load.tokens == load.picks else self._since_short + 1
         if self.num_parallel == 1:
@@ -37,7 +38,10 @@ class Pace:
         self.times.add(load, seconds)
         self._slowest_s += (max(seconds) - self._slowest_s) * (0.05 if self._slowest_s else 1)
         on_links = int(links_s / max(self._slowest_s, 1e-9) + 0.7)  # Steps that no stage has
-        self.num_groups = self.num_parallel + min(on_links, self.num_parallel)
+        num_groups = self.num_parallel + min(on_links, self.num_parallel)
+        # A spare group fills the waits that uneven Steps leave, if the streams can afford one.
+        smaller_s = self.decode_s(num_running // (num_groups + 1), 1, 0)
+        self.num_groups = num_groups + (smaller_s >= _SPARE_GROUP_AT * self.times.rates.steps)
 
     def cost(self, count: int, start: int) -> float:
         rates = self.times.rates
