@@ -61,9 +61,7 @@ def main(
                 cells.append(f"{medians[name][-1]:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
             print(f"| {' | '.join(cells)} |", flush=True)
         if only in "gap":
-            print(
-                f"\nThe longest gap during a 4,000-token prompt: {_gap(llms[1]):.1f}x the usual one."
-            )
+            print(f"\nThe longest gap in a 4,000-token prompt: {_gap(llms[1]):.1f}x the usual one.")
     if charts_in is not None:
         title = f"{stages} stages against one, by layers on each"
         charts.bars(charts_in / "stages.svg", title, "times one stage", [*works], medians)

@@ -1,7 +1,6 @@
 """A Step as a message: a msgpack header and raw array frames, never a pickle."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import msgpack
@@ -22,8 +21,6 @@ from stages.step import (
 )
 
 _HIDDEN = -1  # among the arrays, which are otherwise numbered by layer
-# As `_make`, with no Python frame for each item.
-_new_span, _new_sample, _new_timing = (partial(tuple.__new__, t) for t in (Span, Sample, Timing))
 
 
 def pack(step: Step) -> list:
@@ -46,11 +43,11 @@ def unpack(frames: Sequence[Any]) -> Step:
     return Step(
         epoch,
         sequence,
-        spans=[*map(_new_span, spans)],
+        spans=_each_as(Span, spans),
         picks=[Pick._make(p if p[-1] is None else (*p[:-1], Steering._make(p[-1]))) for p in picks],
         hidden=arrays.pop(_HIDDEN, None),
-        samples=[*map(_new_sample, samples)],
-        timings=[*map(_new_timing, timings)],
+        samples=_each_as(Sample, samples),
+        timings=_each_as(Timing, timings),
         fault=fault and Fault._make(fault),
         cargo=cargo and _cargo(*cargo),
         pages=arrays,
@@ -69,3 +66,9 @@ def _cargo(imports: Any, exports: Any, routes: Any, load: Any, save: Any, *surve
         live,
         [*map(Awaited._make, awaited)],
     )
+
+
+def _each_as(kind: type, items: Sequence[tuple]) -> list:
+    """As `kind._make`, with no Python frame for each item."""
+    new: Any = tuple.__new__
+    return [new(kind, item) for item in items]

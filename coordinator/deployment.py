@@ -46,6 +46,7 @@ class Deployment:
         self.device_names: set[str] = set()  # of all that have ever computed for it
         self.is_exact = True
         self._num_wanted = len(self.plan.split)
+        self._types = {tensor.type for tensor in self.checkpoint.tensors.values()}
         self.move: tuple[Plan, Plan] | None = None  # for the next repair: from one to the other
         # No request waits for the prefill side, so it never gives up on a node.
         self._wait_s = self.settings.recovery_wait_s if self.title == "Stage" else math.inf
@@ -70,7 +71,7 @@ class Deployment:
 
     def computes_like(self, other: "Deployment") -> bool:
         """Whether the two give the same bits."""
-        devices = [(d.device_names, d.stages[0].kernels, d.settings.dtype) for d in (self, other)]
+        devices = [(d.device_names, d.stages[0].kernels, d._types) for d in (self, other)]
         return self.is_exact and devices[0] == devices[1]
 
     def end_exactness(self, reason: str) -> None:

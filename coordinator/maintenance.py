@@ -34,12 +34,10 @@ def _plan(
 ) -> tuple[Plan, Plan] | None:
     deployment = engine.deployment
     others = {a for other in engines if other is not engine for a in other.deployment.cpu_nodes}
+    if engine.error:  # a prefill side that has stopped holds no node
+        return None
     try:
-        return (
-            None
-            if engine.error
-            else deployment.plan_move(drained, () if node in drained else others)
-        )
+        return deployment.plan_move(drained, () if node in drained else others)
     except DoesNotFitError as error:
         remedy = "Add a node first."
         if deployment.settings.nodes:

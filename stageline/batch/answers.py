@@ -28,16 +28,18 @@ def answer_rows(
         for row in rows:
             yield from flight.add(row)
             yield from flight.collect(leave=most - 1)
-            if flight.failed:
-                yield from flight.settle()
-        yield from flight.settle()
+            if flight.stop_reason:
+                break
+        yield from flight.collect(leave=0)
+        if flight.stop_reason:
+            raise StagelineError(flight.stop_reason)
     finally:
         flight.cancel()
 
 
 class _Flight:
     def __init__(self, llm: Coordinator, defaults: Defaults) -> None:
-        self.failed: list[Row] = []
+        self.stop_reason: str | None = None
         self._llm, self._defaults = llm, defaults
         self._rows: dict[Future[Completion], Row] = {}
         self._done: SimpleQueue[Future[Completion]] = SimpleQueue()
@@ -50,10 +52,7 @@ class _Flight:
         try:
             future = self._submit(row)
         except StagelineError as error:
-            if self._llm.status().error is None:
-                yield row, {"error": str(error)}
-            else:
-                self.failed.append(row)
+            yield from self._blame(row, error)
         else:
             self._rows[future] = row
             future.add_done_callback(self._done.put)
@@ -63,30 +62,20 @@ class _Flight:
         while len(self._rows) > leave or not self._done.empty():
             future = self._done.get()
             row = self._rows.pop(future)
-            if future.exception() is None:
-                yield row, self._answer(future.result())
+            if error := future.exception():
+                yield from self._blame(row, error)
             else:
-                self.failed.append(row)
-
-    def settle(self) -> Iterator[tuple[Row, Answer]]:
-        """A Step that fails takes all its rows along, so only one that fails alone is at fault."""
-        yield from self.collect(leave=0)
-        while self.failed:
-            row = self.failed.pop()
-            try:
-                future = self._submit(row)
-                self._rows[future] = row
-                answer = self._answer(future.result())
-            except StagelineError as error:
-                if reason := self._llm.status().error:
-                    raise StagelineError(reason) from None
-                answer = {"error": str(error)}
-            self._rows.clear()
-            yield row, answer
+                yield row, self._answer(future.result())
 
     def cancel(self) -> None:
         for future in self._rows:
             future.cancel()
+
+    def _blame(self, row: Row, error: BaseException) -> Iterator[tuple[Row, Answer]]:
+        """While the pipeline runs, it fails only a request that is itself at fault."""
+        self.stop_reason = self._llm.status().error
+        if self.stop_reason is None:
+            yield row, {"error": str(error)}
 
     def _submit(self, row: Row) -> Future[Completion]:
         prompt = self._defaults.prompt(self._llm, row.fields)
