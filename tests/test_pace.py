@@ -29,7 +29,8 @@ def read_prompt(pace, rates, length):
 
 def test_a_guess_that_is_far_off_is_corrected_and_chunks_shrink_to_equal_times():
     pace = Pace(GUESS, 8)
-    counts, times = zip(*list(read_prompt(pace, GPU, 128_000))[40:-1])
+    chunks = list(read_prompt(pace, GPU, 128_000))[40:]
+    counts, times = zip(*(chunk for chunk in chunks if chunk[0] < 1024))  # below the largest size
     assert pace.times.rates[:2] == pytest.approx(GPU[:2], rel=0.15)
     assert counts[-1] < 0.7 * counts[0] and max(times) < 1.15 * min(times)
 
