@@ -1,5 +1,6 @@
 """Deep pipelines of modelled stages. All figures are simulated, but for the coordinator's time."""
 
+import gc
 import random
 import statistics
 import threading
@@ -110,6 +111,7 @@ def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
     for _ in range(3):
         few.append(per_step_ms())
         waiting = [llm.submit([5] * 16, _sampling(1500)) for _ in range(10_000)]
+        gc.collect()  # making so many objects sets off one full collection, on whichever thread
         many.append(per_step_ms())
         for future in waiting:
             future.cancel()

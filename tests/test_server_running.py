@@ -176,9 +176,7 @@ def test_a_failure_ends_each_kind_of_stream_with_an_error(model):
         for path, key in bodies.items():
             assert server.call(f"/v1/{path}", {key: HELLO}).status == 500
             assert "poisoned" in server.call(f"/v1/{path}", {key: HELLO, "stream": True}).text
-        wait_until(
-            lambda: server.call("/health").status == 200
-        )  # the error comes before the recovery
+        wait_until(lambda: server.call("/health").status == 200)  # the error comes first
         llm.close()
         assert server.call("/health").status == server.call(TEXT, {"prompt": "ok"}).status == 503
 
