@@ -50,6 +50,10 @@ class Engine:
         self._must_renew = False
         self._halted, self._ended = threading.Event(), threading.Event()
 
+    @property
+    def is_serving(self) -> bool:
+        return self.is_ready and self.error is None
+
     def begin(self) -> None:
         """Start the epoch on stages that are loaded and linked."""
         self.deployment.open_docks()
@@ -58,18 +62,17 @@ class Engine:
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self.lock:
+            if self.error is not None:
+                raise StagelineError(self.error)
             self.route(jobs)
 
     def add(self, jobs: Iterable[Job]) -> None:
-        """For a caller that holds the lock."""
-        if self.error is not None:
-            raise StagelineError(self.error)
+        """For a caller that holds the lock, and has seen that there is no error."""
         self.wake()  # first, so that an interrupt below cannot leave jobs unnoticed
         for job in jobs:
-            request = job.request
-            if request.max_length > request.num_prompt or request.is_scoring or request.is_for_kv:
-                self._jobs[request] = job
-                self.scheduler.add(request)
+            if job.request.needs_computing:
+                self._jobs[job.request] = job
+                self.scheduler.add(job.request)
             else:
                 job.feed([], "length", self._clock())
 
@@ -142,7 +145,7 @@ class Engine:
 
     def _send_work(self, circuit: Circuit) -> None:
         self.drop_cancelled()
-        if self.is_ready and self.error is None:
+        if self.is_serving:
             self.scheduler.isolate(self.recovery.suspects.next_alone(self._jobs))
             while work := self.scheduler.plan():
                 circuit.send(self._record, picks=work.picks, **self.dress(work))
@@ -209,7 +212,8 @@ class Engine:
         """Requests wait until one token of no request has crossed every stage."""
         self.deployment.repair(self.pause)
         with self.lock:
-            self.scheduler.memory.reset(self.deployment.plan.capacity)
+            if (capacity := self.deployment.plan.capacity) != self.scheduler.memory.capacity:
+                self.scheduler.memory.reset(capacity)
             self._pace.resize(self._pipeline.num_parallel)
             self.meter.resize(len(self.deployment.stages))
         self.begin()

@@ -89,6 +89,11 @@ class Request:
         return self.scores_prompt and self.num_scored < self.num_prompt - 1
 
     @property
+    def needs_computing(self) -> bool:
+        """A new request that wants no token, score or KV is finished as it is."""
+        return self.max_length > self.num_prompt or self.is_scoring or self.is_for_kv
+
+    @property
     def progress(self) -> int:
         """Rises with every answer that it gets."""
         return len(self.token_ids) + self.num_scored

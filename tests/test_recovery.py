@@ -11,7 +11,7 @@ import pytest
 from stageline import Coordinator
 from tests.support.checks import assert_idle, bits, greedy, refused, seeded, wait_until
 from tests.support.stand_ins import crashing, failing_on, hanging_once, slow, start_with
-from tests.support.tiny import token_ids
+from tests.support.tiny import VOCAB, token_ids
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 REQUESTS = [(token_ids(30 + 3 * i, i), seeded(60, i)) for i in range(16)]
@@ -91,12 +91,13 @@ def test_a_death_and_a_freeze_are_noticed_while_idle_and_new_requests_wait(model
 
 
 def test_a_request_that_keeps_killing_a_stage_fails_and_the_others_finish(model, expected):
-    poison = [7, 7, 7, 7]
-    stand_in = crashing(lambda index, step: any(list(s.token_ids) == poison for s in step.spans))
+    innocent = {t for i in range(4) for t in REQUESTS[i][0] + expected[i][0]}
+    poison = min(set(range(1, VOCAB)) - innocent)  # one token, so that no chunk can cut it in two
+    stand_in = crashing(lambda index, step: any(poison in s.token_ids for s in step.spans))
     with start_with(stand_in, model, stages=2) as llm:
         streams = [llm.stream(*request) for request in REQUESTS[:4]]
         with refused("Stage 0", "the device fell off the bus", "This request"):
-            llm.generate(poison, greedy(5))
+            llm.generate([poison], greedy(5))
         assert [*map(streamed, streams)] == expected[:4]
         assert_idle(llm)
 
