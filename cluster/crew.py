@@ -94,8 +94,11 @@ class Crew:
         return True
 
     def examine(self) -> list[Health]:
-        asked = {p: p.remote.call("idle_s") for p in self._posts if p.remote and p.host}
-        asked = {post: call for post, call in asked.items() if post.remote and not post.remote.loss}
+        asked = {
+            post: post.remote.call("idle_s")
+            for post in self._posts
+            if post.remote and post.host and not post.remote.loss
+        }
         deadline_s = time.monotonic() + self._timeouts.stage_s / 2
         while wait(asked.values(), 0.1).not_done and time.monotonic() < deadline_s:
             self.on_wait()

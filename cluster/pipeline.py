@@ -12,6 +12,8 @@ from stages.speed import Speed
 from stages.stage import Stage, StageConfig
 from stages.step import Capacity, Step
 
+CLOSED = "This Coordinator is closed; make a new one."
+
 StageFactory = Callable[[StageConfig, Kernels, Callable[[int], None]], Stage]
 
 
@@ -39,8 +41,8 @@ class Health(Enum):
 
 
 class Timeouts(NamedTuple):
-    stage_s: float = 4  # for an answer to a control call
-    step_s: float = 600  # for one stage's share of one Step
+    stage_s: float  # for an answer to a control call
+    step_s: float  # for one stage's share of one Step
 
 
 class LinkSpeed(NamedTuple):

@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from cluster.actor import START_S, Callee, Local, Remote, gather
 from cluster.crew import Crew
 from cluster.handshake import start_workers
-from cluster.pipeline import Health, LinkSpeed, Node, Seat, Timeouts
+from cluster.pipeline import CLOSED, Health, LinkSpeed, Node, Seat, Timeouts
 from cluster.placement import list_nodes, node_health, wait_for_devices
 from cluster.ray_pipeline import RayPipeline
 from cluster.ray_session import ray_session
@@ -121,7 +121,7 @@ class RaySite:
         """A call to a Ray that has ended would start another."""
         with self._lock:
             if self._is_closed:
-                raise StagelineError("This Coordinator is closed; make a new one.")
+                raise StagelineError(CLOSED)
             yield
 
     def _count(self, node: Node) -> Node:

@@ -15,6 +15,7 @@ from coordinator.planning.planner import DoesNotFitError, Plan, can_add_cpus, ma
 from coordinator.planning.slots import default_kind, find_places
 from coordinator.planning.split import check_cuts
 from coordinator.settings import Settings
+from coordinator.side import Side
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.formats import open_model
 from stages.checkpoints.shared_file import share_files
@@ -149,17 +150,17 @@ def plan_for(site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings
 
 
 def arrange(
-    site: Site, checkpoint: Checkpoint, settings: Settings, title: str
+    site: Site, checkpoint: Checkpoint, settings: Settings, side: Side
 ) -> tuple[Plan, Pipeline]:
     """Plan and take the devices. If another job gets one first, plan again on what is left."""
     deadline_s, timeouts = None, Timeouts(settings.stage_timeout_s, settings.step_timeout_s)
     while True:
         plan = plan_on(site, checkpoint, settings)
-        if pipeline := site.open([slot.seat for slot, _ in plan.split], timeouts, title):
+        if pipeline := site.open([slot.seat for slot in plan.slots], timeouts, side.stage_title):
             return plan, pipeline
         deadline_s = deadline_s or time.monotonic() + _CONTENTION_S + settings.wait_s
         if time.monotonic() > deadline_s:
-            places = ", ".join(f"{slot.kind} on {slot.seat.node.address}" for slot, _ in plan.split)
+            places = ", ".join(f"{slot.kind} on {slot.seat.node.address}" for slot in plan.slots)
             raise StagelineError(
                 f"Ray cannot reserve {places}, because other jobs hold them. End those, or set "
                 "wait_s to wait longer."

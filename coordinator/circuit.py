@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from cluster.pipeline import BrokenError, Pipeline
-from stages.step import Step
+from coordinator.side import Side
+from stages.step import Fault, Step
 
 # A lost Step shows only when another arrives in its place, so silence is followed by a probe.
 # A slow stage merely answers the probes late.
@@ -27,8 +28,11 @@ class StepFailedError(BrokenError):
 
 
 class Circuit:
-    def __init__(self, pipeline: Pipeline, epoch: int, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, epoch: int, clock: Callable[[], float], side: Side
+    ) -> None:
         self._pipeline, self._epoch, self._clock = pipeline, epoch, clock
+        self._side = side
         self._sent: deque[Sent] = deque()
         self._sequence = 0
         self._heard_s = clock()
@@ -54,11 +58,14 @@ class Circuit:
             return None
         expected = (self._epoch, self._sent[0].sequence if self._sent else None)
         if step.fault and step.fault.is_gap:
-            raise BrokenError(step.fault.message, is_crash=False)
+            raise BrokenError(self._word(step.fault), is_crash=False)
         if (received := (step.epoch, step.sequence)) != expected:
             message = f"The coordinator expected Step {expected} and received {received}"
             raise BrokenError(message, is_crash=False)
         if step.fault:
-            raise StepFailedError(step.fault.message, step.fault.stage, self._sent[0])
+            raise StepFailedError(self._word(step.fault), step.fault.stage, self._sent[0])
         self._heard_s = self._clock()
         return step, self._sent.popleft()
+
+    def _word(self, fault: Fault) -> str:
+        return f"{self._side.stage_title} {fault.stage} {fault.message}"

@@ -83,7 +83,7 @@ class ModelDrafter:
         """It keeps the guesses that are still ahead, and its prefix cache has most of the rest."""
         guesses = [(token_id, len(_LOGPROBS)) for token_id in request.drafts] + ahead
         intake, token_ids = self._intake, request.token_ids + [token for token, _ in guesses]
-        limit = min(request.max_length - 1, intake.context, intake.kv_tokens)
+        limit = min(request.max_length - 1, intake.plan.longest_sequence)
         own = Request(
             token_ids,
             max_length=min(len(token_ids) + HORIZON // 2, limit),

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from coordinator.circuit import Circuit, StepFailedError
-from coordinator.deployment import BeyondRepairError, Deployment
+from coordinator.deployment import Deployment
 from coordinator.errands import Errands
 from coordinator.job import Job
 from coordinator.meter import Meter
 from coordinator.pace import Pace
 from coordinator.recovery import Recovery
+from coordinator.repair import BeyondRepairError, repair
 from coordinator.request import Request
 from coordinator.results import StepRecord
 from coordinator.scheduler import Scheduler, Work
@@ -26,9 +27,7 @@ logger = logging.getLogger("stageline")
 class Engine:
     """One thread drives the pipeline. `lock` guards the scheduler, and is free while it waits."""
 
-    def __init__(
-        self, deployment: Deployment, scheduler: Scheduler, pace: Pace, name: str = "main"
-    ) -> None:
+    def __init__(self, deployment: Deployment, scheduler: Scheduler, pace: Pace) -> None:
         self.lock = threading.Lock()  # a bare one, which an interrupt cannot leave held
         self._settled = threading.Condition(self.lock)  # it is ready, or has halted
         self.deployment, self.scheduler, self.recovery = deployment, scheduler, Recovery(deployment)
@@ -41,6 +40,7 @@ class Engine:
         # A Handoff replaces these: where new jobs go, and the fields of the Step for some work.
         self.route: Callable[[Iterable[Job]], None] = self.add
         self.dress: Callable[[Work], dict[str, Any]] = self._with_imports
+        name = deployment.side.name
         self.thread = threading.Thread(target=self._run, name=f"stageline-{name}", daemon=True)
         self._pipeline, self._clock = deployment.pipeline, deployment.clock
         self._pace, self._name = pace, name
@@ -58,7 +58,7 @@ class Engine:
         """Start the epoch on stages that are loaded and linked."""
         self.deployment.open_docks()
         self._pipeline.begin_epoch(self.epoch)
-        self._circuit = Circuit(self._pipeline, self.epoch, self._clock)
+        self._circuit = Circuit(self._pipeline, self.epoch, self._clock, self.deployment.side)
 
     def submit(self, jobs: Iterable[Job]) -> None:
         with self.lock:
@@ -210,7 +210,7 @@ class Engine:
 
     def _repair(self) -> None:
         """Requests wait until one token of no request has crossed every stage."""
-        self.deployment.repair(self.pause)
+        repair(self.deployment, self.pause)
         with self.lock:
             if (capacity := self.deployment.plan.capacity) != self.scheduler.memory.capacity:
                 self.scheduler.memory.reset(capacity)

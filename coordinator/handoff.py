@@ -114,7 +114,7 @@ class Handoff:
         if not is_up or self._clock() < self._rest_until_s or request.is_scoring:
             return None
         is_computed = request.max_length > request.num_prompt or request.is_for_kv
-        if not is_computed or stop > min(plan.context, plan.kv_tokens):
+        if not is_computed or stop > plan.longest_sequence:
             return None
         first = self.main.scheduler.memory.count_cached(request, stop // BLOCK_SIZE)
         is_long = stop - first * BLOCK_SIZE >= self._settings.handoff_tokens

@@ -8,6 +8,7 @@ from typing import Any
 from coordinator.chat_reply import ChatReply
 from coordinator.grammars import Grammars
 from coordinator.job import Job
+from coordinator.planning.planner import Plan
 from coordinator.request import Request
 from coordinator.sampling import Sampling
 from coordinator.steering import Steerer
@@ -33,8 +34,7 @@ class Intake:
     tokenizer: Tokenizer | None
     vocab_size: int
     stop_token_ids: frozenset[int]
-    context: int
-    kv_tokens: int
+    plan: Plan  # the first, whose longest sequence every later one holds too
     rope_switch: int | None
     _grammars: Grammars = field(default_factory=Grammars, init=False, repr=False, compare=False)
 
@@ -47,7 +47,7 @@ class Intake:
         given = self._tokens(prompt)
         self._check_length(len(given), sampling.max_tokens != 0 and not sampling.overhang)
         token_ids = self._checked(given)  # only now, because millions would take seconds
-        limit = min(self.context, self.kv_tokens) + sampling.overhang
+        limit = self.plan.longest_sequence + sampling.overhang
         max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
         stop_token_ids = frozenset(self._checked(sampling.stop_token_ids))
         turn = prompt.turn if isinstance(prompt, ChatPrompt) else None
@@ -131,10 +131,10 @@ class Intake:
         return list(prompt)
 
     def _within_reason(self, tokenizer: Tokenizer, text: str) -> str:
-        if tokenizer.is_surely_longer(text, self.context):
+        if tokenizer.is_surely_longer(text, self.plan.context):
             raise StagelineError(
                 f"The prompt has {len(text):,} characters, far more than the context of "
-                f"{self.context} tokens holds. Shorten it."
+                f"{self.plan.context} tokens holds. Shorten it."
             )
         return text
 
@@ -157,7 +157,7 @@ class Intake:
     def _check_length(self, length: int, needs_room: bool) -> None:
         if length == 0:
             raise StagelineError("The prompt has no tokens; give at least one.")
-        for name, limit in (("context", self.context), ("kv_tokens", self.kv_tokens)):
+        for name, limit in (("context", self.plan.context), ("kv_tokens", self.plan.kv_tokens)):
             if length + needs_room > limit:
                 raise StagelineError(
                     f"The prompt has {length} tokens, and {name}={limit} has room for "

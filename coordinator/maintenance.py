@@ -1,9 +1,11 @@
 """Moves layers off a node, or back onto it, with the machinery of a recovery."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Collection, Sequence
 
+from coordinator.deployment import Deployment, Move
 from coordinator.engine import Engine
-from coordinator.planning.planner import DoesNotFitError, Plan
+from coordinator.planning.planner import DoesNotFitError
 from stages.errors import StagelineError
 
 
@@ -29,18 +31,39 @@ def move(engines: Sequence[Engine], node: str, is_drained: bool) -> None:
             has_moved = True
 
 
-def _plan(
-    engine: Engine, engines: Sequence[Engine], node: str, drained: set[str]
-) -> tuple[Plan, Plan] | None:
-    deployment = engine.deployment
-    others = {a for other in engines if other is not engine for a in other.deployment.cpu_nodes}
+def plan_move(
+    deployment: Deployment, drained: set[str], crowded: Collection[str] = ()
+) -> Move | None:
+    """The move that keeps off these nodes and fills any vacancies, if one is needed.
+
+    Failing that, one stage leaves a crowded node if an idle one can take it.
+    """
+    plan = deployment.plan
+    addresses = [slot.seat.node.address for slot in plan.slots]
+    lost = [i for i, address in enumerate(addresses) if address in drained]
+    if lost or len(addresses) < deployment.num_wanted:
+        moved = deployment.replan(plan, lost, drained)
+        return None if moved.slots == plan.slots else Move(plan, moved)
+    with contextlib.suppress(DoesNotFitError):
+        for index in [i for i, address in enumerate(addresses) if address in crowded][:1]:
+            moved = deployment.replan(plan, [index], drained | {*crowded})
+            new = [slot for slot in moved.slots if slot not in plan.slots]
+            if len(new) == 1 and not new[0].seat.node.is_busy:
+                return Move(plan, moved)
+    return None
+
+
+def _plan(engine: Engine, engines: Sequence[Engine], node: str, drained: set[str]) -> Move | None:
     if engine.error:  # a prefill side that has stopped holds no node
         return None
+    deployment = engine.deployment
+    others = [s for other in engines if other is not engine for s in other.deployment.plan.slots]
+    crowded = {slot.seat.node.address for slot in others if slot.kind == "cpu"}
     try:
-        return deployment.plan_move(drained, () if node in drained else others)
+        return plan_move(deployment, drained, () if node in drained else crowded)
     except DoesNotFitError as error:
         remedy = "Add a node first."
         if deployment.settings.nodes:
-            name = "nodes" if engine is engines[0] else "prefill_nodes"
+            name = deployment.side.nodes_setting
             remedy = f"Only the addresses in {name} may be used; start again without it."
         raise StagelineError(f"Without {node}, {error}. {remedy}") from None

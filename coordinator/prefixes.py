@@ -32,7 +32,7 @@ class Prefixes:
     def __init__(self, model: str, engine: Engine, fingerprint: Callable[[], str]) -> None:
         self._model, self._engine, self._find_fingerprint = model, engine, fingerprint
         self._deployment, self._memory = engine.deployment, engine.scheduler.memory
-        self._spec = self._deployment.checkpoint.spec
+        self._spec, self._exactness = self._deployment.checkpoint.spec, self._deployment.exactness
 
     def save(self, request: Request, path: object, notes: Mapping[str, str]) -> int:
         target = self._check(path)
@@ -41,7 +41,7 @@ class Prefixes:
                 pass
         count = request.num_prompt // BLOCK_SIZE
         notes = {"model": self._model, "fingerprint": self._fingerprint, **notes}
-        notes |= {"rope_variant": str(request.rope_variant), "computed_by": self._computed_by}
+        notes["rope_variant"] = str(request.rope_variant)
         return self._retry(lambda: self._save(request, count, target, notes))
 
     def load(self, path: object) -> int:
@@ -51,14 +51,6 @@ class Prefixes:
     @cached_property
     def _fingerprint(self) -> str:
         return self._find_fingerprint()
-
-    @property
-    def _computed_by(self) -> str:
-        """Empty if the KV might differ in its last bits from one run to the next."""
-        deployment = self._deployment
-        return (
-            f"{deployment.stages[0].kernels} {min(deployment.device_names)}" * deployment.is_exact
-        )
 
     def _check(self, path: object) -> Path:
         if self._spec.is_recurrent:
@@ -88,6 +80,7 @@ class Prefixes:
         with self._holding(lambda: self._hold_cached(keys)) as (held, epoch):
             token_ids = np.array(request.token_ids[: count * BLOCK_SIZE])
             shapes = self._shapes(count, count - held.first_window)
+            notes = {**notes, "computed_by": self._exactness.computed_by}  # a move may have come
             with prefix_file.created(path, notes, shapes) as file:
                 file.write("token_ids", token_ids)
                 for step in self._round_trips(
@@ -103,7 +96,7 @@ class Prefixes:
             token_ids = file.read("token_ids").tolist()
             request = Request(token_ids, len(token_ids))
             request.rope_variant = int(file.metadata.get("rope_variant") == "1")
-            is_alike = not count or file.metadata.get("computed_by") == self._computed_by
+            is_alike = not count or file.metadata.get("computed_by") == self._exactness.computed_by
             if self._deployment.settings.exact and not is_alike:
                 raise StagelineError(
                     f"{path} was computed on another kind of device, so exact=True cannot be met. "
@@ -123,7 +116,7 @@ class Prefixes:
                     request.held, held.num_window_published = held, held.first_window
                     self._memory.publish(request, count)
         if not is_alike:
-            self._deployment.end_exactness(f"{path} was computed on another kind of device")
+            self._exactness.end(f"{path} was computed on another kind of device")
         return len(token_ids)
 
     def _shapes(self, count: int, num_window: int) -> dict[str, Entry]:

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 from cluster.pipeline import BrokenError
 from coordinator.circuit import StepFailedError
-from coordinator.deployment import BeyondRepairError, Deployment
+from coordinator.deployment import Deployment
+from coordinator.repair import BeyondRepairError
 from coordinator.request import Request
 from coordinator.suspects import Suspects
 from stages.errors import StagelineError
@@ -18,7 +19,6 @@ class Recovery:
         self.num_failures = 0  # in a row, with no progress in between
         self.num_recoveries = 0
         self._deployment, self._clock = deployment, deployment.clock
-        self._side = "The pipeline" if deployment.title == "Stage" else "The prefill side"
         self._failed_s: float | None = None  # None while it is ready
         self._ready_s = self._clock()
 
@@ -27,8 +27,6 @@ class Recovery:
     ) -> tuple[Request, StagelineError] | None:
         """`requests` were being computed. Returns one that must fail, with its error."""
         deployment, reason = self._deployment, str(error).rstrip(".")
-        if deployment.title != "Stage" and reason.startswith("Stage"):
-            reason = deployment.title + reason.removeprefix("Stage")
         if self._failed_s is not None and isinstance(error, StepFailedError):
             deployment.pipeline.condemn(error.stage)  # it failed on a token of no request
         if self._failed_s is None:
@@ -39,7 +37,7 @@ class Recovery:
         guilty = self.suspects.blame(requests, weight) if is_crash else None
         self.num_failures = 1 if guilty else self.num_failures + 1
         if self.num_failures > deployment.settings.max_recoveries:
-            count = f"{self._side} has failed {self.num_failures} times in a row"
+            count = f"{deployment.side.title} has failed {self.num_failures} times in a row"
             raise BeyondRepairError(
                 f"{reason}.{self._last_words(error)} "
                 + (f"{count}, and stops." if self.num_failures > 1 else "Recovery is off.")
@@ -61,8 +59,8 @@ class Recovery:
             self.num_recoveries += 1
             self._deployment.events.add(
                 "recovered",
-                f"{self._side} is back after {self._ready_s - self._failed_s:.1f} s. "
-                f"Requests that go on: {num_requests}.",
+                f"{self._deployment.side.title} is back after "
+                f"{self._ready_s - self._failed_s:.1f} s. Requests that go on: {num_requests}.",
             )
         self._failed_s = None
 

@@ -13,7 +13,7 @@ def describe(model: str, deployment: Deployment, prefill: Deployment | None) -> 
     """Before any request."""
     plan = deployment.plan
     sizes = (plan.context, plan.chunk, plan.kv_tokens, plan.kv_tokens)
-    is_exact = deployment.is_exact and (prefill is None or prefill.computes_like(deployment))
+    is_exact = deployment.exactness.is_kept
     status = Status(model, deployment.site.runtime, is_exact, *sizes, deployment.stages)
     return replace(status, prefill_stages=prefill.stages) if prefill else status
 

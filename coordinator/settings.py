@@ -214,6 +214,11 @@ class Settings(Validated):
     def is_by_hand(self) -> bool:
         return bool(self.nodes) or len(self.devices) > 1 or ":" in self.device
 
+    @property
+    def may_mix_devices(self) -> bool:
+        """Whether CPUs may take the layers that GPUs cannot hold."""
+        return self.device == self.kernels == "auto" and not self.exact
+
     def _stage_counts(self) -> dict[str, int]:
         lists = {"device": self.devices, "nodes": self.nodes, "memory": self.memory}
         counts = {name: len(values) for name, values in lists.items() if len(values) > 1}

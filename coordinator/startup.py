@@ -7,12 +7,13 @@ import threading
 from dataclasses import dataclass
 from functools import partial
 
-from cluster.pipeline import Site, StageFactory
+from cluster.pipeline import CLOSED, Site, StageFactory
 from coordinator.arranging import arrange, open_site, read_model, split_sides
 from coordinator.deployment import Deployment
 from coordinator.drafters import ModelDrafter, NgramDrafter
 from coordinator.engine import Engine
 from coordinator.events import Events
+from coordinator.exactness import Exactness
 from coordinator.fingerprint import fingerprint
 from coordinator.handoff import Handoff
 from coordinator.intake import Intake
@@ -24,6 +25,7 @@ from coordinator.progress import Progress
 from coordinator.reporting import describe
 from coordinator.scheduler import Limits, Scheduler
 from coordinator.settings import Settings
+from coordinator.side import MAIN, PREFILL, Side
 from coordinator.speculation import Drafter, Speculation
 from coordinator.text.loading import tokenizer_for
 from coordinator.text.tokenizer import Tokenizer
@@ -35,7 +37,6 @@ from stages.stage import Stage
 
 logger = logging.getLogger("stageline")
 
-_CLOSED = "This Coordinator is closed; make a new one."
 _SAMPLE_TEXT = "The 12 quick foxes jumped; f(x) -> y.\n"
 
 
@@ -66,16 +67,15 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
     with contextlib.ExitStack() as cleanup:
         drafter = _drafter(settings, checkpoint, tokenizer, cleanup)
         site = cleanup.enter_context(open_site(source, settings))
-        deploy = partial(_deploy, cleanup, site, source, make_stage, Events())
+        events = Events()
+        deploy = partial(_deploy, cleanup, site, source, make_stage, events, Exactness(events))
         sides = split_sides(not site.is_shared, source, checkpoint, settings)
         prefill = None
         if sides.prefill:  # first, so that the other side is planned on what is left
-            prefill = deploy(*sides.prefill, "Prefill stage", settings.prefill_shape is not None)
+            prefill = deploy(*sides.prefill, PREFILL, settings.prefill_shape is not None)
             prefill.load(Progress())
-        main = deploy(*sides.main, "Stage")
-        if prefill:
-            main.is_exact &= prefill.computes_like(main)
-        if settings.exact and not main.is_exact:
+        main = deploy(*sides.main, MAIN)
+        if settings.exact and not main.exactness.is_kept:
             raise StagelineError(
                 "exact=True holds on one kind of device and one dtype, and these stages have "
                 "several. Choose like devices with nodes and device."
@@ -88,30 +88,26 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
             drafter.on_guess = engine.wake
         handoff = None
         if prefill:
-            handoff = Handoff(engine, _run(make_engine(prefill, None, "prefill"), cleanup))
+            handoff = Handoff(engine, _run(make_engine(prefill, None), cleanup))
             handoff.thread.start()
             cleanup.callback(handoff.stop)
-            cleanup.callback(engine.stop, _CLOSED)
-        spec, plan = checkpoint.spec, main.plan
+            cleanup.callback(engine.stop, CLOSED)
+        spec = checkpoint.spec
         stop_ids = source.stop_token_ids.union(tokenizer.stop_token_ids if tokenizer else ())
-        intake = Intake(
-            tokenizer, spec.vocab_size, stop_ids, plan.context, plan.kv_tokens, spec.rope_switch
-        )
+        intake = Intake(tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch)
         prefixes = Prefixes(model, engine, partial(fingerprint, source, checkpoint))
         return Started(engine, handoff, intake, prefixes, cleanup.pop_all())
 
 
-def make_engine(deployment: Deployment, drafter: Drafter | None, name: str = "main") -> Engine:
+def make_engine(deployment: Deployment, drafter: Drafter | None) -> Engine:
     plan, settings, spec = deployment.plan, deployment.settings, deployment.checkpoint.spec
-    tokens_per_read = max(150 if s.kind == "cuda" else 3 * s.seat.threads for s, _ in plan.split)
+    tokens_per_read = max(150 if s.kind == "cuda" else 3 * s.seat.threads for s in plan.slots)
     guess = guess_rates(spec, tokens_per_read)
     pace = Pace(guess, deployment.pipeline.num_parallel, settings.chunk is not None)
     memory = Memory(plan.capacity, spec.window, plan.chunk, settings.prefix_cache)
     limits = Limits(settings.max_running, plan.chunk, 1 if deployment.is_padded else plan.chunk)
     drafting = Speculation(drafter, pace) if drafter else None
-    return Engine(
-        deployment, Scheduler(memory, limits, pace, deployment.clock, drafting), pace, name
-    )
+    return Engine(deployment, Scheduler(memory, limits, pace, deployment.clock, drafting), pace)
 
 
 def _drafter(
@@ -153,23 +149,24 @@ def _deploy(
     source: ModelSource,
     make_stage: StageFactory,
     events: Events,
+    exactness: Exactness,
     checkpoint: Checkpoint,
     settings: Settings,
-    title: str,
+    side: Side,
     is_padded: bool = False,
 ) -> Deployment:
-    plan, pipeline = arrange(site, checkpoint, settings, title)
+    plan, pipeline = arrange(site, checkpoint, settings, side)
     cleanup.callback(pipeline.close)
     for line in plan.notes:
-        logger.warning("%s", line if title == "Stage" else f"On the prefill side: {line}")
+        logger.warning("%s", line if side is MAIN else f"On the prefill side: {line}")
     if not site.is_shared:  # on a cluster, each node fetches its own part instead
         checkpoint = download_whole(checkpoint, source.files)
-    parts = (plan, pipeline, make_stage, events, title, is_padded)
+    parts = (plan, pipeline, make_stage, events, exactness, side, is_padded)
     return Deployment(site, checkpoint, settings, *parts)
 
 
 def _run(engine: Engine, cleanup: contextlib.ExitStack) -> Engine:
     engine.begin()
     engine.thread.start()
-    cleanup.callback(engine.stop, _CLOSED)
+    cleanup.callback(engine.stop, CLOSED)
     return engine

@@ -83,10 +83,7 @@ class Stage:
         if step.fault is not None:
             return step
         if (step.epoch, step.sequence) != self._expected:
-            message = (
-                f"Stage {self.index} expected Step {self._expected} "
-                f"and received {(step.epoch, step.sequence)}"
-            )
+            message = f"expected Step {self._expected} and received {(step.epoch, step.sequence)}"
             return Step(step.epoch, step.sequence, fault=Fault(message, True, self.index))
         began_s = time.monotonic()
         try:
@@ -97,7 +94,7 @@ class Stage:
                 step = self.shipping.send_out(step, cargo, self.decoder.kv)
         except Exception as error:
             logger.debug("Stage %d failed", self.index, exc_info=True)
-            message = f"Stage {self.index} failed with {type(error).__name__}: {first_line(error)}"
+            message = f"failed with {type(error).__name__}: {first_line(error)}"
             return Step(step.epoch, step.sequence, fault=Fault(message, False, self.index))
         self._expected = (step.epoch, step.sequence + 1)
         return replace(step, timings=(*step.timings, Timing(began_s, time.monotonic())))

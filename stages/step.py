@@ -126,7 +126,7 @@ class Timing(NamedTuple):
 class Fault(NamedTuple):
     """Why a Step was not computed. Either kind ends the epoch."""
 
-    message: str
+    message: str  # it follows the name of the stage
     is_gap: bool  # Steps went missing or changed order; otherwise the computation failed
     stage: int = 0
 

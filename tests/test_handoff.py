@@ -166,6 +166,22 @@ def test_kv_that_never_arrives_is_given_up_on(model, monkeypatch):
         assert [event.kind for event in llm.status().events] == ["link"]
 
 
+def test_a_prefill_stage_that_fails_is_named_and_the_decode_side_reads_the_prompt(model):
+    class Failing(Stage):
+        def compute(self, step):
+            if self._config.max_rows == N and self.index == 1:
+                raise RuntimeError("no room")
+            return super().compute(step)
+
+    sides = {"prefill_stages": 2, "prefill_shape": N, "max_recoveries": 0, **INLINE}
+    with start_with(Failing, model, **sides) as llm:
+        assert [bits(llm.generate(*request)) for request in LONG] == alone(model, LONG)
+        wait_until(lambda: llm.status().events)
+        (event,) = llm.status().events
+        assert event.message.startswith("Prefill stage 1 failed with RuntimeError: no room")
+        assert (event.kind, llm.status().handoffs, llm.status().error) == ("stopped", 0, None)
+
+
 def test_on_ray_a_stage_killed_on_either_side_in_mid_transfer_loses_nothing(model, shared_ray):
     stand_in, victims = slow(lambda index, step: 0.005), []
 

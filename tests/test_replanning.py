@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from cluster.pipeline import Node
+from coordinator.maintenance import plan_move
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.planning.replanning import replan
+from coordinator.side import MAIN, PREFILL
 from stageline import Coordinator, Settings
 from stages.checkpoints.formats import open_model
 from stages.checkpoints.tensor import Tensor
@@ -25,13 +27,12 @@ def checkpoint(model):
     return open_model(str(model)).checkpoint
 
 
-def start(checkpoint, free_bytes, **settings):
+def start(checkpoint, free_bytes, side=MAIN, beside=None, **settings):
     world = World(random.Random(0), 0)
     world.joining_rate = 0
     world.nodes = [Node(f"id{i}", f"node{i}", 1, free_bytes, processor="AVX2") for i in range(2)]
-    return world, start_in(
-        world, checkpoint, Settings(stages=2, chunk=8, max_running=4, **settings)
-    )
+    settings = Settings(stages=2, chunk=8, max_running=4, **settings)
+    return world, start_in(world, checkpoint, settings, side, beside)
 
 
 def lose(world, engine, node_id):
@@ -40,6 +41,14 @@ def lose(world, engine, node_id):
     while engine._must_renew or not (engine.is_ready or engine.error):
         engine.turn()
     return [event.kind for event in engine.deployment.events.latest]
+
+
+def join_after(world, engine, when_s, node):
+    def pause(seconds):
+        world.sleep(seconds)
+        world.nodes[2:] = [node] * (world.now_s > when_s)
+
+    engine.pause = pause
 
 
 def test_survivors_take_the_layers_and_kv_shrinks_to_what_fits(checkpoint):
@@ -60,16 +69,19 @@ def test_what_does_not_fit_waits_for_a_node_and_then_fails_with_the_reason(check
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_move_to_another_kind_of_device_ends_exactness_or_is_not_made(checkpoint, exact):
     world, engine = start(checkpoint, 101 * MIB, context=64, exact=exact)
-    late, sleep = Node("id2", "node2", 1, 1 << 30, processor="aarch64"), world.sleep
-
-    def join_late(seconds):
-        sleep(seconds)
-        world.nodes[2:] = [late] * (world.now_s > 30)
-
-    engine.pause = join_late
+    join_after(world, engine, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
     events = lose(world, engine, "id1")
     assert events == (["waiting", "stopped"] if exact else ["waiting", "move", "inexact"])
-    assert engine.deployment.is_exact == exact
+    assert engine.deployment.exactness.is_kept == exact
+
+
+def test_the_prefill_side_outwaits_the_limit_and_its_move_ends_exactness_for_both(checkpoint):
+    main = start(checkpoint, 1 << 30)[1].deployment
+    world, engine = start(checkpoint, 101 * MIB, PREFILL, main, context=64, recovery_wait_s=1)
+    assert main.exactness.computed_by == "cpu AVX2"
+    join_after(world, engine, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
+    assert lose(world, engine, "id1") == ["waiting", "move", "inexact"]
+    assert (main.exactness.is_kept, main.exactness.computed_by) == (False, "")
 
 
 def test_a_lost_gpu_gives_way_to_another_gpu_and_then_to_as_little_cpu_as_will_do(checkpoint):
@@ -98,9 +110,9 @@ def test_a_busy_node_takes_a_vacancy_before_the_layers_are_spread_over_all(check
 
 def test_restoring_a_node_relieves_one_that_both_sides_share(checkpoint):
     world, engine = start(checkpoint, 1 << 30)
-    assert engine.deployment.plan_move(set(), {"node1"}) is None
+    assert plan_move(engine.deployment, set(), {"node1"}) is None
     world.nodes.append(Node("id2", "node2", 1, 1 << 30, processor="AVX2"))
-    _, moved = engine.deployment.plan_move(set(), {"node1"})
+    _, moved = plan_move(engine.deployment, set(), {"node1"})
     assert [slot.seat.node.address for slot, _ in moved.split] == ["node0", "node2"]
 
 

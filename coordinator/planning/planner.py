@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from cluster.pipeline import Node
 from coordinator.planning.needs import Needs
 from coordinator.planning.slots import Slot, cpu_places, find_places, make_slots
-from coordinator.planning.split import Split, best_split, kv_room, layer_ranges
+from coordinator.planning.split import Split, best_split, fits, kv_room, layer_ranges
 from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.weight_types import Q4_0, Q8_0
@@ -37,6 +37,19 @@ class Plan:
     @property
     def kv_tokens(self) -> int:
         return self.num_blocks * BLOCK_SIZE
+
+    @property
+    def longest_sequence(self) -> int:
+        """In tokens. No move makes it shorter."""
+        return min(self.context, self.kv_tokens)
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [slot for slot, _ in self.split]
+
+    @property
+    def has_gpus(self) -> bool:
+        return any(slot.kind == "cuda" for slot in self.slots)
 
     @property
     def capacity(self) -> Capacity:
@@ -86,14 +99,12 @@ def make_plan(
 
 
 def can_add_cpus(nodes: Sequence[Node], settings: Settings) -> bool:
-    is_free = settings.device == settings.kernels == "auto" and not settings.exact
-    return is_free and not settings.num_stages and any(node.gpus for node in nodes)
+    return settings.may_mix_devices and not settings.num_stages and any(node.gpus for node in nodes)
 
 
 def size_kv(plan: Plan, settings: Settings, trained_context: int) -> Plan:
     """Settle the context and the number of blocks, from the room that the split leaves."""
-    rooms = kv_room(plan.needs, plan.split).values()
-    most, limiting = min(rooms)
+    most, limiting = min(kv_room(plan.needs, plan.split).values())
     most = max(0, int(most)) // BLOCK_SIZE * BLOCK_SIZE
     name = "kv_tokens" if settings.kv_tokens else "context"
     if (asked := settings.kv_tokens or settings.context or BLOCK_SIZE) > most:
@@ -103,7 +114,7 @@ def size_kv(plan: Plan, settings: Settings, trained_context: int) -> Plan:
     context = settings.context or trained_context
     if settings.kv_tokens is not None:
         return replace(plan, context=context, num_blocks=blocks_for(settings.kv_tokens), notes=())
-    spare = int(min(room * kv_share(plan.split[stage][0]) for room, stage in rooms))
+    spare = usual_kv_tokens(plan.needs, plan.split)
     notes = []
     if settings.context is None and context > spare:
         context = min(context, most, max(spare // BLOCK_SIZE * BLOCK_SIZE, _LEAST_CONTEXT))
@@ -113,7 +124,7 @@ def size_kv(plan: Plan, settings: Settings, trained_context: int) -> Plan:
             f"{limiting}. The context setting can ask for more."
         )
     # The prefix cache fills whatever it is given, and a CPU's memory has other users.
-    has_cpu = any(slot.kind == "cpu" for slot, _ in plan.split)
+    has_cpu = any(slot.kind == "cpu" for slot in plan.slots)
     wanted = USUAL_KV_TOKENS if has_cpu else context * settings.max_running
     num_blocks = max(blocks_for(context), min(spare, wanted) // BLOCK_SIZE)
     return replace(plan, context=context, num_blocks=num_blocks, notes=tuple(notes))
@@ -140,9 +151,14 @@ def _chunk(slot: Slot, is_parallel: bool) -> int:
     return 256
 
 
-def kv_share(slot: Slot) -> float:
+def usual_kv_tokens(needs: Needs, split: Split) -> int:
     """How much of the room KV takes by default."""
-    return 1 if slot.is_declared else 0.5 if slot.kind == "cpu" else 0.9
+
+    def share(slot: Slot) -> float:
+        return 1 if slot.is_declared else 0.5 if slot.kind == "cpu" else 0.9
+
+    rooms = kv_room(needs, split).values()
+    return int(min(room * share(split[stage][0]) for room, stage in rooms))
 
 
 def _split(needs: Needs, slots: Sequence[Slot], settings: Settings, kv_tokens: int) -> Split | None:
@@ -150,7 +166,7 @@ def _split(needs: Needs, slots: Sequence[Slot], settings: Settings, kv_tokens: i
         may_reorder = not (settings.is_by_hand or settings.memory)
         return best_split(needs, slots, kv_tokens, settings.goal, settings.num_stages, may_reorder)
     split = list(zip(slots, layer_ranges(settings.layers)))
-    return split if min(kv_room(needs, split).values())[0] >= kv_tokens else None
+    return split if fits(needs, split, kv_tokens) else None
 
 
 def _does_not_fit(

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from cluster.pipeline import Node
-from coordinator.planning.planner import DoesNotFitError, Plan, kv_share
+from coordinator.planning.planner import DoesNotFitError, Plan, usual_kv_tokens
 from coordinator.planning.slots import Slot, cpu_places, gpu_places, make_slots
-from coordinator.planning.split import Split, best_split, kv_room
+from coordinator.planning.split import Split, best_split, fits
 from coordinator.settings import Settings
 from stages.errors import describe_bytes
 from stages.speed import Speed
@@ -23,16 +23,15 @@ def replan(
 
     KV may shrink, but still holds the longest request that has been promised.
     """
-    least = blocks_for(min(plan.context, plan.kv_tokens)) * BLOCK_SIZE
+    least = blocks_for(plan.longest_sequence) * BLOCK_SIZE
     row: list[Slot] = []
     for offered in _offers(plan, lost, spares, count, settings):
         places = iter(offered)
-        slots = [next(places, None) if i in lost else s for i, (s, _) in enumerate(plan.split)]
+        slots = [next(places, None) if i in lost else s for i, s in enumerate(plan.slots)]
         row = [*places, *filter(None, slots)]
         for kv_tokens in (plan.kv_tokens, least):
             if split := _split(plan, row, slots, kv_tokens, settings):
-                rooms = kv_room(plan.needs, split).values()
-                spare = int(min(room * kv_share(split[stage][0]) for room, stage in rooms))
+                spare = usual_kv_tokens(plan.needs, split)
                 num_blocks = max(least, min(spare, plan.kv_tokens)) // BLOCK_SIZE
                 return replace(plan, split=split, num_blocks=num_blocks, notes=())
     needed = describe_bytes(plan.needs.total_bytes(least)[0, -1])
@@ -48,8 +47,8 @@ def _split(
         return None
     if row == slots:
         split = [(slot, layers) for slot, (_, layers) in zip(row, plan.split)]
-        is_alike = all(new.kind == old.kind for new, (old, _) in zip(row, plan.split))
-        if is_alike and min(kv_room(plan.needs, split).values())[0] >= kv_tokens:
+        is_alike = all(new.kind == old.kind for new, old in zip(row, plan.slots))
+        if is_alike and fits(plan.needs, split, kv_tokens):
             return split
     return best_split(plan.needs, row, kv_tokens, settings.goal, None, may_reorder=False)
 
@@ -58,7 +57,7 @@ def _offers(
     plan: Plan, lost: Collection[int], spares: Sequence[Node], count: int, settings: Settings
 ) -> Iterator[list[Slot]]:
     """New slots, from the fewest to the most: one for each vacancy, then all, then CPUs too."""
-    slots = [slot for slot, _ in plan.split]
+    slots = plan.slots
     model, kept = slots[min(lost, default=0)], [s for i, s in enumerate(slots) if i not in lost]
     taken = {slot.seat.node.id for slot in kept if slot.kind == "cpu"}
     cpus = cpu_places([node for node in spares if node.id not in taken])
@@ -72,11 +71,7 @@ def _offers(
     num_vacant = max(0, count - len(kept))
     yield (idle + [slot for slot in like if slot not in idle and lost])[:num_vacant]
     yield like
-    if (
-        model.kind == "cuda"
-        and settings.device == settings.kernels == "auto"
-        and not settings.exact
-    ):
+    if model.kind == "cuda" and settings.may_mix_devices:
         slow = Speed(*(seconds * _CPU_SLOWDOWN for seconds in model.speed))
         yield like + [replace(slot, speed=slow) for slot in make_slots(cpus, plain, "ray")]
 

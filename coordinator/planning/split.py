@@ -43,11 +43,15 @@ def best_split(
                 squares = [np.where(c <= cost * (1 + 1e-9), c * c, np.inf) for c in costs]
                 _, cuts = _cheapest(squares, count, np.add)
             split = [(order[index], layers) for index, layers in cuts]
-            if min(room for room, _ in kv_room(needs, split).values()) >= kv_tokens:
+            if fits(needs, split, kv_tokens):
                 best, best_cost = split, cost
         if best is not None or all(slot.num_sharers == 1 for slot in slots):
             break
     return best
+
+
+def fits(needs: Needs, split: Split, kv_tokens: int) -> bool:
+    return all(room >= kv_tokens for room, _ in kv_room(needs, split).values())
 
 
 def kv_room(needs: Needs, split: Split) -> dict[object, tuple[float, int]]:

@@ -8,14 +8,18 @@ import logging
 import random
 import sys
 from collections import Counter, deque
+from dataclasses import replace
 
 from cluster.pipeline import BrokenError, CutError, Health, Host, Node
 from coordinator.deployment import Deployment
 from coordinator.drafters import NgramDrafter
 from coordinator.events import Events
+from coordinator.exactness import Exactness
 from coordinator.intake import Intake
+from coordinator.maintenance import plan_move
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.progress import Progress
+from coordinator.side import MAIN
 from coordinator.startup import make_engine
 from stageline import Sampling, Settings
 from stages.checkpoints.formats import open_model
@@ -173,11 +177,14 @@ def guessing(rng):
     return guesses
 
 
-def start_in(world, checkpoint, settings):
+def start_in(world, checkpoint, settings, side=MAIN, beside=None):
+    """`beside` is the other side's deployment."""
     plan = make_plan(checkpoint, settings, world.nodes, "ray", shares_gpus=False)
     world.epoch = 0
-    world.reseat([slot.seat for slot, _ in plan.split], [None] * settings.stages)
-    deployment = Deployment(world, checkpoint, settings, plan, world, None, Events())
+    world.reseat([slot.seat for slot in plan.slots], [None] * settings.stages)
+    events = beside.events if beside else Events()
+    exactness = beside.exactness if beside else Exactness(events)
+    deployment = Deployment(world, checkpoint, settings, plan, world, None, events, exactness, side)
     deployment.clock = lambda: world.now_s
     deployment.load(Progress())
     drafter = world.rng.choice([None, NgramDrafter(), guessing(world.rng)])
@@ -203,7 +210,8 @@ def simulate(checkpoint, seed):
     engine = start_in(world, checkpoint, settings)
     deployment, plan = engine.deployment, engine.deployment.plan
     world.fault_rate = rng.choice([0, 0.001, 0.004])
-    intake = Intake(None, VOCAB + 1, frozenset([STOP]), 96, plan.kv_tokens, rng.choice([None, 40]))
+    plan = replace(plan, context=96)
+    intake = Intake(None, VOCAB + 1, frozenset([STOP]), plan, rng.choice([None, 40]))
 
     jobs = {}
     for _ in range(rng.randint(10, 40)):
@@ -247,7 +255,7 @@ def _make_job(intake, rng):
 
 def _drain(engine, address, world):
     try:
-        engine.deployment.move = engine.deployment.plan_move({address})
+        engine.deployment.move = plan_move(engine.deployment, {address})
     except DoesNotFitError:
         return
     engine.deployment.drained, engine._must_renew = {address}, True
