@@ -70,7 +70,19 @@ def test_the_plan_covers_a_decoders_weights_and_buffers(variant_folder, name):
     Decoder(checkpoint.spec, weights, kernels, checkpoint.kv_type, 1, 100)
     needs = Needs(checkpoint, max_rows=100)
     assert heard[-1] == needs.weight_bytes[0, 7]
-    assert 0.6 < 4 * sum(map(np.prod, made)) / needs.working_bytes[0, 7] <= 1
+    buffer_bytes = (needs.working_bytes - needs.growth_bytes)[0, 7]
+    assert 0.6 < 4 * sum(map(np.prod, made)) / buffer_bytes <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "share"), [("cpu", "q4_k", 4 / 144), ("cuda", "q3_k", 6 / 110)]
+)
+def test_the_plan_counts_what_repacking_adds_to_the_weights(kind, weights, share):
+    checkpoint = open_model(str(SHAPES / "llama-3.1-70b"), random_weights=weights).checkpoint
+    needs = Needs(checkpoint, kind=kind)
+    for cell in ((0, 80), (0, 3), (5, 9), (79, 80)):
+        assert needs.growth_bytes[cell] == pytest.approx(share * needs.weight_bytes[cell], rel=1e-3)
+        assert needs.total_bytes(0)[cell] > 0.999 * (1 + share) * needs.weight_bytes[cell]
 
 
 def test_only_layers_with_kv_or_a_state_of_their_own_are_counted():

@@ -13,9 +13,11 @@ from hypothesis import strategies as st
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.formats import open_model
 from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import F16, F32, NATIVE_TYPES
+from stages.checkpoints.weight_types import F16, F32, NATIVE_TYPES, TYPE_NUMBERS
 from stages.kernels.cpu.kernels import CpuKernels
+from stages.kernels.cpu.library import load_library
 from stages.kernels.reference.kernels import ReferenceKernels
+from stages.kernels.sizes import held_bytes
 from stages.model.decoder import Decoder
 from stages.model.rope import make_rope, plain_frequencies
 from stages.model.spec import Attention
@@ -30,16 +32,15 @@ KERNELS = {
 }
 EACH_SET = pytest.mark.parametrize("name", KERNELS)
 EACH_TYPE = pytest.mark.parametrize("weight_type", NATIVE_TYPES.values(), ids=lambda t: t.name)
-RNG = np.random.default_rng(0)
 
 
 def stored(path, weight_type, shape):
-    """A tensor on disk, and its values according to the gguf library."""
-    kind = Type[weight_type.name]
+    """A tensor on disk, and its values according to the gguf library. Its name is the seed."""
+    kind, seed = Type[weight_type.name], list(path.name.encode())
     if weight_type.is_float:
-        data = gguf.quantize(RNG.normal(0, 0.05, shape).astype(np.float32), kind)
+        data = gguf.quantize(np.random.default_rng(seed).normal(0, 0.05, shape).astype("f4"), kind)
     else:
-        data = random_blocks(weight_type.name, shape)
+        data = random_blocks(weight_type.name, shape, seed)
     path.write_bytes(data.tobytes())
     return Tensor(str(path), 0, shape, weight_type), gguf.dequantize(data, kind).astype(np.float64)
 
@@ -59,9 +60,10 @@ def test_products_and_lookups_equal_those_of_the_decoded_weights(
     width = 172 if weight_type.is_float else 512
     (first, a), (second, b) = (stored(tmp_path / n, weight_type, (37, width)) for n in "ab")
     # Whole numbers that reach 127 in each block survive being rounded to 8 bits.
-    x = RNG.integers(-127, 128, (num_rows, width)).astype(np.float64)
+    rng = np.random.default_rng(0)
+    x = rng.integers(-127, 128, (num_rows, width)).astype(np.float64)
     x[:, ::32], x[0] = 127, -127
-    bias, before = RNG.normal(size=74).astype(np.float32), RNG.normal(size=(num_rows, 74))
+    bias, before = rng.normal(size=74).astype(np.float32), rng.normal(size=(num_rows, 74))
     kernels = KERNELS[name]()
     batch, looked_up = kernels.batch(num_rows), kernels.buffer(num_rows, width)
     stack, table = kernels.matrix([first, second], bias), kernels.matrix([first], None)
@@ -80,6 +82,12 @@ def test_products_and_lookups_equal_those_of_the_decoded_weights(
     np.testing.assert_allclose(kernels.read(looked_up, num_rows), 2 * a[indices], atol=1e-7)
 
 
+@EACH_TYPE
+def test_plans_know_the_size_of_a_panel(weight_type):
+    panel_bytes = load_library().sl_panel_bytes(TYPE_NUMBERS[weight_type], 768)
+    assert held_bytes("cpu", weight_type, (37, 768)) == 3 * panel_bytes
+
+
 def multiply(kernels, weights, x):
     batch, out = kernels.batch(len(x)), kernels.buffer(len(x), weights.shape[0])
     inputs, matrix = filled(kernels, x), kernels.matrix([weights], None)
@@ -95,7 +103,7 @@ def test_a_rows_bits_depend_on_no_other_row_nor_the_threads(tmp_path, is_portabl
     """Few rows read several panels in turns, and many rows share one."""
     width = 172 if weight_type.is_float else 512
     weights, _ = stored(tmp_path / "w", weight_type, (357, width))
-    x = RNG.normal(size=(100, width))
+    x = np.random.default_rng(0).normal(size=(100, width))
     whole = multiply(CpuKernels(1, is_portable), weights, x)
     for count in range(1, 10):
         for threads in (1, 3):
@@ -112,8 +120,9 @@ def test_a_rows_bits_depend_on_no_other_row_nor_the_threads(tmp_path, is_portabl
 def test_attention_equals_the_reference(name, kv_type, heads, kv_heads, size, window, cap):
     rope = make_rope(plain_frequencies(size, 10000))
     attention = Attention(heads, kv_heads, size, rope, size**-0.5, window, cap)
-    qkv = RNG.normal(size=(600, (heads + 2 * kv_heads) * size))
-    blocks = RNG.permutation(40).tolist()
+    rng = np.random.default_rng(0)
+    qkv = rng.normal(size=(600, (heads + 2 * kv_heads) * size))
+    blocks = rng.permutation(40).tolist()
 
     def attend(kernels):
         batch, kv = kernels.batch(600), kernels.kv_cache(attention, kv_type, 40)

@@ -1,13 +1,15 @@
 """What any run of layers needs in memory and arithmetic, from headers alone."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from coordinator.memory import most_window_blocks
 from coordinator.step_times import Load
 from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.tensor import Tensor
 from stages.kernels.interface import HEAD_ROWS
+from stages.kernels.sizes import held_bytes
 from stages.model.spec import Attention, ModelSpec, Recurrence
 from stages.step import BLOCK_SIZE, Capacity
 
@@ -28,25 +30,18 @@ class Needs:
         chunk: int = 0,
         context: int | None = None,
     ) -> None:
-        spec, tensors = checkpoint.spec, checkpoint.tensors
+        spec = checkpoint.spec
         self.num_layers = spec.num_layers
         self.cuts = spec.cuts  # the layers that a later stage may begin with
         layers = range(spec.num_layers)
-        layer_bytes = [0] * spec.num_layers
-        for name, tensor in tensors.items():
-            if name[0].isdigit():
-                layer_bytes[int(name.partition(".")[0])] += tensor.num_bytes
-        self.weight_bytes = _between(layer_bytes)
-        self.weight_bytes[0] += tensors["embedding"].num_bytes
-        self.weight_bytes[:, -1] += tensors["head"].num_bytes + tensors["final_norm"].num_bytes
-        if tensors["head"] == tensors["embedding"]:
-            self.weight_bytes[0, -1] -= tensors["head"].num_bytes
+        self.weight_bytes = _tensor_bytes(checkpoint, lambda tensor: tensor.num_bytes)
+        repacked_bytes = _tensor_bytes(checkpoint, lambda t: held_bytes(kind, t.type, t.shape))
+        self.growth_bytes = repacked_bytes - self.weight_bytes  # part of the working bytes
         self._count_kv(checkpoint, chunk, context or spec.context)
         input_bytes = _between(8 * spec.layer_input_size for _ in layers)  # in two buffers
-        self.working_bytes = max_rows * (_row_bytes(spec) + input_bytes)
-        self.working_bytes[:, -1] += (
-            4 * HEAD_ROWS[kind] + 20
-        ) * spec.vocab_size  # logits and sampler
+        self.working_bytes = self.growth_bytes + max_rows * (_row_bytes(spec) + input_bytes)
+        sampling_bytes = (4 * HEAD_ROWS[kind] + 20) * spec.vocab_size  # logits and sampler
+        self.working_bytes[:, -1] += sampling_bytes
         self.layer_work = _between(map(spec.layer_work, layers))
         self.head_work = np.zeros_like(self.layer_work)
         self.head_work[:, -1] = spec.vocab_size * spec.hidden_size
@@ -100,6 +95,19 @@ def guess_rates(spec: ModelSpec, tokens_per_read: float) -> Load:
 def _between(amounts: Iterable[int]) -> np.ndarray:
     sums = np.cumsum([0, *amounts], dtype=np.float64)
     return sums[None, :] - sums[:, None]
+
+
+def _tensor_bytes(checkpoint: Checkpoint, size: Callable[[Tensor], int]) -> np.ndarray:
+    tensors, layer_bytes = checkpoint.tensors, [0] * checkpoint.spec.num_layers
+    for name, tensor in tensors.items():
+        if name[0].isdigit():
+            layer_bytes[int(name.partition(".")[0])] += size(tensor)
+    table = _between(layer_bytes)
+    table[0] += size(tensors["embedding"])
+    table[:, -1] += size(tensors["head"]) + size(tensors["final_norm"])
+    if tensors["head"] == tensors["embedding"]:
+        table[0, -1] -= size(tensors["head"])
+    return table
 
 
 def _row_bytes(spec: ModelSpec) -> float:

@@ -16,7 +16,8 @@ from torch import Tensor as Array
 
 from stages.kernels.cuda.arithmetic import TRITON_TYPES, UNFUSED, ceil_div, dot, narrow
 from stages.kernels.cuda.batch import CudaBatch
-from stages.kernels.cuda.matrix import TILE_WIDTH, Segment
+from stages.kernels.cuda.layout import TILE_WIDTH
+from stages.kernels.cuda.matrix import Segment
 from stages.kernels.cuda.unpacking import load_weights
 
 _MAX_SPLIT_ROWS = 128

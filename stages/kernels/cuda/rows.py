@@ -14,7 +14,7 @@ from stages.kernels.cuda.arithmetic import (
     soft_cap,
     tile_rows,
 )
-from stages.kernels.cuda.matrix import TILE_WIDTH
+from stages.kernels.cuda.layout import TILE_WIDTH
 from stages.kernels.cuda.unpacking import load_weights
 from stages.model.layers import Activation, Mlp
 

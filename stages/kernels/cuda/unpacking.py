@@ -1,4 +1,4 @@
-"""Reads a tile of weights, in any of the layouts that matrix.py describes."""
+"""Reads a tile of weights, in any of the layouts that layout.py describes."""
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
 import struct

@@ -1,0 +1,23 @@
+"""The room that weights take once they are loaded. It needs neither torch nor the C library."""
+
+import functools
+
+from stages.checkpoints.tensor import SLAB_ROW_MULTIPLE
+from stages.checkpoints.weight_types import F32, WeightType
+from stages.kernels.cuda.layout import Layout
+
+# A block's bytes in the panels of cpu/csrc/panels.h, where each 6-bit scale has a byte to itself.
+_PANEL_BLOCK_BYTES = {"Q3_K": 114, "Q4_K": 148, "Q5_K": 180, "IQ4_XS": 138}
+
+
+@functools.cache
+def held_bytes(kind: str, weight_type: WeightType, shape: tuple[int, ...]) -> int:
+    """Of a vector or a matrix, on a device of this kind: "cpu" or "cuda"."""
+    if len(shape) == 1:
+        return F32.row_bytes(shape[0])
+    num_rows, width = shape
+    if kind == "cuda":
+        return Layout(weight_type, num_rows, width).num_bytes
+    block_bytes = _PANEL_BLOCK_BYTES.get(weight_type.name, weight_type.block_bytes)
+    padded_rows = num_rows + -num_rows % SLAB_ROW_MULTIPLE
+    return padded_rows * (width // weight_type.block_size) * block_bytes
