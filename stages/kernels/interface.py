@@ -1,6 +1,6 @@
 """The operations that the decoder is written in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -16,6 +16,8 @@ HEAD_ROWS = {"cpu": 32, "cuda": 256}  # by kind of device, for plans made before
 # Samplers raise a pick's uniform number to this. At 0 it would find the first weight that is not
 # 0, and each sampler's weights underflow at a point of their own.
 LEAST_UNIFORM = 2.0**-53
+
+MatrixSource: TypeAlias = tuple[Sequence[Tensor], np.ndarray | None]  # its parts, and its bias
 
 # Handles, which mean something only to the kernels that made them.
 Buffer: TypeAlias = Any  # float32 [max rows, width], of which the batch's rows are in use
@@ -56,6 +58,9 @@ class Kernels(Protocol):
 
     def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> Matrix:
         """Read tensors that take the same input, and stack them. Their types may differ."""
+
+    def matrices(self, sources: Sequence[MatrixSource]) -> Iterator[Matrix]:
+        """`matrix` for each of many, such as a layer's experts. They may share one allocation."""
 
     def vector(self, values: np.ndarray) -> Vector: ...
 

@@ -8,7 +8,7 @@ import numpy as np
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.views import join_columns
-from stages.kernels.interface import Kernels, Matrix, Vector
+from stages.kernels.interface import Kernels, Matrix, MatrixSource, Vector
 from stages.model.spec import Attention, ModelSpec, Recurrence
 
 
@@ -107,12 +107,26 @@ class _Reader:
         return self.kernels.vector(self.floats(name))
 
     def matrix(self, *names: str) -> Matrix:
-        loaded = self.stack([(name, range(self.tensors[name].shape[0])) for name in names])
-        self.count_matrices(*names)
+        return self.matrices([names])[0]
+
+    def matrices(self, groups: Sequence[Sequence[str]]) -> list[Matrix]:
+        """One for each group of names, whose tensors are stacked."""
+        runs = [[(name, range(self.tensors[name].shape[0])) for name in names] for names in groups]
+        loaded = []
+        for names, matrix in zip(groups, self.kernels.matrices([*map(self._source, runs)])):
+            loaded.append(matrix)
+            self.count_matrices(*names)
         return loaded
 
     def stack(self, runs: Sequence[tuple[str, range]]) -> Matrix:
-        """One matrix out of runs of rows, each with its share of its tensor's bias."""
+        """One matrix out of runs of rows. The caller counts their bytes."""
+        return self.kernels.matrix(*self._source(runs))
+
+    def count_matrices(self, *names: str) -> None:
+        self.count(*names, *(f"{name}.bias" for name in names if f"{name}.bias" in self.tensors))
+
+    def _source(self, runs: Sequence[tuple[str, range]]) -> MatrixSource:
+        """Each run comes with its share of its tensor's bias."""
         parts, biases = [], []
         for name, rows in runs:
             tensor, bias = self.tensors[name], self.tensors.get(f"{name}.bias")
@@ -120,10 +134,7 @@ class _Reader:
             parts.append(tensor if is_whole else tensor.rows(rows.start, rows.stop))
             biases.append(bias.read_floats()[rows] if bias else np.zeros(len(rows), np.float32))
         has_bias = any(f"{name}.bias" in self.tensors for name, _ in runs)
-        return self.kernels.matrix(parts, np.concatenate(biases) if has_bias else None)
-
-    def count_matrices(self, *names: str) -> None:
-        self.count(*names, *(f"{name}.bias" for name in names if f"{name}.bias" in self.tensors))
+        return parts, np.concatenate(biases) if has_bias else None
 
 
 def _load_layer(reader: _Reader, spec: ModelSpec, layer: int) -> LayerWeights:
@@ -145,8 +156,8 @@ def _load_layer(reader: _Reader, spec: ModelSpec, layer: int) -> LayerWeights:
     return LayerWeights(
         vectors,
         matrices,
-        gate_ups=[reader.matrix(f"{expert}gate", f"{expert}up") for expert in experts],
-        downs=[reader.matrix(f"{expert}down") for expert in experts],
+        gate_ups=reader.matrices([(f"{expert}gate", f"{expert}up") for expert in experts]),
+        downs=reader.matrices([(f"{expert}down",) for expert in experts]),
         scale=float(reader.floats(f"{own}scale")[0]) if spec.has_layer_scales else None,
     )
 

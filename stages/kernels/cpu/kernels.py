@@ -1,6 +1,6 @@
 """The operations, each recorded as calls into the C library."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from stages.kernels.cpu.matrix import PackedMatrix
 from stages.kernels.cpu.memory import Arena, zeros
 from stages.kernels.cpu.recurrence import CpuRuns, make_states
 from stages.kernels.cpu.sampler import CpuSampler
-from stages.kernels.interface import HEAD_ROWS
+from stages.kernels.interface import HEAD_ROWS, MatrixSource
 from stages.model.layers import Activation, Attention, Clamp, Experts, Mlp, Recurrence
 from stages.model.rope import Rope
 
@@ -46,6 +46,9 @@ class CpuKernels:
 
     def matrix(self, parts: Sequence[Tensor], bias: Array | None) -> PackedMatrix:
         return PackedMatrix(parts, None if bias is None else self.vector(bias), self._arena)
+
+    def matrices(self, sources: Sequence[MatrixSource]) -> Iterator[PackedMatrix]:
+        return (self.matrix(*source) for source in sources)
 
     def vector(self, values: Array) -> Array:
         return np.ascontiguousarray(values, np.float32)

@@ -21,7 +21,7 @@ _TILE = 1024
 
 
 class Stack:
-    """The same matrix of every expert, each left where it was loaded."""
+    """The same matrix of every expert, each found by its offset from the first."""
 
     def __init__(self, device: Device, matrices: Sequence[CudaMatrix], may_be_large: bool) -> None:
         if len({tuple(s.type for s in matrix.segments) for matrix in matrices}) > 1:

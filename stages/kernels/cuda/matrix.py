@@ -1,7 +1,7 @@
 """Weights on the device, repacked as layout.py describes."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,23 +13,40 @@ from stages.kernels.cuda.layout import Layout
 from stages.kernels.reference.decoding import CODES, FLOAT_TYPES, signed_scales, small_scales
 
 _UPLOAD_BYTES = 1 << 23
+_ALIGNMENT = 256
+
+
+class Room:
+    """One zeroed allocation for some tensors, handed out in pieces.
+
+    torch packs allocations under 10 MiB into blocks of 2 or 20 MiB. If each expert had its own,
+    the ends of those blocks would waste a seventh of gpt-oss's memory.
+    """
+
+    def __init__(self, device: Device, tensors: Iterable[Tensor]) -> None:
+        size = sum(_aligned(Layout(tensor.type, *tensor.shape).num_bytes) for tensor in tensors)
+        self._rest = device.zeros(size, dtype=torch.uint8)
+
+    def take(self, size: int) -> Array:
+        taken, self._rest = self._rest[:size], self._rest[_aligned(size) :]
+        return taken
 
 
 class Segment:
     """Consecutive rows of one type."""
 
-    def __init__(self, device: Device, parts: Sequence[Tensor], first_row: int) -> None:
+    def __init__(self, room: Room, parts: Sequence[Tensor], first_row: int) -> None:
         self.type, self.first_row = parts[0].type, first_row
         self.num_rows, self.width = sum(part.shape[0] for part in parts), parts[0].shape[1]
         self._layout = Layout(self.type, self.num_rows, self.width)
-        data = device.zeros(self._layout.num_bytes, dtype=torch.uint8)
+        data = room.take(self._layout.num_bytes)
         if self.type.is_float:
             self.data = data.view(FLOAT_TYPES[self.type.name]).view(self.num_rows, self.width)
         else:
             self.data = data.view(torch.int32)
         row = 0
         for slab in _large_slabs(parts):
-            self._fill(slice(row, row + len(slab)), torch.from_numpy(slab).to(device.place))
+            self._fill(slice(row, row + len(slab)), torch.from_numpy(slab).to(data.device))
             row += len(slab)
         self.constants = {
             "NUM_OUTPUTS": self.num_rows,
@@ -65,17 +82,21 @@ class Segment:
 
 
 class CudaMatrix:
-    def __init__(self, device: Device, parts: Sequence[Tensor], bias: Array | None) -> None:
+    def __init__(self, room: Room, parts: Sequence[Tensor], bias: Array | None) -> None:
         self.bias, self.num_rows = bias, 0
         self.segments: list[Segment] = []
         for _, alike in itertools.groupby(parts, lambda part: part.type):
-            self.segments.append(Segment(device, list(alike), self.num_rows))
+            self.segments.append(Segment(room, list(alike), self.num_rows))
             self.num_rows += self.segments[-1].num_rows
 
     def operand_type(self, may_be_large: bool) -> torch.dtype:
         """The type to hold its input in."""
         types = {segment.operand_type(may_be_large) for segment in self.segments}
         return types.pop() if len(types) == 1 else torch.float32
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
 
 
 def _large_slabs(parts: Sequence[Tensor]) -> Iterator[np.ndarray]:

@@ -1,6 +1,6 @@
 """What the cuda kernels allocate, and the copies to and from it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -12,9 +12,10 @@ from stages.checkpoints.weight_types import WeightType
 from stages.kernels.cuda.batch import CudaBatch
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
-from stages.kernels.cuda.matrix import CudaMatrix
+from stages.kernels.cuda.matrix import CudaMatrix, Room
 from stages.kernels.cuda.recurrence import CudaRuns
 from stages.kernels.cuda.sampler import CudaSampler
+from stages.kernels.interface import MatrixSource
 from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.kernels.reference.pages import from_pages, to_pages
 from stages.model.layers import Attention, Recurrence
@@ -28,8 +29,15 @@ class CudaStorage:
         self._device = device
 
     def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> CudaMatrix:
+        return next(self.matrices([(parts, bias)]))
+
+    def matrices(self, sources: Sequence[MatrixSource]) -> Iterator[CudaMatrix]:
         with self._device.selected():
-            return CudaMatrix(self._device, parts, None if bias is None else self.vector(bias))
+            room = Room(self._device, (part for parts, _ in sources for part in parts))
+        for parts, bias in sources:
+            with self._device.selected():
+                matrix = CudaMatrix(room, parts, None if bias is None else self.vector(bias))
+            yield matrix
 
     def vector(self, values: np.ndarray) -> Array:
         with self._device.selected():

@@ -1,6 +1,6 @@
 """The operations in plain torch. All arithmetic is float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor as Array
 
 from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import WeightType
-from stages.kernels.interface import HEAD_ROWS
+from stages.kernels.interface import HEAD_ROWS, MatrixSource
 from stages.kernels.reference.arithmetic import ACTIVATIONS, gated, rms_norm, soft_cap
 from stages.kernels.reference.batch import TorchBatch, TorchKV
 from stages.kernels.reference.decoding import FLOAT_TYPES
@@ -32,6 +32,9 @@ class ReferenceKernels:
 
     def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> RawMatrix:
         return RawMatrix(parts, bias, self._device)
+
+    def matrices(self, sources: Sequence[MatrixSource]) -> Iterator[RawMatrix]:
+        return (self.matrix(*source) for source in sources)
 
     def vector(self, values: np.ndarray) -> Array:
         return torch.tensor(values, device=self._device)

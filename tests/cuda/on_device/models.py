@@ -12,7 +12,9 @@ from stageline import Coordinator
 from stages.checkpoints.formats import open_model
 from stages.kernels.choice import open_kernels
 from stages.kernels.cuda import graphs, opening, rows
+from stages.kernels.sizes import held_bytes
 from stages.model.spec import Mlp
+from stages.model.weights import load_weights
 from stages.stage import Stage
 from stages.step import Pick, Span, blocks_for
 from tests.cuda.on_device import DEVICE
@@ -202,6 +204,21 @@ def capture_in_a_list(launch):
         patch.setattr(InterpretedFunction, "run", lambda *args, **more: calls.append((args, more)))
         launch()
     return lambda: [InterpretedFunction.run(*args, **more) for args, more in calls]
+
+
+@pytest.mark.parametrize("weights", ["auto", "q8_0"])
+def test_a_layers_experts_share_an_allocation_of_the_size_that_was_planned(tmp_path, weights):
+    folder = make(tmp_path, "qwen3-moe", num_experts=4, num_experts_per_tok=2)
+    checkpoint = open_model(str(folder), random_weights=weights).checkpoint
+    layer = next(i for i, mlp in enumerate(checkpoint.spec.mlps) if mlp.experts)
+    kernels = open_kernels("cuda", DEVICE, 1)
+    loaded = load_weights(checkpoint, range(layer, layer + 1), kernels, lambda _: None)
+    for stack, names in (("gate_ups", ("gate", "up")), ("downs", ("down",))):
+        arrays = [matrix.segments[0].data for matrix in getattr(loaded.layers[layer], stack)]
+        assert len({array.untyped_storage().data_ptr() for array in arrays}) == 1
+        assert [array.data_ptr() % 16 for array in arrays] == [0] * 4
+        parts = [checkpoint.tensors[f"{layer}.experts.0.{name}"] for name in names]
+        assert arrays[0].nbytes == sum(held_bytes("cuda", t.type, t.shape) for t in parts)
 
 
 def test_a_dropped_decoder_frees_its_memory_while_the_kernels_live_on(one_layer):
