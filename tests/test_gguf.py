@@ -12,13 +12,14 @@ from tests.support.checks import close_to, refused
 from tests.support.gguf_writer import write_gguf
 from tests.support.tiny import Oracle, token_ids
 from tests.support.variants import VARIANTS
+from tests.test_parity import FIXED_STEPS
 
 PROMPT = token_ids(200)
 NAMES = [name for name, variant in VARIANTS.items() if variant.has_gguf]
 
 
 def score(path, **settings):
-    with Coordinator(path, runtime="inline", **settings) as llm:
+    with Coordinator(path, runtime="inline", **FIXED_STEPS | settings) as llm:
         return llm.score(PROMPT)
 
 

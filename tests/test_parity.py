@@ -16,11 +16,13 @@ from tests.support.variants import GEMMA, LLAMA3, VARIANTS
 
 PROMPT = token_ids(200)  # past every window, chunk and RoPE switch
 FLOAT16_KV = 2e-2  # what rounding keys and values costs these large random weights
+# The reference's rounding depends on the shape of a Step, which otherwise follows live timings.
+FIXED_STEPS = {"chunk": 64, "speculate": "off"}
 BOTH_KERNELS = pytest.mark.parametrize("kernels", ["cpu", "reference"])
 
 
 def assert_parity(folder, oracle=None, **settings):
-    with Coordinator(folder, device="cpu", **settings) as llm:
+    with Coordinator(folder, device="cpu", **FIXED_STEPS | settings) as llm:
         assert llm.score(PROMPT) == close_to((oracle or Oracle(folder)).score(PROMPT))
 
 
@@ -35,6 +37,7 @@ def test_family_gives_the_log_probabilities_and_tokens_of_transformers(variant_f
         ("reference", 3, 13),
     ):
         settings = {"kernels": kernels, "stages": stages, "chunk": chunk}
+        settings = FIXED_STEPS | settings if kernels == "reference" else settings
         with Coordinator(variant_folder(name), runtime="inline", **settings) as llm:
             assert llm.score(PROMPT) == close_to(scores), settings
             assert bits(llm.generate(PROMPT[:28], greedy(12))) == (ids, close_to(logprobs)), (
@@ -66,7 +69,9 @@ def test_a_tied_head_works_on_any_split_and_is_counted_where_it_is_held(
     folder = variant_folder("llama-tied")
     tensors = load_file(folder / "model.safetensors")
     assert "lm_head.weight" not in tensors
-    with Coordinator(folder, stages=stages, runtime="inline", kernels=kernels) as llm:
+    with Coordinator(
+        folder, stages=stages, runtime="inline", kernels=kernels, **FIXED_STEPS
+    ) as llm:
         assert llm.score(PROMPT) == close_to(Oracle(folder).score(PROMPT))
         held = sum(stage.weight_bytes for stage in llm.status().stages)
     second_table = tensors["model.embed_tokens.weight"].nbytes * (stages > 1)
@@ -111,6 +116,7 @@ def test_longrope_never_mixes_its_two_sets_of_factors(variant_folder, name, kern
     oracle = Oracle(variant_folder(name))
     expected = [oracle.greedy(prompt, 12) for prompt in prompts]
     settings = {"stages": 3, "runtime": "inline", "chunk": 8, "kernels": kernels}
+    settings = FIXED_STEPS | settings if kernels == "reference" else settings
     with Coordinator(variant_folder(name), **settings) as llm:
         for _ in ("cold", "with both kinds of prefix in the cache"):
             for done, (ids, logprobs) in zip(llm.generate_batch(prompts, greedy(12)), expected):
@@ -181,7 +187,7 @@ def test_activations_beyond_float16_cross_the_stages_unharmed(variant_folder, tm
     hidden = oracle.model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
     assert hidden[2].abs().max() > 65504
     assert_parity(folder, oracle, stages=3, runtime="inline", kernels=kernels, dtype="float32")
-    with Coordinator(folder, stages=3, runtime="inline", kernels=kernels) as llm:
+    with Coordinator(folder, stages=3, runtime="inline", kernels=kernels, **FIXED_STEPS) as llm:
         assert llm.score(PROMPT) == close_to(oracle.score(PROMPT), FLOAT16_KV)
 
 
@@ -190,7 +196,7 @@ def test_real_weights_give_the_greedy_tokens_of_transformers(real_model, shared_
     tokenizer = transformers.AutoTokenizer.from_pretrained(real_model)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     expected, _ = Oracle(real_model).greedy(prompt, 40)
-    for settings in ({"stages": 2}, {"kernels": "reference"}):
+    for settings in ({"stages": 2}, {"kernels": "reference"} | FIXED_STEPS):
         with Coordinator(real_model, **settings) as llm:
             assert llm.chat_prompt(messages) == prompt
             done = llm.chat(messages, greedy(40, ignore_eos=False))

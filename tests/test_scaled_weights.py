@@ -60,6 +60,7 @@ def random_fp8(shape, cell, dtype=E4M3):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_views_compose_as_numpys_do(tmp_path, dtype):
+    torch.manual_seed(0)
     whole = torch.randn(3, 300, 1001).to(dtype)
     stack, values = joined(tmp_path, {"w": whole})["w"], whole.float().numpy()
     for view, expected in (
@@ -75,6 +76,7 @@ def test_views_compose_as_numpys_do(tmp_path, dtype):
 
 
 def test_mxfp4_blocks_and_scales_are_one_tensor_with_the_values_of_transformers(tmp_path):
+    torch.manual_seed(0)
     blocks = torch.randint(256, (3, 600, 17, 16), dtype=torch.uint8)
     scales = torch.randint(115, 130, (3, 600, 17), dtype=torch.uint8)
     ((name, stack),) = joined(tmp_path, {"up_blocks": blocks, "up_scales": scales}).items()
@@ -188,7 +190,7 @@ def test_an_fp8_model_gives_what_transformers_gives_for_its_values(
     fp8, floats = write_fp8(variant_folder(variant), tmp_path, style)
     assert open_model(str(fp8)).checkpoint.tensors["0.k"].type == Q8_0
     prompt = tiny.token_ids(20)
-    with Coordinator(fp8, kernels="reference", stages=3, runtime="inline") as llm:
+    with Coordinator(fp8, kernels="reference", stages=3, runtime="inline", chunk=8) as llm:
         gaps = np.subtract(llm.score(prompt), tiny.Oracle(floats).score(prompt))
     assert np.abs(gaps).mean() < 0.005  # KV is float16
 

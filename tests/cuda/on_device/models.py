@@ -31,6 +31,7 @@ PROMPT = token_ids(12)  # past the windows
 SMALL = {"num_hidden_layers": 2, "vocab_size": 260, "num_key_value_heads": 1}
 USUAL = {"kernels": "cuda", "device": DEVICE, "runtime": "inline", "kv_tokens": 256}
 USUAL |= {"context": 64, "max_running": 8}
+USUAL |= {"chunk": 32, "speculate": "off"}  # or live timings would shape the Steps
 BOTH_KINDS = ["sliding_attention", "full_attention"]
 ONE_RECURRENT = {"full_attention_interval": 2, "linear_num_value_heads": 4}
 
