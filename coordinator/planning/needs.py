@@ -73,9 +73,9 @@ class Needs:
             share = max(_WINDOWS_PER_CONTEXT * spec.window / context, _LEAST_WINDOW_SHARE)
             self._window_share, num_window = min(share, 1), most_window_blocks(spec.window, chunk)
         self._least = Capacity(0, num_window, _LEAST_STATES * spec.is_recurrent)
-        self.least_kv_bytes = self.kv_bytes(self._least) - sliding * num_window * (
-            self._window_share == 1
-        )
+        # At a share of 1, window blocks are as many as the others, and `per_block` has them all.
+        num_apart = num_window if self._window_share < 1 else 0
+        self.least_kv_bytes = self.kv_bytes(self._least._replace(num_window_blocks=num_apart))
         per_block = full + sliding * self._window_share
         self.kv_bytes_per_token = per_block / BLOCK_SIZE + states / _TOKENS_PER_STATE
 

@@ -10,7 +10,7 @@ from stages.checkpoints.tensor import Tensor
 from stages.checkpoints.weight_types import WeightType
 from stages.kernels.cpu.batch import TILE_TOKENS, CpuBatch
 from stages.kernels.cpu.kv_cache import CpuKV
-from stages.kernels.cpu.library import Pool, Program, Struct, load_library, uses_vectors
+from stages.kernels.cpu.library import Pool, Program, Struct, load_library, vector_instructions
 from stages.kernels.cpu.matrix import PackedMatrix
 from stages.kernels.cpu.memory import Arena, zeros
 from stages.kernels.cpu.recurrence import CpuRuns, make_states
@@ -40,7 +40,7 @@ class CpuKernels:
 
     def __init__(self, threads: int, is_portable: bool = False) -> None:
         self._library = load_library()
-        self._pool = Pool(threads, use_vectors=not is_portable and uses_vectors())
+        self._pool = Pool(threads, use_vectors=not is_portable and bool(vector_instructions()))
         self._arena = Arena()
         self._spares: dict[tuple[object, ...], Array] = {}
 

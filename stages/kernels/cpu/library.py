@@ -58,11 +58,6 @@ def vector_instructions() -> str | None:
     return name.decode() if name and os.environ.get("STAGELINE_PORTABLE") != "1" else None
 
 
-def uses_vectors() -> bool:
-    """Whether any vector instructions are used, Arm's included."""
-    return vector_instructions() is not None
-
-
 def processor_kind() -> str:
     with contextlib.suppress(LibraryMissingError):
         return vector_instructions() or platform.machine()
