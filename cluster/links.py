@@ -95,10 +95,7 @@ class Links:
         self.outbox.send(last, copy=not step.pages)
 
     def receive(self) -> Step:
-        frames = [self.inbox.recv(copy=False)]
-        while frames[-1].more:
-            frames.append(self.inbox.recv(copy=False))
-        return unpack(frames)
+        return unpack(self.inbox.recv(), lambda: self.inbox.recv(copy=False))
 
     def close_sockets(self) -> None:
         """For the thread that uses them."""

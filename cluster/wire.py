@@ -1,6 +1,6 @@
 """A Step as a message: a msgpack header and raw array frames, never a pickle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -18,6 +18,7 @@ from stages.step import (
     Steering,
     Step,
     Timing,
+    block_table,
 )
 
 _HIDDEN = -1  # among the arrays, which are otherwise numbered by layer
@@ -29,21 +30,20 @@ def pack(step: Step) -> list:
         arrays[_HIDDEN] = np.asarray(step.hidden)
     layouts = [(key, array.dtype.str, array.shape) for key, array in arrays.items()]
     fields = (step.spans, step.picks, layouts, step.samples, step.timings, step.fault, step.cargo)
-    header = msgpack.packb((step.epoch, step.sequence, *fields))
+    header = msgpack.packb((step.epoch, step.sequence, *fields), default=memoryview)
     return [header, *map(np.ascontiguousarray, arrays.values())]
 
 
-def unpack(frames: Sequence[Any]) -> Step:
-    header = msgpack.unpackb(frames[0], use_list=False)
-    epoch, sequence, spans, picks, layouts, samples, timings, fault, cargo = header
+def unpack(header: bytes, next_frame: Callable[[], Any]) -> Step:
+    fields = msgpack.unpackb(header, use_list=False)
+    epoch, sequence, spans, picks, layouts, samples, timings, fault, cargo = fields
     arrays = {
-        key: np.frombuffer(frame, dtype).reshape(shape)
-        for (key, dtype, shape), frame in zip(layouts, frames[1:])
+        key: np.frombuffer(next_frame(), dtype).reshape(shape) for key, dtype, shape in layouts
     }
     return Step(
         epoch,
         sequence,
-        spans=_each_as(Span, spans),
+        spans=[_span(*span) for span in spans],
         picks=[Pick._make(p if p[-1] is None else (*p[:-1], Steering._make(p[-1]))) for p in picks],
         hidden=arrays.pop(_HIDDEN, None),
         samples=_each_as(Sample, samples),
@@ -54,14 +54,23 @@ def unpack(frames: Sequence[Any]) -> Step:
     )
 
 
+def _span(ids: Any, start: int, blocks: Any, variant: int, sliding: Any, states: Any) -> Span:
+    fields = (ids, start, block_table(blocks), variant, sliding and block_table(sliding), states)
+    return tuple.__new__(Span, fields)
+
+
+def _kv_range(first: int, blocks: Any, first_window: int, sliding: Any) -> KVRange:
+    return KVRange(first, block_table(blocks), first_window, block_table(sliding))
+
+
 def _cargo(imports: Any, exports: Any, routes: Any, load: Any, save: Any, *survey: Any) -> Cargo:
     newest, live, awaited = survey
     return Cargo(
-        [(number, KVRange._make(kv_range)) for number, kv_range in imports],
-        [(number, KVRange._make(kv_range)) for number, kv_range in exports],
+        [(number, _kv_range(*kv_range)) for number, kv_range in imports],
+        [(number, _kv_range(*kv_range)) for number, kv_range in exports],
         [*map(Route._make, routes)],
-        load and KVRange._make(load),
-        save and KVRange._make(save),
+        load and _kv_range(*load),
+        save and _kv_range(*save),
         newest,
         live,
         [*map(Awaited._make, awaited)],

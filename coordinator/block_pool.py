@@ -5,6 +5,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from stages.step import block_table
+
 
 def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
     """Names a full block's content: its tokens, and through `parent` everything before them."""
@@ -43,18 +45,19 @@ class BlockPool:
         num_idle = sum(block in self._idle for block in found)
         return not self.num_blocks or num_new + num_idle <= self.num_free
 
-    def hold(self, found: Sequence[int], total: int) -> list[int]:
-        """These cached blocks, then new ones."""
+    def hold(self, found: Sequence[int], total: int, skipped: int = 0) -> "array[int]":
+        """These cached blocks, then new ones, after a 0 for each block that is skipped."""
         for block in found:
             self._holders[block] += 1
             self._idle.pop(block, None)
-        return [*found, *(self.take() for _ in range(total - len(found)))]
+        new = [self.take() for _ in range(total - len(found))]
+        return block_table([0] * skipped + [*found, *new])
 
-    def grow(self, blocks: list[int], total: int) -> bool:
-        """Add new blocks to the list, or none if there are too few."""
+    def grow(self, blocks: "array[int]", total: int) -> bool:
+        """Add new blocks to the table, or none if there are too few."""
         if total - len(blocks) > self.num_free:
             return False
-        blocks += [self.take() for _ in range(total - len(blocks))]
+        blocks.extend([self.take() for _ in range(total - len(blocks))])
         return True
 
     def take(self) -> int:

@@ -33,7 +33,8 @@ class Job:
         self._reply, self._chat = reply, chat
         self._echo = self._reply.echo() if self._reply and sampling.echo else ""
         self._pieces: list[str] = []
-        self._samples: list[Sample] = []
+        self._token_ids: list[int] = []
+        self._samples: list[Sample] | None = [] if sampling.wants_logprobs else None
         self._first_token_s: float | None = None
 
     def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> bool:
@@ -41,8 +42,8 @@ class Job:
         if finish_reason == "error":
             self.fail(StagelineError(self._explain_error()))
             return True
-        if len(samples) == 1 and self._samples:  # the usual case
-            finish_reason = self._take(samples, finish_reason)
+        if len(samples) == 1 and self._token_ids:  # the usual case
+            finish_reason = self._take(samples[0], finish_reason)
         else:
             finish_reason = self._take_each(samples, finish_reason, now_s)
         if finish_reason:
@@ -61,9 +62,9 @@ class Job:
         if (new or ending) and self._first_token_s is None:
             self._first_token_s = now_s
         for sample in new[:-1]:
-            if reason := self._take([sample], None):
+            if reason := self._take(sample, None):
                 return reason
-        return self._take(new[-1:], ending) if new or ending else None
+        return self._take(new[-1] if new else None, ending) if new or ending else None
 
     def _explain_error(self) -> str:
         steer = self.request.steer
@@ -72,14 +73,22 @@ class Job:
             "Check that the model file is intact, or try dtype='float32'."
         )
 
-    def _take(self, new: Sequence[Sample], finish_reason: str | None) -> str | None:
+    def _take(self, sample: Sample | None, finish_reason: str | None) -> str | None:
         """Pass on at most one token. Returns why the reply ends, if it does."""
-        self._samples += new
-        token_ids = _ids(new)
-        text, finish_reason = self._read(token_ids, finish_reason)
+        reply, text = self._reply, ""
+        if sample and (token_id := sample.token_id) is not None:
+            self._token_ids.append(token_id)
+            if self._samples is not None:
+                self._samples.append(sample)
+            if reply and finish_reason != "stop":
+                text = reply.push(token_id)
+        if reply and (finish_reason or self._echo or reply.stop_string):
+            text, self._echo = self._echo + text + (reply.flush() if finish_reason else ""), ""
+            finish_reason = "stop" if reply.stop_string else finish_reason
         if self._chat is None and self.on_delta is None:
             self._pieces.append(text)
             return finish_reason
+        new, token_ids = ([], []) if sample is None else ([sample], self._token_ids[-1:])
         delta = Delta(text, token_ids, self._logprobs(new), self._top(new), finish_reason)
         if self._chat is not None:
             delta = self._chat.read(delta)
@@ -88,30 +97,19 @@ class Job:
             self.on_delta(delta)
         return delta.finish_reason
 
-    def _read(self, token_ids: list[int], finish_reason: str | None) -> tuple[str, str | None]:
-        """The text that can be shown now, and why the reply ends, if it does."""
-        if self._reply is None:
-            return "", finish_reason
-        text, self._echo = self._echo, ""
-        for token_id in token_ids[:-1] if finish_reason == "stop" else token_ids:
-            text += self._reply.push(token_id)
-        if finish_reason:
-            text += self._reply.flush()
-        return text, "stop" if self._reply.stop_string else finish_reason
-
     def _completion(self, finish_reason: str, now_s: float) -> Completion:
         request, first_token_s = self.request, self._first_token_s or now_s
         has_scores = request.scores_prompt
         completion = Completion(
             text="".join(self._pieces),
-            token_ids=_ids(self._samples),
+            token_ids=self._token_ids,
             finish_reason=finish_reason,
             prompt_tokens=request.num_prompt,
             cached_tokens=request.num_cached or 0,
             prefill_s=first_token_s - (request.started_s or first_token_s),
             decode_s=now_s - first_token_s,
-            logprobs=self._logprobs(self._samples),
-            top_logprobs=self._top(self._samples),
+            logprobs=self._logprobs(self._samples or ()),
+            top_logprobs=self._top(self._samples or ()),
             prompt_logprobs=self._logprobs(self.scores) if has_scores else None,
             prompt_top_logprobs=self._top(self.scores) if has_scores else None,
         )
@@ -120,13 +118,9 @@ class Job:
         return self._chat.complete(completion, self._reply.stop_string)
 
     def _logprobs(self, samples: Sequence[Sample]) -> list[float] | None:
-        if not self._sampling.wants_logprobs:
+        if self._samples is None:
             return None
         return [sample.logprob for sample in samples if sample.logprob is not None]
 
     def _top(self, samples: Sequence[Sample]) -> list[dict[int, float]] | None:
         return [dict(sample.top) for sample in samples] if self._sampling.top_logprobs else None
-
-
-def _ids(samples: Sequence[Sample]) -> list[int]:
-    return [sample.token_id for sample in samples if sample.token_id is not None]

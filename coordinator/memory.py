@@ -76,9 +76,9 @@ class Memory:
 
         held = request.held = Holding(self.blocks.hold(hits, total), num_published=num_hits)
         if self.window:
-            own = self.window_blocks.hold(window_hits, blocks_for(start) - first)
-            held.window_blocks, held.first_window = [0] * first + own, first
-            held.num_window_published = max(first, num_hits)
+            num_own = blocks_for(start) - first
+            held.window_blocks = self.window_blocks.hold(window_hits, num_own, first)
+            held.first_window, held.num_window_published = first, max(first, num_hits)
         if self.states.num_blocks:
             *held.snapshot, held.state = self.states.hold(snapshot, len(snapshot) + 1)
             held.pauses = self._pauses(request, most, start)
@@ -107,8 +107,9 @@ class Memory:
         held, start = request.held, request.num_sent
         count = (start + len(token_ids) - 1) // BLOCK_SIZE + 1
         states = self._pass_state(request) if self.states.num_blocks else (0, 0)
-        blocks, window_blocks = held.blocks[:count], held.window_blocks[:count]
-        return Span(token_ids, start, blocks, request.rope_variant, window_blocks, states)
+        sliding = held.window_blocks[:count] if self.window else ()
+        fields = (token_ids, start, held.blocks[:count], request.rope_variant, sliding, states)
+        return tuple.__new__(Span, fields)  # Span() is slower
 
     def publish(self, request: Request, num_full: int) -> None:
         """Offer the cache its leading blocks, whose positions are all computed and final."""

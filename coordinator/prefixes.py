@@ -154,7 +154,7 @@ class Prefixes:
             memory.window and first > first_in_window(count * BLOCK_SIZE, memory.window)
         ):
             raise _LostError
-        window_blocks = [0] * first + memory.window_blocks.hold(sliding, 0)
+        window_blocks = memory.window_blocks.hold(sliding, 0, first)
         return Holding(memory.blocks.hold(found, 0), 0, window_blocks, first)
 
     def _hold_empty(self, count: int, num_window: int) -> Holding:
@@ -166,7 +166,7 @@ class Prefixes:
                 f"Running requests leave too little KV for {count * BLOCK_SIZE} more tokens. "
                 "Load the prefix when they have ended."
             )
-        window_blocks = [0] * first + memory.window_blocks.hold([], count - first)
+        window_blocks = memory.window_blocks.hold([], count - first, first)
         return Holding(memory.blocks.hold([], count), 0, window_blocks, first)
 
     @contextlib.contextmanager

@@ -1,11 +1,12 @@
 """A request as the scheduler sees it: integers and lists."""
 
+from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from coordinator.block_pool import block_key
-from stages.step import BLOCK_SIZE, KVRange, Pick, Sample, Steering
+from stages.step import BLOCK_SIZE, KVRange, Pick, Sample, Steering, block_table
 
 
 class Transfer(NamedTuple):
@@ -16,13 +17,13 @@ class Transfer(NamedTuple):
     stop: int  # the position after its last token
 
 
-@dataclass
+@dataclass(slots=True)
 class Holding:
     """The memory that a running request uses. Only `Memory` changes it."""
 
-    blocks: list[int] = field(default_factory=list)
+    blocks: "array[int]" = field(default_factory=block_table)
     num_published: int = 0  # leading blocks that the cache has been offered
-    window_blocks: list[int] = field(default_factory=list)
+    window_blocks: "array[int]" = field(default_factory=block_table)
     first_window: int = 0  # those before have been let go
     num_window_published: int = 0
     state: int | None = None
@@ -82,7 +83,9 @@ class Request:
     @property
     def num_unsent(self) -> int:
         """The gap that Steps close. A sequence's very last token is never fed back."""
-        return max(0, min(len(self.token_ids), self.max_length - 1) - self.num_sent)
+        num_known = len(self.token_ids)
+        gap = (num_known if num_known < self.max_length else self.max_length - 1) - self.num_sent
+        return gap if gap > 0 else 0
 
     @property
     def is_scoring(self) -> bool:

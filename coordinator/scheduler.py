@@ -110,7 +110,8 @@ class Scheduler:
             return None
         grants = self._choose_decodes()
         decode_tokens = sum(grants.values())
-        grants |= self._choose_chunks()
+        if self._readers or self.waiting:
+            grants |= self._choose_chunks()
         if not grants:
             return None
         work, num_rows = Work([], [], [], decode_tokens), 0
@@ -123,8 +124,8 @@ class Scheduler:
             shares.append((request, request.generation, stop, len(own)))
             request.num_sent = stop
             num_rows += count
-        for request in [request for request in self._readers if not request.num_unsent]:
-            del self._readers[request]
+        if self._readers:
+            self._readers = {request: None for request in self._readers if request.num_unsent}
         self.flights.append(work)
         self._num_groups_out += decode_tokens > 0
         return work

@@ -3,7 +3,8 @@
 The parts are named tuples so that msgpack writes them with no conversion.
 """
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -150,6 +151,24 @@ class Step:
     def is_probe(self) -> bool:
         """It has no work, and only checks the order."""
         return not (self.spans or self.cargo)
+
+
+def block_table(blocks: Iterable[int] | bytes = b"") -> "array[int]":
+    """Block numbers that are copied and sent as bytes, so that a long context costs no more."""
+    return array("I", blocks)
+
+
+def joined_tables(spans: Iterable[Span]) -> "array[int]":
+    """Their blocks, end to end."""
+    joined = block_table()
+    try:
+        for span in spans:
+            joined.extend(span.blocks)
+    except OverflowError:
+        raise ValueError(
+            f"blocks {min(span.blocks)} to {max(span.blocks)} are out of range"
+        ) from None
+    return joined
 
 
 def blocks_for(num_tokens: int) -> int:

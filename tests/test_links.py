@@ -11,7 +11,7 @@ from cluster.member import Member
 from cluster.pipeline import Node
 from cluster.ring import Network, join_ring, time_link
 from cluster.wire import pack
-from stages.step import Fault, Pick, Sample, Span, Step, Timing
+from stages.step import Fault, Pick, Sample, Span, Step, Timing, block_table
 from tests.support.checks import refused
 
 
@@ -29,7 +29,7 @@ def test_a_step_arrives_whole_though_its_array_is_reused(pair, network):
     assert all(inbox.startswith("tcp://") for inbox in join_ring(pair, network))
     hidden = np.arange(300 * 960, dtype=np.float32).reshape(300, 960)
     parts = (
-        [Span((1, 2), 3, (4,), 1)],
+        [Span((1, 2), 3, block_table([4, 1 << 30]), 1, block_table([0, 7]))],
         [Pick(1, 0.25, None, 0.7)],
         hidden,
         [Sample(5, -0.1, ((5, -0.1),))],

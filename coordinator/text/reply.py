@@ -17,7 +17,7 @@ class ReplyText:
         shown_ids: Collection[int] = (),  # markers that are kept in the text
     ) -> None:
         self._tokenizer, self._prompt, self._stops = tokenizer, tuple(prompt), stops
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._partial = b""  # the beginning of a character
         # A reply continues its prompt's text, and so keeps a leading space. A chat turn does not.
         self._is_first = is_new_text or all(
             token_id in tokenizer.special_ids for token_id in prompt
@@ -35,16 +35,25 @@ class ReplyText:
 
     def push(self, token_id: int) -> str:
         """The text that this token makes safe to show."""
+        is_plain = not (self._is_first or self._partial)
+        if is_plain and (text := self._tokenizer.whole_texts.get(token_id)) is not None:
+            return self._add(text, True) if self._stops else text
         is_shown = token_id not in self._tokenizer.special_ids or token_id in self._shown_ids
         data = self._tokenizer.token_bytes(token_id, self._is_first)
         if is_shown:
             self._is_first = False
-            return self._add(self._utf8.decode(data), is_shown)
+            return self._add(self._decode(data), is_shown)
         return self._add(data.decode(errors="replace"), is_shown)
 
     def flush(self) -> str:
         """What was held back. A character that was cut off becomes U+FFFD."""
-        return self._add(self._utf8.decode(b"", final=True), True) + self._release(len(self._held))
+        return self._add(self._decode(b"", is_last=True), True) + self._release(len(self._held))
+
+    def _decode(self, data: bytes, is_last: bool = False) -> str:
+        data = self._partial + data
+        text, num_read = codecs.utf_8_decode(data, "replace", is_last)
+        self._partial = data[num_read:]
+        return text
 
     def _add(self, text: str, is_shown: bool) -> str:
         if not self._stops:

@@ -69,6 +69,8 @@ class Tokenizer:
         self.vocab_size: int = backend.get_vocab_size()
         self._anchor = next(i for i in range(self.vocab_size) if self._is_whole_text(i))
         self._bytes: dict[tuple[int, bool], bytes] = {}
+        # Of the tokens seen so far inside a text, those that are whole characters and no marker.
+        self.whole_texts: dict[int, str] = {}
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """No BOS is added. With `special`, a marker's text becomes that marker."""
@@ -106,7 +108,10 @@ class Tokenizer:
         """What a token adds to a text. Some tokenizers drop the space before the first word."""
         key = (token_id, is_first)
         if key not in self._bytes:
-            self._bytes[key] = self._find_bytes(token_id, is_first)
+            self._bytes[key] = data = self._find_bytes(token_id, is_first)
+            text = data.decode(errors="replace")
+            if not (is_first or token_id in self.special_ids or "\ufffd" in text):
+                self.whole_texts[token_id] = text
         return self._bytes[key]
 
     def marker_ids(self, markers: Iterable[str]) -> dict[str, int]:

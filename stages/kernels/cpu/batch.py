@@ -1,13 +1,13 @@
 """A Step's rows, in the arrays that recorded operations read."""
 
-import contextlib
 import struct
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
-from stages.kernels.cpu.library import Struct, address_of
-from stages.step import BLOCK_SIZE, Span
+from stages.kernels.cpu.library import Struct
+from stages.step import BLOCK_SIZE, Span, block_table, joined_tables
 
 TILE_TOKENS = 24  # tokens of one sequence that attend together, sharing each read of its keys
 _MANY_BLOCKS = 256  # from here on, numpy checks them faster than Python does
@@ -23,9 +23,9 @@ class CpuBatch(Struct):
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
         self._columns = np.zeros((5, max_rows + 1), np.int32)
-        self._blocks = np.zeros(_MANY_BLOCKS, np.uint32)
+        self._blocks = block_table([0])
         self._most_index = self._most_block = 2**31 - 1
-        super().__init__(0, 0, *self._columns, self._blocks)
+        super().__init__(0, 0, *self._columns, self._blocks.buffer_info()[0])
 
     @property
     def num_rows(self) -> int:
@@ -49,7 +49,7 @@ class CpuBatch(Struct):
         variants: list[int] = []
         tables: list[int] = []
         tiles: list[int] = []
-        blocks: list[int] = []
+        num_blocks = 0
         for span in spans:
             count = len(span.token_ids)
             if (
@@ -61,9 +61,9 @@ class CpuBatch(Struct):
             token_ids += span.token_ids
             positions += range(span.start, span.start + count)
             variants += [span.rope_variant] * count
-            tables += [len(blocks)] * count
-            blocks += span.blocks
-        self._load_blocks(blocks)
+            tables += [num_blocks] * count
+            num_blocks += len(span.blocks)
+        self._load_blocks(joined_tables(spans))
         self.select(token_ids)
         for column, values in enumerate((positions, variants, tables, [*tiles, len(token_ids)]), 1):
             self._fill(column, values)
@@ -73,14 +73,8 @@ class CpuBatch(Struct):
         start = column * self._columns.strides[0]
         struct.pack_into(f"{len(values)}i", self._columns.data, start, *values)
 
-    def _load_blocks(self, blocks: list[int]) -> None:
-        count = len(blocks)
-        if count > len(self._blocks):
-            self._blocks = np.zeros(2 * count, np.uint32)
-            self.words[-1] = address_of(self._blocks)
-        with contextlib.suppress(struct.error):  # which a negative number raises
-            struct.pack_into(f"{count}I", self._blocks.data, 0, *blocks)
-            most = max(blocks) if count < _MANY_BLOCKS else self._blocks[:count].max()
-            if most <= self._most_block:
-                return
-        raise ValueError(f"blocks from {min(blocks)} to {max(blocks)} are out of range")
+    def _load_blocks(self, blocks: "array[int]") -> None:
+        most = max(blocks) if len(blocks) < _MANY_BLOCKS else np.asarray(blocks).max()
+        if most > self._most_block:
+            raise ValueError(f"block {most} is out of range")
+        self._blocks, self.words[-1] = blocks, blocks.buffer_info()[0]

@@ -1,6 +1,5 @@
 """A Step's rows, described on the device, where a replayed graph can read them."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from torch import Tensor as Array
 
 from stages.kernels.cuda.arithmetic import ceil_div, power_of_two
 from stages.kernels.cuda.device import Device
-from stages.step import BLOCK_SIZE, Span
+from stages.step import BLOCK_SIZE, Span, joined_tables
 
 LADDER = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _PADDED_SPANS = 2  # a chunk and its padding
@@ -53,7 +52,7 @@ class CudaBatch:
         counts, starts, sizes, variants = np.array(
             [(len(s.token_ids), s.start, len(s.blocks), s.rope_variant) for s in spans]
         ).T
-        tables = np.fromiter(itertools.chain.from_iterable(s.blocks for s in spans), np.int32)
+        tables = np.frombuffer(joined_tables(spans), np.int32)
         if (starts < 0).any() or (starts + counts > sizes * BLOCK_SIZE).any():
             raise ValueError("A span's blocks do not cover its tokens.")
         _check_range("block", tables, self.block_limit)
