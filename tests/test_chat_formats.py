@@ -11,6 +11,7 @@ from transformers.utils.chat_parsing import parse_response
 
 from coordinator.text.conversation import FORMATS
 from coordinator.text.formats.format import Turn
+from coordinator.text.messages import read_messages
 from coordinator.text.tools import read_tools
 from stageline import Coordinator, Sampling
 from tests.support.chat_formats import ARGUMENTS, CLOCK, SPEAKERS, WEATHER, make_speaker, puppet
@@ -260,6 +261,47 @@ def test_where_roles_must_alternate_a_users_words_join_the_result_before_them():
     assert mistral.history(messages, "")[-1] == ASK[0]
 
 
+def test_older_mistrals_keep_their_instructions_after_a_result():
+    messages = read_messages([{"role": "system", "content": "Be brief."}, *HISTORY])
+    question, *rest = FORMAT_OF["Mistral"].history(messages, "loop.last and system_message")
+    assert (question, len(rest)) == ({"role": "user", "content": "Be brief.\n\nWeather?"}, 3)
+
+
+def test_reasoning_and_calls_become_text_where_a_template_prints_nothing_else():
+    messages = read_messages(HISTORY)
+    assert FORMAT_OF["Mistral"].history(messages, "[THINK]")[1]["content"] == "[THINK]Hm.[/THINK]"
+    text = FORMAT_OF["Granite"].history(messages, "")[1]["content"]
+    assert read("Granite", [text]) == ("", "", [("f", {"a": 1}), ("g", {"a": 1})])
+
+
+def test_gemma_4_can_tell_apart_the_results_of_calls_that_have_no_ids():
+    calls = {"role": "assistant", "tool_calls": [{"name": name} for name in "fg"]}
+    messages = read_messages([calls, *({"role": "tool", "content": name} for name in "fg")])
+    turn, *results = FORMAT_OF["Gemma4"].history(messages, "tool_call_id")
+    name_of = {call["id"]: call["function"]["name"] for call in turn["tool_calls"]}
+    assert [name_of[result["tool_call_id"]] for result in results] == ["f", "g"]
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "as_in_history"),
+    [
+        ("qwen xml", "\ntrue\n", "\nTrue\n"),
+        (
+            "harmony",
+            "<|channel|>commentary to=functions.weather <|constrain|>",
+            " to=functions.weather<|channel|>commentary ",
+        ),
+    ],
+)
+def test_a_grammar_allows_a_call_as_its_template_writes_earlier_ones(
+    model, tmp_path, name, usual, as_in_history
+):
+    said = SPEAKERS[name].thought + SPEAKERS[name].call
+    assert usual in said
+    with puppet(make_speaker(model, tmp_path / "m", name)) as llm:
+        assert reply(llm, said.replace(usual, as_in_history), tools=STRICT)[2] == [CALL]
+
+
 @pytest.mark.parametrize("name", FORMAT_OF)
 def test_a_template_gets_a_tool_in_one_shape_however_it_was_given(name):
     describe, function = FORMAT_OF[name].describe, WEATHER["function"]
@@ -294,7 +336,7 @@ def test_a_template_may_take_arguments_as_text_or_as_a_mapping(model):
 
 def test_a_template_that_knows_no_tools_is_told_of_them_in_text(model):
     with Coordinator(model) as llm:
-        text = llm.tokenizer.decode(llm.chat_prompt(HISTORY, tools=TOOLS))
+        text = llm.tokenizer.decode(llm.chat_prompt(HISTORY + ASK, tools=TOOLS))
         assert "The time." not in llm.tokenizer.decode(
             llm.chat_prompt(ASK, tools=TOOLS, tool_choice="none")
         )
@@ -302,6 +344,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(model):
             llm.chat(ASK, reasoning_effort="high")
     for fragment in ("The time.", '{"name": "g", "arguments": {"a": 1}}', "<tool_response>\nF\n"):
         assert fragment in text
+    assert "</tool_response>\n\nWeather?" in text  # in one turn, since roles may have to alternate
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from typing import Any
 from coordinator.text.formats.format import ChatFormat, History, Turn
 from coordinator.text.formats.gemma import Gemma4
 from coordinator.text.formats.harmony import Harmony
+from coordinator.text.formats.history import joined
 from coordinator.text.formats.json_calls import Granite, Hermes, Llama3, Mistral, MistralNamed
 from coordinator.text.formats.qwen_xml import QwenXml
 from coordinator.text.messages import read_messages
@@ -125,10 +126,11 @@ def _spell_out_calls(messages: History) -> History:
     for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
             results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
-            spelt.append({"role": "user", "content": "\n".join(results)})
+            spelt.append({"role": "tool", "content": "\n".join(results)})
         else:
             spelt += map(_with_calls_as_text, run)
-    return spelt
+    spelt = joined(spelt, ("tool", "user"))  # some templates refuse two of a user's turns in a row
+    return [m | {"role": "user"} if m["role"] == "tool" else m for m in spelt]
 
 
 def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from coordinator.text.formats.format import ChatFormat, History, call_part, read_json
-from coordinator.text.formats.history import with_results
+from coordinator.text.formats.history import with_results, with_short_ids
 from coordinator.text.formats.reader import Part
 from coordinator.text.lark import Rules
 from coordinator.text.tools import (
@@ -40,7 +40,7 @@ class Gemma4(ChatFormat):
         """Its first templates take results only as a part of the message that called."""
         messages = [part for message in messages for part in _words_first(message, source)]
         if "tool_call_id" in source:
-            return messages
+            return with_short_ids(messages)  # by which it finds the name of each result
         folded = []
         for message, pairs in with_results(messages):
             responses = [

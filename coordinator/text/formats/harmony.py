@@ -55,8 +55,11 @@ class Harmony(ChatFormat):
         return [call_part(_RECIPIENT.findall(header)[0], arguments)], ""
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
-        header = f"{_CHANNEL}commentary to=functions.{tool.name} <|constrain|>json{_MESSAGE}"
-        return f"{rules.text(header)} {rules.json(tool.schema, tool.is_strict)}"
+        """The model names the tool after the channel, and its template before."""
+        channel, recipient = f"{_CHANNEL}commentary", f" to=functions.{tool.name}"
+        headers = (f"{channel}{recipient} <|constrain|>", f"{recipient}{channel} ")
+        header = rules.either(rules.text(f"{header}json{_MESSAGE}") for header in headers)
+        return f"{header} {rules.json(tool.schema, tool.is_strict)}"
 
     def grammar(self, rules: Rules, turn: Turn, answer: str | None) -> str:
         options = [self.any_call(rules, turn.tools)] if turn.tools.offered else []

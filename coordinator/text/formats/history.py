@@ -1,5 +1,7 @@
 """Rearranges earlier messages, for the templates that take them in only one order."""
 
+import hashlib
+import re
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
@@ -38,6 +40,28 @@ def one_call_at_a_time(messages: History) -> History:
             ordered += [result] if result else []
             message = {"role": "assistant", "content": ""}
     return ordered
+
+
+def with_short_ids(messages: History) -> History:
+    """Each call and its result share an id of nine letters and digits, also where they had none."""
+    renamed: History = []
+    for message, pairs in with_results(messages):
+        ids = [
+            _short_id((call or {}).get("id", f"{len(renamed)} {i}"))
+            for i, (call, _) in enumerate(pairs)
+        ]
+        calls = [call | {"id": own} for own, (call, _) in zip(ids, pairs) if call]
+        renamed.append(message | {"tool_calls": calls} if calls else message)
+        renamed += [
+            result | {"tool_call_id": own} for own, (_, result) in zip(ids, pairs) if result
+        ]
+    return renamed
+
+
+def _short_id(given: str) -> str:
+    if re.fullmatch(r"[A-Za-z0-9]{9}", given):
+        return given
+    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
 
 
 def joined(messages: History, *pairs: tuple[str, str]) -> History:

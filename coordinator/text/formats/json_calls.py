@@ -1,12 +1,11 @@
 """The formats whose calls are JSON: Hermes (also Qwen2.5 and Qwen3), Llama 3, Mistral, Granite."""
 
-import hashlib
 import json
 import re
 from typing import Any
 
 from coordinator.text.formats.format import ChatFormat, History, call_part, read_json
-from coordinator.text.formats.history import joined, one_call_at_a_time, with_results
+from coordinator.text.formats.history import joined, one_call_at_a_time, with_short_ids
 from coordinator.text.formats.reader import Part
 from coordinator.text.lark import SPACE, Rules
 from coordinator.text.tools import Tool, Tools
@@ -60,37 +59,46 @@ class Llama3(_JsonCalls):
         return options + ([self.any_call(rules, tools)] if tools.offered else [])
 
 
-class Granite(_JsonCalls):
-    signs: tuple[str, ...] = ("<|tool_call|>", "<|start_of_role|>")
-    opener = "<|tool_call|>"
-
+class _CallList(_JsonCalls):
     def calls_rule(self, rules: Rules, tools: Tools) -> str:
         call = self.any_call(rules, tools)
         more = f'(", " {call})*' if tools.is_parallel else ""
         return f'{SPACE} "[" {call} {more} "]"'
 
 
-class Mistral(Granite):
+class Granite(_CallList):
+    signs: tuple[str, ...] = ("<|tool_call|>", "<|start_of_role|>")
+    opener = "<|tool_call|>"
+
+    def history(self, messages: History, source: str) -> History:
+        """Its templates print only a message's text, so its calls have to be in that."""
+        return messages if "tool_calls" in source else [*map(self._with_calls_as_text, messages)]
+
+    def _with_calls_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        text = f"{message['content']}{self.opener}{json.dumps(calls, ensure_ascii=False)}"
+        return message | {"content": text} if calls else message
+
+
+class Mistral(_CallList):
     signs: tuple[str, ...] = ("[TOOL_CALLS]",)
     opener, thought = "[TOOL_CALLS]", ("[THINK]", "[/THINK]")
 
     def history(self, messages: History, source: str) -> History:
-        """Its templates insist on ids of nine letters and digits, and on one system message."""
+        """Its templates insist on short ids and on one system message."""
         messages = joined(messages, ("system", "system"))
         if "must alternate" in source:  # a result does not count as a turn between two of a user's
             messages = joined(messages, ("tool", "user"))
-        renamed: History = []
-        for message, pairs in with_results(messages):
-            ids = [
-                _short_id((call or {}).get("id", f"{len(renamed)} {i}"))
-                for i, (call, _) in enumerate(pairs)
-            ]
-            calls = [call | {"id": own} for own, (call, _) in zip(ids, pairs) if call]
-            renamed.append(message | {"tool_calls": calls} if calls else message)
-            renamed += [
-                result | {"tool_call_id": own} for own, (_, result) in zip(ids, pairs) if result
-            ]
-        return renamed
+        if "loop.last and system_message" in source:
+            messages = _system_in_last_question(messages)
+        if self.thought[0] in source:
+            messages = [*map(self._with_reasoning_as_text, messages)]
+        return with_short_ids(messages)
+
+    def _with_reasoning_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        reasoning = message.get("reasoning_content", "")
+        text = reasoning.join(self.thought) + message["content"]
+        return message | {"content": text} if reasoning else message
 
 
 class MistralNamed(Mistral):
@@ -117,7 +125,12 @@ class MistralNamed(Mistral):
         return ChatFormat.calls_rule(self, rules, tools)
 
 
-def _short_id(given: str) -> str:
-    if re.fullmatch(r"[A-Za-z0-9]{9}", given):
-        return given
-    return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
+def _system_in_last_question(messages: History) -> History:
+    """Older templates put it there themselves, but drop it once a call or a result follows."""
+    system, *rest = messages
+    questions = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if system["role"] != "system" or not questions:
+        return messages
+    last = rest[questions[-1]]
+    rest[questions[-1]] = last | {"content": f"{system['content']}\n\n{last['content']}"}
+    return rest

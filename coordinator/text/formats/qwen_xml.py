@@ -16,7 +16,7 @@ from coordinator.text.formats.format import ChatFormat, History, call_part, read
 from coordinator.text.formats.history import joined
 from coordinator.text.formats.reader import Part
 from coordinator.text.lark import Rules
-from coordinator.text.tools import Tool, Tools, is_plain_string, string_choices
+from coordinator.text.tools import Tool, Tools, is_plain_string, keywords, string_choices
 
 _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(
@@ -76,6 +76,9 @@ def _parameter_rule(rules: Rules, tool: Tool, key: str) -> str:
         value = rules.through(_VALUE_END)
     elif choices := string_choices(schema):
         value = rules.either(rules.text(choice + _VALUE_END) for choice in choices)
+    elif keywords(schema) == {"type"} and schema["type"] == "boolean":
+        words = ("true", "false", "True", "False")
+        value = rules.either(rules.text(word + _VALUE_END) for word in words)
     else:
         value = f"{rules.json(tool.part(schema), tool.is_strict)} {rules.text(_VALUE_END)}"
     head = rules.text(f"<parameter={key}>\n")
