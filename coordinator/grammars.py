@@ -2,9 +2,10 @@
 
 import functools
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
+from coordinator.text.schemas import MAX_SCHEMA_CHARS
 from coordinator.text.tokenizer import Tokenizer
 from stages.errors import StagelineError, first_line
 
@@ -70,14 +71,31 @@ class Grammars:
         return Matcher(self._compile(index, source).deep_copy(), vocabulary)
 
 
-def _compile(index: "LLTokenizer", source: str) -> "LLMatcher":
+def compile_check(definition: str, is_regex: bool) -> Callable[[str], bool]:
+    """Whether a whole text fits a grammar in Lark, or a regular expression. It needs no model."""
+    from llguidance import LLMatcher, LLTokenizer
+
+    if len(definition) > MAX_SCHEMA_CHARS:
+        raise StagelineError(f"A grammar is over {MAX_SCHEMA_CHARS:,} characters. Shorten it.")
+    read = LLMatcher.grammar_from_regex if is_regex else LLMatcher.grammar_from_lark
+    source = read(definition.encode(errors="replace").decode())
+    compiled = _compile(LLTokenizer("byte"), source, "grammar")
+
+    def fits(text: str) -> bool:
+        matcher = compiled.deep_copy()
+        return matcher.consume_tokens([*text.encode(errors="replace")]) and matcher.is_accepting()
+
+    return fits
+
+
+def _compile(index: "LLTokenizer", source: str, what: str = "schema") -> "LLMatcher":
     from llguidance import LLMatcher, LLParserLimits
 
     matcher = LLMatcher(index, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()  # some faults show only now
     if matcher.is_error():
         reason = _reason(matcher).rpartition("failed to compile JSON schema: ")[2]
-        raise StagelineError(f"The schema cannot be enforced: {reason}. Simplify or correct it.")
+        raise StagelineError(f"The {what} cannot be enforced: {reason}. Simplify or correct it.")
     return matcher
 
 

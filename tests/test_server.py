@@ -172,6 +172,11 @@ def user(part):
 
 
 _RESULT = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "image"}]}
+_BROKEN_TOOL = {
+    "type": "custom",
+    "name": "f",
+    "format": {"type": "grammar", "syntax": "regex", "definition": "("},
+}
 BAD = [
     (TEXT, b"{", "not valid JSON"),
     (TEXT, b"\xff\xfe\xfd", "not valid JSON"),
@@ -208,6 +213,8 @@ BAD = [
     ("/v1/responses", {"input": [{"type": "input_audio"}]}, "audio input"),
     ("/v1/responses", {"input": "Hi", "previous_response_id": "r"}, "previous_response_id"),
     ("/v1/responses", {"input": "Hi", "tools": [{"type": "web_search"}]}, "web_search"),
+    ("/v1/responses", {"input": "Hi", "reasoning": {"context": "all_turns"}}, "reasoning.context"),
+    ("/v1/responses", {"input": "Hi", "tools": [_BROKEN_TOOL]}, "grammar cannot be enforced"),
     ("/v1/messages", {"messages": user({"type": "image", "source": {}})}, "image input"),
     ("/v1/messages", {"messages": user(_RESULT)}, "image input"),
     ("/v1/messages", {"messages": HELLO, "container": "c"}, "container"),

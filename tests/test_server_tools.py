@@ -123,6 +123,85 @@ def test_messages_calls_and_takes_the_results(server, is_streamed):
     assert_calls_came_back(server, [call.id for call in calls])
 
 
+PATCH = {
+    "type": "custom",
+    "name": "patch",
+    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: ("+" /.*/ "\\n")+'},
+}
+
+
+def hermes_call(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def test_responses_takes_custom_tools_and_namespaces(server):
+    clock = {"type": "function", "name": "clock"}
+    space = {"type": "namespace", "name": "mcp", "description": "Mine.", "tools": [clock]}
+    request = {"model": "any", "tools": [PATCH, space], "text": {"verbosity": "low"}}
+    request |= {"reasoning": {"summary": "auto", "context": "auto"}, "prompt_cache_key": "k"}
+    server.llm.say(hermes_call("patch", input='+"é"\n') + hermes_call("mcp.clock"))
+    events = list(server.openai.responses.create(**request, input=HELLO, stream=True))
+    patch, tick = events[-1].response.output
+    assert (patch.type, patch.name, patch.input) == ("custom_tool_call", "patch", '+"é"\n')
+    assert (tick.type, tick.namespace, tick.name) == ("function_call", "mcp", "clock")
+    by_type = {event.type.removeprefix("response."): event for event in events}
+    assert by_type["custom_tool_call_input.delta"].delta == patch.input
+    assert by_type["custom_tool_call_input.done"].input == patch.input
+
+    earlier = [call.model_dump(exclude_none=True) for call in (patch, tick)]
+    earlier += [
+        {"type": f"{c.type}_output", "call_id": c.call_id, "output": ""} for c in (patch, tick)
+    ]
+    more = {"type": "additional_tools", "role": "developer", "tools": [clock]}
+    server.llm.say("Done.")
+    server.strict.responses.create(**request, input=[more, *HELLO, *earlier])
+    seen = json.loads(server.prompt)
+    shown = {
+        tool["function"]["name"]: tool["function"].get("description") for tool in seen["tools"]
+    }
+    assert PATCH["format"]["definition"] in shown.pop("patch")
+    assert shown == {"mcp.clock": "Mine.", "clock": None}
+    advice, _, turn, *results = seen["messages"]
+    assert [call["function"] for call in turn["tool_calls"]] == [
+        {"name": "patch", "arguments": {"input": patch.input}},
+        {"name": "mcp.clock", "arguments": {}},
+    ]
+    assert "short" in advice["content"] and len(results) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [({"input": "-a\n"}, "-a\n"), ({"input": "+cut"}, "+cut"), ({"input": 1}, '{"input": 1}')],
+)
+def test_a_custom_call_that_breaks_its_grammar_comes_back_as_content(server, arguments, text):
+    server.llm.say(hermes_call("patch", **arguments))
+    response = server.strict.responses.create(model="any", tools=[PATCH], input="Hi")
+    assert ([item.type for item in response.output], response.output_text) == (["message"], text)
+
+
+def test_messages_keeps_examples_tool_references_and_every_thought(server):
+    tool = {"name": "f", "input_schema": SCHEMA, "input_examples": [{"city": "Oslo"}]}
+    thoughts = [{"type": "thinking", "thinking": text, "signature": ""} for text in "ab"]
+    call = {"type": "tool_use", "id": "1", "name": "search", "input": {}}
+    found = [{"type": "tool_reference", "tool_name": "f"}]
+    result = {"type": "tool_result", "tool_use_id": "1", "content": found}
+    turns = [
+        {"role": "assistant", "content": [*thoughts, call]},
+        {"role": "user", "content": [result]},
+    ]
+    server.anthropic.beta.messages.count_tokens(model="any", tools=[tool], messages=HELLO + turns)
+    seen = json.loads(server.prompt)
+    assert '[{"city": "Oslo"}]' in seen["tools"][0]["function"]["description"]
+    _, turn, answer = seen["messages"]
+    assert (turn["reasoning_content"], answer["content"]) == ("a\n\nb", "The tool f can be called.")
+
+
+def test_agents_can_tell_when_to_compact_their_history(server):
+    body = {"messages": [{"role": "user", "content": "x" * 5000}]}
+    error = json.loads(server.call("/v1/messages", body).text)["error"]
+    assert error["code"] == "context_length_exceeded" and "prompt is too long" in error["message"]
+
+
 def test_messages_continues_a_begun_answer_and_names_its_stop_sequence(server):
     server.llm.say(" is wet. END more")
     messages = [*HELLO, {"role": "assistant", "content": "It"}]
@@ -223,8 +302,13 @@ _RICH = {
             {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "b"}]},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
             {"type": "function_call_output", "call_id": "1", "output": "c"},
+            {"type": "custom_tool_call", "call_id": "2", "name": "g", "input": "d"},
+            {"type": "additional_tools", "tools": [PATCH]},
         ],
-        "tools": [{"type": "function", "name": "f", "parameters": {"type": "object"}}],
+        "tools": [
+            {"type": "function", "name": "f", "parameters": {"type": "object"}},
+            {"type": "namespace", "name": "n", "tools": [PATCH]},
+        ],
         "reasoning": {"effort": "low"},
         "text": {"format": {"type": "json_object"}},
     },

@@ -30,6 +30,7 @@ _SAMPLING = frozenset({
     "repetition_penalty", "seed", "stop", "stop_token_ids", "temperature", "top_k", "top_p",
 })  # fmt: skip
 
+Json = dict[str, Any]
 T = TypeVar("T")
 B = TypeVar("B", bound="Body")
 
@@ -56,7 +57,13 @@ def parse_body(data: bytes) -> dict[str, Any]:
         raise StagelineError(f"The body has over {_MAX_CONTAINERS:,} opening brackets. Send less.")
     too_deep = StagelineError(f"The body nests over {MAX_DEPTH} deep. Flatten it.")
     try:
-        value = json.loads(data, parse_constant=_refuse_number, parse_float=_finite)
+        value = json.loads(  # other threads get a turn only while the parser calls Python code
+            data,
+            object_hook=lambda own: own,
+            parse_int=lambda text: int(text),
+            parse_float=_finite,
+            parse_constant=_refuse_number,
+        )
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

@@ -13,8 +13,8 @@ from coordinator.text.conversation import chat_keywords, efforts_of
 from coordinator.text.formats.history import joined
 from coordinator.text.schemas import read_response_format
 from coordinator.text.tokenizer import Tokenizer
-from stageline.server.body import MAX_ITEMS, Body, member
-from stageline.server.choices import Choices, Json, joined_logprobs, spell
+from stageline.server.body import MAX_ITEMS, Body, Json, member
+from stageline.server.choices import Choices, joined_logprobs, spell
 from stageline.server.exchange import new_id
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
@@ -61,6 +61,13 @@ def agent_prompt(
         turns.append(message)
     turns = joined(turns, ("system", "system"), ("user", "user"))
     return Conversation(messages=turns, **fields).prompt(llm)
+
+
+def add_reasoning(message: Json, text: str) -> None:
+    """The agents' APIs let one turn reason several times."""
+    message["reasoning_content"] = "\n\n".join(
+        filter(None, (message.get("reasoning_content"), text))
+    )
 
 
 class Chat(Choices, Conversation):

@@ -7,14 +7,13 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from coordinator.text.tokenizer import Tokenizer
-from stageline.server.body import member, only
+from stageline.server.body import Json, member, only
 from stageline.server.errors import describe_error
 from stageline.server.exchange import Exchange, data_event, new_id
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
 
 MAX_N = 128
-Json = dict[str, Any]
 
 
 class Choices(Exchange):

@@ -13,8 +13,8 @@ from coordinator.sampling import Sampling
 from coordinator.streams import AsyncStream
 from coordinator.text.schemas import read_response_format
 from coordinator.text.tokenizer import Tokenizer
-from stageline.server.body import unsupported
-from stageline.server.choices import Choices, Json, joined_logprobs, spell
+from stageline.server.body import Json, unsupported
+from stageline.server.choices import Choices, joined_logprobs, spell
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
 from stages.step import MAX_TOP

@@ -31,8 +31,10 @@ class ApiError(StagelineError):
 def describe_error(error: StagelineError) -> dict[str, Any]:
     message, status = str(error), getattr(error, "status", 400)
     field = re.match(r"(\w+)(=| is missing)", message)
-    is_too_long = message.startswith("The prompt has") and "Shorten" in message
-    code = "context_length_exceeded" if is_too_long else None  # agents compact their history on it
+    code = None
+    if message.startswith("The prompt has") and "Shorten" in message:
+        # Agents compact their history on this code, or on these words.
+        code, message = "context_length_exceeded", f"The prompt is too long. {message}"
     return {
         "type": "error",
         "error": {

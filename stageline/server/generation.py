@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from coordinator.chat_reply import ChatDelta
@@ -72,12 +72,14 @@ class Generation:
                     raise item
                 yield item
 
-    async def blocks(self) -> AsyncIterator[tuple[str, Part]]:
+    async def blocks(
+        self, convert: Callable[[Part], Part] = lambda part: part
+    ) -> AsyncIterator[tuple[str, Part]]:
         """A chat reply as runs of a kind: "open", an "add" for each piece, and "close"."""
         run: list[Part] = []
         async for _, delta in self.deltas():
             assert isinstance(delta, ChatDelta)
-            for part in delta.parts:
+            for part in map(convert, delta.parts):
                 if run and run[0].kind != part.kind:
                     yield "close", _join(run)
                 if not run:

@@ -14,9 +14,8 @@ from coordinator.text.conversation import EFFORTS
 from coordinator.text.formats.reader import Part
 from coordinator.text.messages import text_of
 from coordinator.text.schemas import read_response_format
-from stageline.server.body import MAX_ITEMS, member, only, unsupported
-from stageline.server.chat import agent_prompt
-from stageline.server.choices import Json
+from stageline.server.body import MAX_ITEMS, Json, member, only, unsupported
+from stageline.server.chat import add_reasoning, agent_prompt
 from stageline.server.errors import describe_error
 from stageline.server.exchange import Exchange, named_event, new_id
 from stageline.server.generation import Generation
@@ -164,8 +163,23 @@ def _chat_tool(tool: Any) -> Json:
             f"The tool type {tool['type']!r:.40} is not supported; give a tool with input_schema."
         )
     function = {key: tool[key] for key in ("name", "description", "strict") if tool.get(key)}
+    if examples := member(tool, "input_examples", list, []):
+        shown = f"Examples of its input: {json.dumps(examples, ensure_ascii=False)}"
+        function["description"] = f"{member(tool, 'description', str, '')}\n\n{shown}".lstrip()
     schema = member(tool, "input_schema", dict)
     return {"type": "function", "function": function | {"parameters": schema}}
+
+
+def _result_text(content: Any) -> str:
+    """A search for tools answers with references. Every tool is in the prompt, deferred or not."""
+    if isinstance(content, list):
+        content = [
+            {"text": f"The tool {member(part, 'tool_name', str)} can be called."}
+            if member(part, "type", str, "text") == "tool_reference"
+            else part
+            for part in content
+        ]
+    return text_of(content)
 
 
 def _chat_messages(message: Any) -> list[Json]:
@@ -178,14 +192,16 @@ def _chat_messages(message: Any) -> list[Json]:
     for block in blocks:
         kind = member(block, "type", str)
         if kind == "tool_result":
-            text = "Error: " * bool(block.get("is_error")) + text_of(block.get("content") or "")
+            text = "Error: " * bool(block.get("is_error")) + _result_text(
+                block.get("content") or ""
+            )
             call_id = member(block, "tool_use_id", str)
             results.append({"role": "tool", "tool_call_id": call_id, "content": text})
         elif kind == "tool_use":
             function = {"name": block.get("name"), "arguments": member(block, "input", dict)}
             turn["tool_calls"].append({"id": member(block, "id", str), "function": function})
         elif kind == "thinking":
-            turn["reasoning_content"] = member(block, "thinking", str)
+            add_reasoning(turn, member(block, "thinking", str))
         elif kind != "redacted_thinking":
             turn["content"].append(block)
     return results + ([turn] if turn["content"] or turn["tool_calls"] or not results else [])

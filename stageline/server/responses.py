@@ -1,6 +1,7 @@
 """/v1/responses, stateless: each request brings its whole conversation."""
 
 from collections.abc import AsyncIterator, Iterator
+from functools import cached_property
 from itertools import count
 from typing import Any, ClassVar
 
@@ -13,19 +14,25 @@ from coordinator.text.conversation import EFFORTS
 from coordinator.text.formats.reader import Part
 from coordinator.text.messages import text_of
 from coordinator.text.schemas import read_response_format
-from stageline.server.body import MAX_ITEMS, member, only, unsupported
-from stageline.server.chat import agent_prompt
-from stageline.server.choices import Json
+from stageline.server.body import MAX_ITEMS, Json, member, only, unsupported
+from stageline.server.chat import add_reasoning, agent_prompt
 from stageline.server.exchange import Exchange, named_event, new_id
 from stageline.server.generation import Generation
+from stageline.server.toolbox import Toolbox, earlier_call
 from stages.errors import StagelineError
 
 _TEXT_TYPE = {"content": "output_text", "reasoning": "reasoning_text"}
 _PREFIX = {"content": "msg_", "reasoning": "rs_", "call": "fc_"}
+_ADVICE_OF = {"low": "Keep your answers short.", "medium": None, "high": "Answer in detail."}
 
 
 class Responses(Exchange):
-    neutral: ClassVar[Json] = {"background": False, "top_logprobs": 0, "truncation": "disabled"}
+    neutral: ClassVar[Json] = {
+        "background": False,
+        "context_management": [],
+        "top_logprobs": 0,
+        "truncation": "disabled",
+    }
 
     input: Any
     instructions: str | None = None
@@ -36,24 +43,34 @@ class Responses(Exchange):
     reasoning: Json = Field(default_factory=dict)
     text: Json = Field(default_factory=dict)
     include: list[Any] = Field(default_factory=list)
+    max_tool_calls: int | None = None  # it counts only the tools that a provider runs
     stream_options: Json = Field(default_factory=dict)
     chat_template_kwargs: Any = None
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        items = self.input if isinstance(self.input, list) else []
+        more = (item for item in items if member(item, "type", str, "") == "additional_tools")
+        return Toolbox([*self.tools, *(tool for i in more for tool in member(i, "tools", list))])
+
     def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
-        only(self.reasoning, "reasoning", "effort", "summary", "generate_summary")
+        only(self.reasoning, "reasoning", "effort", "summary", "generate_summary", "context")
         only(self.text, "text", "format", "verbosity")
-        if self.text.get("verbosity") not in (None, "medium"):
-            raise unsupported("text.verbosity", self.text["verbosity"])
+        if self.reasoning.get("context") not in (None, "auto"):  # the template decides
+            raise unsupported("reasoning.context", self.reasoning["context"])
+        if (verbosity := member(self.text, "verbosity", str, "medium")) not in _ADVICE_OF:
+            raise unsupported("text.verbosity", verbosity)
         if (effort := self.reasoning.get("effort")) not in (None, *EFFORTS):
             raise unsupported("reasoning.effort", effort)
         if "message.output_text.logprobs" in self.include:
             raise unsupported("include", self.include)
-        opening = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        instructions = filter(None, (self.instructions, _ADVICE_OF[verbosity]))
+        opening = [{"role": "system", "content": text} for text in instructions]
         prompt = agent_prompt(
             llm,
             opening + _messages(self.input),
             [effort, "low"] if effort == "none" else [effort],
-            tools=[*map(_chat_tool, self.tools)],
+            tools=self.toolbox.functions,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,
@@ -97,12 +114,12 @@ class Responses(Exchange):
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
         output, item_id = response["output"], ""
-        async for phase, part in generation.blocks():
+        async for phase, part in generation.blocks(self.toolbox.checked):
             item_id = new_id(_PREFIX[part.kind]) if phase == "open" else item_id
-            for kind, fields in _item_events(phase, part, item_id):
+            for kind, fields in _item_events(phase, part, item_id, self.toolbox):
                 yield {"type": f"response.{kind}", "output_index": len(output)} | fields
             if phase == "close":
-                output.append(_item(part, item_id, is_whole=True))
+                output.append(_item(part, item_id, self.toolbox, is_whole=True))
         prompt, cached, generated, reasoning = generation.usage()
         is_cut = generation.completion().finish_reason == "length"
         response |= {
@@ -119,30 +136,33 @@ class Responses(Exchange):
         yield {"type": f"response.{response['status']}", "response": response}
 
 
-def _item_events(phase: str, part: Part, item_id: str) -> Iterator[tuple[str, Json]]:
+def _item_events(
+    phase: str, part: Part, item_id: str, toolbox: Toolbox
+) -> Iterator[tuple[str, Json]]:
     is_call = part.kind == "call"
-    stem = "function_call_arguments" if is_call else _TEXT_TYPE[part.kind]
+    kind, key = _call_form(part, toolbox) if is_call else ("", "text")
+    stem = f"{kind}_{key}" if is_call else _TEXT_TYPE[part.kind]
     place = {"item_id": item_id} | ({} if is_call else {"content_index": 0})
     scored: Json = place | ({"logprobs": []} if part.kind == "content" else {})
     if phase == "open":
-        yield "output_item.added", {"item": _item(part, item_id, is_whole=False)}
+        yield "output_item.added", {"item": _item(part, item_id, toolbox, is_whole=False)}
         if not is_call:
             yield "content_part.added", place | {"part": _text_part(part)}
     elif phase == "add":
         yield f"{stem}.delta", scored | {"delta": part.text}
     else:
-        whole = {"name": part.name, "arguments": part.text} if is_call else {"text": part.text}
-        yield f"{stem}.done", scored | whole
+        yield f"{stem}.done", scored | (toolbox.names(part) if is_call else {}) | {key: part.text}
         if not is_call:
             yield "content_part.done", place | {"part": _text_part(part)}
-        yield "output_item.done", {"item": _item(part, item_id, is_whole=True)}
+        yield "output_item.done", {"item": _item(part, item_id, toolbox, is_whole=True)}
 
 
-def _item(part: Part, item_id: str, is_whole: bool) -> Json:
+def _item(part: Part, item_id: str, toolbox: Toolbox, is_whole: bool) -> Json:
     item: Json = {"id": item_id, "status": "completed" if is_whole else "in_progress"}
     if part.kind == "call":
-        call = {"call_id": item_id.replace("fc_", "call_"), "name": part.name}
-        return item | call | {"type": "function_call", "arguments": part.text}
+        kind, key = _call_form(part, toolbox)
+        call = {"type": kind, "call_id": item_id.replace("fc_", "call_"), key: part.text}
+        return item | call | toolbox.names(part)
     item["content"] = [_text_part(part)] if is_whole else []
     if part.kind == "reasoning":
         return item | {"type": "reasoning", "summary": []}
@@ -154,14 +174,10 @@ def _text_part(part: Part) -> Json:
     return {"type": _TEXT_TYPE[part.kind], "text": part.text} | more
 
 
-def _chat_tool(tool: Any) -> Json:
-    if member(tool, "type", str) != "function":
-        raise StagelineError(
-            f"The tool type {tool['type']!r:.40} is not supported; use 'function'."
-        )
-    keys = ("name", "description", "parameters", "strict")
-    function = {key: tool[key] for key in keys if tool.get(key) is not None}
-    return {"type": "function", "function": function}
+def _call_form(call: Part, toolbox: Toolbox) -> tuple[str, str]:
+    """The type of its item, and the key of its text."""
+    is_custom = toolbox.is_custom(call)
+    return ("custom_tool_call", "input") if is_custom else ("function_call", "arguments")
 
 
 def _messages(items: Any) -> list[Json]:
@@ -184,17 +200,18 @@ def _messages(items: Any) -> list[Json]:
         elif kind == "message":
             messages.append({"role": item["role"], "content": item.get("content")})
         elif kind == "reasoning":
-            assistant()["reasoning_content"] = text_of(item.get("content") or [])
-        elif kind == "function_call":
-            assistant()["tool_calls"].append({"id": member(item, "call_id", str), "function": item})
-        elif kind == "function_call_output":
+            if text := text_of(item.get("content") or []):  # a summary is not what the model wrote
+                add_reasoning(assistant(), text)
+        elif kind in ("function_call", "custom_tool_call"):
+            assistant()["tool_calls"].append(earlier_call(item))
+        elif kind in ("function_call_output", "custom_tool_call_output"):
             result = {"tool_call_id": member(item, "call_id", str), "content": item.get("output")}
             messages.append({"role": "tool"} | result)
-        else:
+        elif kind != "additional_tools":
             if "image" in kind or "audio" in kind:
                 text_of([item])  # which says that only text is supported
             raise StagelineError(
                 f"The input item type {kind!r:.40} is not supported; use message, reasoning, "
-                "function_call and function_call_output."
+                "and the calls and outputs of function and custom tools."
             )
     return messages

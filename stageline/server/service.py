@@ -5,13 +5,13 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 
 from coordinator.coordinator import Coordinator
 from stageline.server.answer import Answer
-from stageline.server.body import parse_body, receive_body
+from stageline.server.body import Json, parse_body, receive_body
 from stageline.server.errors import ApiError, json_response, to_json
 from stageline.server.exchange import Exchange
 from stageline.server.generation import Generation
@@ -20,6 +20,8 @@ from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")
 _SMALL_BYTES = 1 << 16  # parsed at once, where a thread would cost more
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Service:
     async def generate(self, kind: type[Exchange], request: Request) -> Response:
         """Whatever is wrong with the request is raised here, before any header is sent."""
         arrived_s = time.monotonic()
-        exchange = kind.read(await self._read(request))
+        exchange = await self._read(request, kind.read)
         generation = Generation(self.llm, self.options.name, self.metrics, arrived_s)
         count = exchange.num_replies
         self._admit(count)
@@ -59,18 +61,21 @@ class Service:
         return Answer(exchange, generation, release)
 
     async def compute(
-        self, function: Callable[[Coordinator, dict[str, Any]], Any], request: Request
+        self, function: Callable[[Coordinator, Json], Any], request: Request
     ) -> Response:
-        values = await self._read(request)
+        values = await self._read(request, dict)
         return json_response(await asyncio.to_thread(function, self.llm, values))
 
-    async def _read(self, request: Request) -> dict[str, Any]:
+    async def _read(self, request: Request, make: Callable[[Json], T]) -> T:
         data = await receive_body(request)
-        is_small = len(data) <= _SMALL_BYTES
-        values = parse_body(data) if is_small else await asyncio.to_thread(parse_body, data)
-        if self.options.logs_requests:
-            logger.warning("%s %s", request.scope["route"].path, to_json(values))
-        return values
+
+        def read() -> T:
+            values = parse_body(data)
+            if self.options.logs_requests:
+                logger.warning("%s %s", request.scope["route"].path, to_json(values))
+            return make(values)
+
+        return read() if len(data) <= _SMALL_BYTES else await asyncio.to_thread(read)
 
     def _admit(self, count: int) -> None:
         """A request for more replies than there is room for is taken by an idle server."""

@@ -6,9 +6,8 @@ from pydantic import Field, StrictInt
 
 from coordinator.coordinator import Coordinator
 from coordinator.text.tokenizer import Tokenizer
-from stageline.server.body import Body
+from stageline.server.body import Body, Json
 from stageline.server.chat import Conversation
-from stageline.server.choices import Json
 from stageline.server.messages import Messages
 from stages.errors import StagelineError
 
