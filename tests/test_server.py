@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import json
+import logging
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -275,15 +277,22 @@ def test_a_stage_killed_in_mid_stream_leaves_the_stream_whole(server):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_health_is_503_while_an_idle_stage_is_dead_or_frozen(server, number):
-    victim = server.llm.status().stages[0].pid
+    victim, was_seen = server.llm.status().stages[0].pid, threading.Event()
+
+    def hold_recovery(record):  # or it might be over between two looks
+        return "Recovering" not in record.getMessage() or was_seen.wait(60)
+
+    logging.getLogger("stageline").addFilter(hold_recovery)
     os.kill(victim, number)
     try:
         wait_until(lambda: server.call("/health").status == 503, timeout_s=60)
-        assert f"(pid {victim})" in str(server.json("/status")["events"])
-        assert (
-            server.json(TEXT, {"prompt": "ok", "max_tokens": 1})["usage"]["completion_tokens"] == 1
-        )
+        wait_until(lambda: f"(pid {victim})" in str(server.json("/status")["events"]))
+        was_seen.set()
+        whole = server.json(TEXT, {"prompt": "ok", "max_tokens": 1})
+        assert whole["usage"]["completion_tokens"] == 1
         assert server.json("/health") == {"status": "ok"}
     finally:
+        was_seen.set()
+        logging.getLogger("stageline").removeFilter(hold_recovery)
         with contextlib.suppress(ProcessLookupError):
             os.kill(victim, signal.SIGCONT)

@@ -1,10 +1,12 @@
 """Running a server: the key, the queue, clients that leave, signals, metrics and the trace."""
 
+import itertools
 import json
 import os
 import re
 import signal
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from stageline import Coordinator, StepRecord
+from stageline.server.body import parse_body
 from stageline.server.listening import bind
 from stageline.server.timeline import Timeline
 from stageline.server.trace import open_trace
@@ -71,18 +74,35 @@ def test_a_huge_or_compressed_body_is_refused_before_it_is_read(server):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_a_client_that_leaves_frees_its_kv(server, phase, stream):
-    llm, before = server.llm, server.llm.status()
+    """The stages stand still after four Steps, so only its leaving can end the request."""
+    llm, before, numbers = server.llm, server.llm.status(), itertools.count(1)
+    llm.watch_steps(lambda record: next(numbers) == 4 and server.go.clear())
     ahead = llm.submit([6], greedy(1000)) if phase == "queued" else None
     prompt = [7 + stream] * 900 if phase == "prefill" else [5]
-    connection = server.send(TEXT, LONG | {"prompt": prompt, "stream": stream})
-    wait_until(lambda: llm.status().waiting if ahead else llm.status().steps > before.steps + 3)
-    wait_until(lambda: load(llm)[:2] == (1, bool(ahead)))
-    connection.close()
-    if ahead:
-        wait_until(lambda: not llm.status().waiting)
-        assert ahead.cancel()
-    wait_until(lambda: load(llm) == (0, 0, 0))
-    assert llm.status().steps - before.steps < 400  # the whole reply would take more
+    try:
+        connection = server.send(TEXT, LONG | {"prompt": prompt, "stream": stream})
+        wait_until(lambda: not server.go.is_set() and load(llm)[:2] == (1, bool(ahead)))
+        connection.close()
+        if ahead:
+            wait_until(lambda: not llm.status().waiting)
+            assert ahead.cancel()
+        wait_until(lambda: load(llm) == (0, 0, 0))
+    finally:
+        server.go.set()
+    llm.generate([5], greedy(1))
+    assert llm.status().steps - before.steps < 10  # only those in flight came after the four
+
+
+def test_parsing_a_body_lets_other_threads_run():
+    """They can take their turn at each call of Python code."""
+    events = []
+    sys.setprofile(lambda frame, event, argument: events.append((event, frame.f_back)))
+    try:
+        parse_body(json.dumps({"prompt": [5, 0.5, {}] * 100}).encode())
+    finally:
+        sys.setprofile(None)
+    callers = [caller.f_code.co_name for event, caller in events if event == "call"]
+    assert callers.count("raw_decode") >= 300
 
 
 def test_past_the_queue_requests_get_a_429_and_every_one_is_answered(server):

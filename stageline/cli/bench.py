@@ -78,13 +78,17 @@ def time_streams(llm: Coordinator, num_streams: int, new_tokens: int) -> float:
             f"max_running={num_streams}."
         )
     prompts = random_prompts(llm, [length] * num_streams, seed=1)
+    submitted_s = time.monotonic()
     streams = [llm.stream(prompt, _greedy(total)) for prompt in prompts]
     try:
         next(streams[-1])
         before, began_s = llm.status().generated_tokens, time.monotonic()
         for _ in zip(range(new_tokens), streams[-1]):
             pass
-        return (llm.status().generated_tokens - before) / (time.monotonic() - began_s)
+        after = llm.status().generated_tokens
+        if after == before:  # a tiny model got far ahead of this thread, so the whole run counts
+            before, began_s = status.generated_tokens, submitted_s
+        return (after - before) / (time.monotonic() - began_s)
     finally:
         for stream in streams:
             stream.close()
