@@ -82,7 +82,7 @@ def test_a_quote_that_is_never_closed_loses_no_other_row(llm, tmp_path):
 
 
 def test_every_way_to_chat_gives_the_templates_tokens(llm, paths):
-    body = {"model": "any", "messages": HELLO, "n": 1}
+    body = {"model": "any", "messages": HELLO, "n": 1, "prompt_cache_key": "k"}
     openai = [{"custom_id": "c", "body": body}, {"custom_id": "d", "body": body | {"n": 2}}]
     write(paths[0], [{"prompt": "Hello"}, {"messages": HELLO}, *openai])
     *rows, bad = read(run_batch(llm, *paths, GREEDY, chat=True).path)

@@ -17,7 +17,7 @@ from stageline.batch.input_file import InputFile, open_input
 from stageline.batch.output_file import OutputFile, open_output
 from stageline.batch.report import describe_place, show_progress, temporary_warning
 from stageline.batch.rows import KNOWN_FIELDS, Defaults
-from stageline.cli.terminal import note
+from stageline.terminal import note
 from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")

@@ -7,12 +7,12 @@ from typing import Any
 
 from stageline.batch.lines import Line, check_text
 from stageline.batch.rows import KNOWN_FIELDS, Row, named
+from stageline.labels import LABELS
 from stages.errors import StagelineError, first_line
 
 _EXAMPLE = '{"id": 1, "prompt": "Hello"}'
 _URLS = ("/v1/chat/completions", "/v1/completions")
-# What an OpenAI body may hold that changes no reply: these names, and these values.
-_HARMLESS = frozenset({"metadata", "model", "service_tier", "store", "stream", "user"})
+_HARMLESS = LABELS | {"stream"}
 _NEUTRAL = {"best_of": 1, "modalities": ["text"], "n": 1}
 
 

@@ -13,7 +13,7 @@ import rich.console
 import rich.progress
 
 from stageline.batch.output_file import OutputFile
-from stageline.cli.terminal import note
+from stageline.terminal import note
 
 _LINE_EVERY_S = 10.0
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")

@@ -18,8 +18,8 @@ from stageline.cli.plan import doctor, plan
 from stageline.cli.run import run
 from stageline.cli.serve import serve
 from stageline.cli.status import status
-from stageline.cli.terminal import note
 from stageline.cli.verify import verify
+from stageline.terminal import note
 from stages.errors import StagelineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -9,10 +9,10 @@ import typer
 from coordinator.coordinator import Coordinator
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from stageline.cli.loading import open_coordinator, plural
+from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
-from stageline.cli.terminal import show
 from stageline.cli.workload import random_prompts
+from stageline.terminal import plural, show
 from stages.errors import StagelineError
 
 _STREAM_PROMPT = 16

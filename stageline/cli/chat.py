@@ -13,7 +13,7 @@ from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
 from stageline.cli.prompt_cache import CachePath, PromptCache
 from stageline.cli.reply import stream_reply
-from stageline.cli.terminal import note
+from stageline.terminal import note
 from stages.errors import StagelineError
 
 

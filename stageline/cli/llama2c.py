@@ -17,7 +17,7 @@ from coordinator.text.llama2c_tokenizer import BOS, EOS
 from coordinator.text.tokenizer import Tokenizer
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
-from stageline.cli.terminal import note, show
+from stageline.terminal import note, show
 from stages.errors import StagelineError
 
 _MASK = (1 << 64) - 1

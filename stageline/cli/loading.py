@@ -10,7 +10,7 @@ from coordinator.coordinator import Coordinator
 from coordinator.progress import Progress
 from coordinator.results import StageStatus, Status
 from coordinator.settings import Settings
-from stageline.cli.terminal import note
+from stageline.terminal import note, plural
 from stages.errors import describe_bytes
 
 
@@ -24,10 +24,6 @@ def open_coordinator(model: str, settings: Settings, *, says_ready: bool = True)
     if says_ready:
         note(f"ready in {time.monotonic() - began_s:.1f} s")
     return llm
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 class _Display(Progress):

@@ -11,9 +11,8 @@ from coordinator.planning.planner import Plan
 from coordinator.planning.split import kv_room
 from coordinator.previewing import examine, preview_plans
 from coordinator.settings import Settings
-from stageline.cli.loading import plural
 from stageline.cli.options import Model, with_flags
-from stageline.cli.terminal import show
+from stageline.terminal import plural, show
 from stages.errors import StagelineError, describe_bytes
 
 

@@ -10,8 +10,7 @@ from coordinator import prefix_file
 from coordinator.coordinator import Coordinator
 from coordinator.intake import Prompt
 from coordinator.results import Completion
-from stageline.cli.loading import plural
-from stageline.cli.terminal import note
+from stageline.terminal import note, plural
 from stages.errors import StagelineError
 from stages.step import BLOCK_SIZE
 

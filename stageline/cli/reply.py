@@ -4,8 +4,7 @@ from coordinator.coordinator import Coordinator
 from coordinator.intake import Prompt
 from coordinator.results import Completion
 from coordinator.sampling import Sampling
-from stageline.cli.loading import plural
-from stageline.cli.terminal import note, show
+from stageline.terminal import note, plural, show
 
 
 def stream_reply(llm: Coordinator, prompt: Prompt, sampling: Sampling) -> Completion:

@@ -15,7 +15,7 @@ from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
 from stageline.cli.prompt_cache import CachePath, PromptCache
 from stageline.cli.reply import report_speed, stream_reply
-from stageline.cli.terminal import show
+from stageline.terminal import show
 from stages.checkpoints.small_files import decode_text
 from stages.errors import StagelineError
 

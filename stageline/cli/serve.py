@@ -11,7 +11,7 @@ import typer
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import ApiKey, Model, read_api_key, with_flags
-from stageline.cli.terminal import note
+from stageline.terminal import note
 
 
 @with_flags()

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from stageline.cli.options import ApiKey, read_api_key
-from stageline.cli.terminal import show
+from stageline.terminal import show
 from stages.errors import StagelineError, first_line
 
 _TIMEOUT_S = 10

@@ -7,10 +7,10 @@ import typer
 from coordinator.results import Completion
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from stageline.cli.loading import open_coordinator, plural
+from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
-from stageline.cli.terminal import note, show
 from stageline.cli.workload import random_prompts
+from stageline.terminal import note, plural, show
 
 _LENGTHS = (1, 6, 7, 8, 22, 40, 65, 100)
 

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from coordinator.sampling import Sampling
 from coordinator.text.schemas import is_deeper
 from coordinator.validated import Validated
+from stageline.labels import LABELS
 from stageline.server.errors import ApiError
 from stages.errors import StagelineError, first_line
 
@@ -19,12 +20,6 @@ MAX_DEPTH = 128
 MAX_ITEMS = 1 << 16  # messages in a conversation
 _MAX_CONTAINERS = 1 << 20  # brackets, counted before anything is parsed
 _SILENCE_S = 60
-# Fields that change no reply: labels, billing, and hints for caches.
-_HARMLESS = frozenset({
-    "cache_control", "client_metadata", "diagnostics", "inference_geo", "metadata", "model",
-    "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention",
-    "safety_identifier", "service_tier", "speed", "store", "user",
-})  # fmt: skip
 _SAMPLING = frozenset({
     "frequency_penalty", "ignore_eos", "logit_bias", "min_p", "presence_penalty",
     "repetition_penalty", "seed", "stop", "stop_token_ids", "temperature", "top_k", "top_p",
@@ -84,7 +79,7 @@ def _finite(text: str) -> float:
 
 
 class Body(Validated):
-    """A field that is neither declared, harmless nor at its neutral value is refused."""
+    """A field that is neither declared, a label nor at its neutral value is refused."""
 
     neutral: ClassVar[dict[str, Any]] = {}
     samples: ClassVar[bool] = True  # whether it takes Sampling's fields
@@ -99,7 +94,7 @@ class Body(Validated):
                 own[name] = value
             elif name in _SAMPLING and cls.samples:
                 options[name] = value
-            elif not (name in _HARMLESS or value is None or value == cls.neutral.get(name)):
+            elif not (name in LABELS or value is None or value == cls.neutral.get(name)):
                 raise unsupported(name, value)
         return cls(**own, sampling_options=options)
 

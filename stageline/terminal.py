@@ -19,3 +19,7 @@ def show(text: str) -> None:
 
 def note(line: str) -> None:
     print(escape_controls(line), file=sys.stderr, flush=True)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
