@@ -345,6 +345,7 @@ def test_a_template_that_knows_no_tools_is_told_of_them_in_text(model):
     for fragment in ("The time.", '{"name": "g", "arguments": {"a": 1}}', "<tool_response>\nF\n"):
         assert fragment in text
     assert "</tool_response>\n\nWeather?" in text  # in one turn, since roles may have to alternate
+    assert read("Hermes", [text.partition("Weather?")[0]])[2] == []  # an echo of it calls nothing
 
 
 @pytest.mark.parametrize(

@@ -29,14 +29,14 @@ CHAT_FIELDS = (
     "continue_final_message",
 )
 _LEVEL_OF = {"minimal": "low", "xhigh": "high", "max": "high"}
+# Small models copy an example that is itself a valid call.
 _TOOL_GUIDE = """You can call these functions:
 {}
 
-To call one, reply in this form:
+To call one, reply with its name and arguments as JSON inside <tool_call> tags:
 <tool_call>
-{{"name": "the_function", "arguments": {{"an_argument": "its value"}}}}
-</tool_call>
-Its result then comes in <tool_response> tags."""
+{{"name": <function-name>, "arguments": <args-json-object>}}
+</tool_call>"""
 
 
 def chat_keywords(fields: Mapping[str, Any]) -> dict[str, Any]:
