@@ -69,7 +69,6 @@ class Handoff:
         return sum(not job.future.done() for job in (*self._queue, *journeys))
 
     def _route(self, jobs: Iterable[Job]) -> None:
-        self.main.add([])  # raises if it has stopped
         self._bell.set()
         for job in jobs:
             if self._first_block(job.request) is None:
@@ -110,11 +109,9 @@ class Handoff:
     def _first_block(self, request: Request) -> int | None:
         """The first that the main pipeline lacks, or None if it should read the prompt itself."""
         stop, plan = _handed_tokens(request), self.prefill.deployment.plan
-        is_up = self.prefill.is_ready and not self.prefill.error
-        if not is_up or self._clock() < self._rest_until_s or request.is_scoring:
+        if not self.prefill.is_serving or self._clock() < self._rest_until_s:
             return None
-        is_computed = request.max_length > request.num_prompt or request.is_for_kv
-        if not is_computed or stop > plan.longest_sequence:
+        if request.is_scoring or not request.needs_computing or stop > plan.longest_sequence:
             return None
         first = self.main.scheduler.memory.count_cached(request, stop // BLOCK_SIZE)
         is_long = stop - first * BLOCK_SIZE >= self._settings.handoff_tokens
@@ -136,10 +133,8 @@ class Handoff:
         reader = Job(request.for_kv(stop), Sampling(), None)
         reader.future.add_done_callback(self._ring)
         first_window = max(first, first_in_window(stop, main.scheduler.memory.window))
-        self._newest, self._routes = (
-            self._newest + 1,
-            tuple(route._replace(attempt=self._num_rests) for route in main.deployment.routes),
-        )
+        self._newest += 1
+        self._routes = tuple(r._replace(attempt=self._num_rests) for r in main.deployment.routes)
         transfer, epochs = Transfer(self._newest, first, stop), (main.epoch, self.prefill.epoch)
         self._journeys[reader.request] = _Journey(
             job, reader, transfer, first_window, epochs, first
@@ -158,6 +153,7 @@ class Handoff:
             return
         job.request.started_s = journey.reader.request.started_s
         is_lost = journey.epochs != (self.main.epoch, self.prefill.epoch)
+        is_lost |= not self.prefill.is_serving  # its epoch may have ended just before this set out
         if has_arrived and journey.epochs[0] == self.main.epoch:
             job.request.transfer, journey.is_delivered = journey.transfer, True
             self.num_handed += 1

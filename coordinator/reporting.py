@@ -36,7 +36,7 @@ def report(model: str, engine: Engine, handoff: Handoff | None) -> Status:
             accepted_tokens=scheduler.num_accepted,
             epoch=engine.epoch,
             error=engine.error,
-            is_ready=engine.is_ready and engine.error is None,
+            is_ready=engine.is_serving,
             recoveries=engine.recovery.num_recoveries,
             events=tuple(deployment.events.latest.copy()),
         )
@@ -47,9 +47,7 @@ def report(model: str, engine: Engine, handoff: Handoff | None) -> Status:
             status,
             waiting=status.waiting + handoff.num_waiting,
             recoveries=status.recoveries + prefill.recovery.num_recoveries,
-            prefill_stages=metered_stages(prefill)
-            if prefill.is_ready and not prefill.error
-            else (),
+            prefill_stages=metered_stages(prefill) if prefill.is_serving else (),
             handoffs=handoff.num_handed,
         )
 

@@ -4,10 +4,12 @@ import json
 import os
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
+from coordinator.request import Request
 from stageline import Coordinator, Settings
 from stages.stage import Stage
 from stages.staging import Staging
@@ -37,7 +39,12 @@ def alone(model, requests):
 
 def assert_nothing_is_held(llm):
     handoff = llm._started.handoff
-    wait_until(lambda: not (handoff._journeys or handoff._num_untold or handoff._num_told))
+
+    def is_settled():
+        with handoff.main.lock:
+            return not (handoff._journeys or handoff._num_untold or handoff._num_told)
+
+    wait_until(is_settled)
     assert_idle(llm)
     for engine in llm._started.engines:
         with engine.lock:
@@ -182,17 +189,37 @@ def test_a_prefill_stage_that_fails_is_named_and_the_decode_side_reads_the_promp
         assert (event.kind, llm.status().handoffs, llm.status().error) == ("stopped", 0, None)
 
 
+def test_a_prompt_does_not_wait_for_a_prefill_side_that_went_down_as_it_set_out(model, monkeypatch):
+    with Coordinator(model, prefill_stages=1, **INLINE) as llm, ThreadPoolExecutor(1) as pool:
+        prefill, for_kv, is_back = llm._started.handoff.prefill, Request.for_kv, threading.Event()
+
+        def go_down(request, count):
+            pool.submit(prefill.renew)
+            wait_until(lambda: not prefill.is_serving)
+            return for_kv(request, count)
+
+        monkeypatch.setattr(prefill.deployment, "reload", is_back.wait)
+        monkeypatch.setattr(Request, "for_kv", go_down)
+        try:
+            assert [bits(llm.submit(*LONG[0]).result(60))] == alone(model, LONG[:1])
+        finally:
+            is_back.set()
+
+
 def test_on_ray_a_stage_killed_on_either_side_in_mid_transfer_loses_nothing(model, shared_ray):
-    stand_in, victims = slow(lambda index, step: 0.005), []
+    stand_in, victims, chunks = slow(lambda index, step: 0.005), [], []
 
     def strike(record):
-        if record.pipeline == "prefill" and record.sequence >= 3 and victims:
-            os.kill(victims.pop(), signal.SIGKILL)
+        """After the third of the first prompt's eight chunks."""
+        if record.pipeline == "prefill" and victims:
+            chunks.append(record)
+            if len(chunks) % 3 == 0:
+                os.kill(victims.pop(), signal.SIGKILL)
 
     sides = {"prefill_stages": 2, "stages": 3, "prefill_shape": N, "prefix_cache": False}
     with start_with(stand_in, model, handoff_tokens=1, **sides) as llm:
         llm.watch_steps(strike)
-        expected = alone(model, LONG)
+        expected, expected_after = alone(model, LONG), alone(model, REQUESTS)
         for count, side in enumerate(("prefill_stages", "stages"), 1):
             victims.append(getattr(llm.status(), side)[1].pid)
             assert [*map(bits, llm.generate_batch(*zip(*LONG)))] == expected
@@ -200,7 +227,7 @@ def test_on_ray_a_stage_killed_on_either_side_in_mid_transfer_loses_nothing(mode
                 lambda n=count: llm.status().recoveries == n and llm.status().prefill_stages, 60
             )
             before = llm.status().handoffs
-            assert [*map(bits, llm.generate_batch(*zip(*REQUESTS)))] == alone(model, REQUESTS)
+            assert [*map(bits, llm.generate_batch(*zip(*REQUESTS)))] == expected_after
             assert llm.status().handoffs == before + len(REQUESTS) - 1
             assert_nothing_is_held(llm)
         assert llm.status().events[0].message.startswith("Prefill stage 1")
