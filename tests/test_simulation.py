@@ -17,4 +17,7 @@ def test_every_history_gives_the_right_tokens_and_frees_every_block(variant_fold
     print(dict(totals))
     assert {name for name, count in totals.items() if count} >= HAPPENINGS
     assert totals["draft"] or name == "qwen3.5"
-    assert totals["innocent"] <= totals["finish"] / 500
+
+
+def test_a_seed_fixes_its_history(model):
+    assert run_seeds(model, range(20)) == run_seeds(model, range(20))

@@ -24,7 +24,7 @@ from coordinator.startup import make_engine
 from stageline import Sampling, Settings
 from stages.checkpoints.formats import open_model
 from stages.stage import Stage
-from stages.step import Step
+from stages.step import Step, Timing
 from tests.support.pretend import STOP, VOCAB, PretendModel, alone, assert_all_free
 
 POISON = VOCAB  # never sampled
@@ -56,7 +56,7 @@ class World:
         self.rng, self.now_s, self.fault_rate = rng, 0.0, 0.0
         self.nodes = [self._new_node(i) for i in range(num_nodes)]
         self.silent_until, self.gone, self.stages, self.stale = {}, set(), [], []
-        self.mishaps, self.joining_rate = Counter(), 0.2
+        self.mishaps, self.deaths, self.joining_rate = Counter(), [], 0.2
 
     @property
     def hosts(self):
@@ -124,8 +124,9 @@ class World:
                 return step
             if any(POISON in span.token_ids for span in step.spans):
                 self.stages[hop].is_dead = True
+                self.deaths.append("poison")
                 raise BrokenError("A stage died of poison")
-            step = self.stages[hop].process(step)
+            step = self._timed(self.stages[hop].process(step))
             assert step.fault is None or step.fault.is_gap, step.fault
             self.queues[hop + 1].append(step)
 
@@ -137,6 +138,13 @@ class World:
 
     def last_words(self):
         return ""
+
+    def _timed(self, step):
+        """Timings size the chunks and the drafts, so the seed must fix them too."""
+        if step.fault:
+            return step
+        timing = Timing(self.now_s - self.rng.uniform(0.0002, 0.002), self.now_s)
+        return replace(step, timings=(*step.timings[:-1], timing))
 
     def _new_node(self, index):
         return Node(f"id{index}", f"node{index}", 1, self.rng.choice([107 << 20, 1 << 30]))
@@ -159,6 +167,7 @@ class World:
         stage = self.rng.choice(self.stages)
         if self._is_unlucky(1, "death"):
             stage.is_dead = True
+            self.deaths.append("chance")
             raise BrokenError("A stage died")
         if self._is_unlucky(0.3, "silence"):
             self.silent_until[stage.seat.node.id] = self.now_s + self.rng.uniform(1, 40)
@@ -166,6 +175,23 @@ class World:
         if self._is_unlucky(0.3, "node lost"):
             self.gone.add(stage.seat.node.id)
             raise BrokenError("A node is gone", is_crash=False)
+
+
+class _Witness:
+    """A job's deltas, and the causes of the deaths between its last one and its end."""
+
+    def __init__(self, job, world):
+        self.deltas, self.deaths = [], []
+        self._world, self._num_before = world, len(world.deaths)
+        job.on_delta = self._hear
+        job.future.add_done_callback(self._end)
+
+    def _hear(self, delta):
+        self.deltas.append(delta)
+        self._num_before = len(self._world.deaths)
+
+    def _end(self, future):
+        self.deaths = self._world.deaths[self._num_before :]
 
 
 def guessing(rng):
@@ -218,8 +244,7 @@ def simulate(checkpoint, seed):
         action = rng.choices(["arrive", "cancel", "run", "drain"], [8, 2, 10, 0.5])[0]
         if action == "arrive":
             job = _make_job(intake, rng)
-            jobs[job] = []
-            job.on_delta = jobs[job].append
+            jobs[job] = _Witness(job, world)
             engine.submit([job])
         elif action == "cancel" and jobs:
             engine.cancel(rng.choice([*jobs]))
@@ -233,14 +258,14 @@ def simulate(checkpoint, seed):
         world.fault_rate *= turn < 300
         engine.turn()
     assert engine.error is None, engine.error
-    for job, deltas in jobs.items():
-        _check(job, deltas, world)
+    for job, witness in jobs.items():
+        _check(job, witness, world)
     engine.drop_cancelled()
     assert not (engine.scheduler.running or engine.scheduler.waiting)
     assert_all_free(engine.scheduler.memory)
     world.mishaps.update(event.kind for event in deployment.events.latest)
     world.mishaps.update(preemption=engine.scheduler.num_preemptions)
-    world.mishaps.update(draft=engine.scheduler.num_drafted)
+    world.mishaps.update(draft=engine.scheduler.num_drafted, step=engine.meter.num_steps)
     return world.mishaps
 
 
@@ -262,16 +287,18 @@ def _drain(engine, address, world):
     world.mishaps.update(["drain"])
 
 
-def _check(job, deltas, world):
+def _check(job, witness, world):
     request, future = job.request, job.future
     prompt = request.token_ids[: request.num_prompt]
     expected = alone(prompt, request.max_length)[len(prompt) :]
-    streamed = [token_id for delta in deltas for token_id in delta.token_ids]
+    streamed = [token_id for delta in witness.deltas for token_id in delta.token_ids]
     assert future.done() and streamed == expected[: len(streamed)]
     if future.cancelled():
         world.mishaps.update(["cancel"])
-    elif future.exception():  # an innocent one needs four deaths in a row, the last while alone
-        assert POISON in prompt or world.mishaps["death"] >= 4
+    elif future.exception():
+        assert len(witness.deaths) >= 4
+        assert POISON in prompt or witness.deaths.count("chance") >= 2  # while it ran alone
+        assert POISON in prompt or witness.deaths[-1] == "chance"
         world.mishaps.update(["guilty" if POISON in prompt else "innocent"])
     else:
         done = future.result()
