@@ -7,7 +7,6 @@ import pytest
 
 from stageline import Coordinator
 from tests.support.checks import assert_idle, bits, seeded
-from tests.support.stand_ins import slow, start_with
 from tests.support.tiny import token_ids
 
 REQUESTS = [(token_ids(40 + 9 * i, i), seeded(100, i)) for i in range(3)]
@@ -17,13 +16,19 @@ REQUESTS = [(token_ids(40 + 9 * i, i), seeded(100, i)) for i in range(3)]
 def test_streams_outlive_a_killed_stage_to_the_bit(variant_folder, shared_ray, name):
     with Coordinator(variant_folder(name)) as llm:
         expected = [*map(bits, llm.generate_batch(*zip(*REQUESTS)))]
-    with start_with(slow(lambda *_: 0.004), variant_folder(name), stages=2, chunk=16) as llm:
-        victim = llm.status().stages[1].pid
-        streams = [iter(llm.stream(*request)) for request in REQUESTS]
-        heard = [[next(stream)] for stream in streams]
-        os.kill(victim, signal.SIGKILL)
-        for deltas, stream, (ids, logprobs) in zip(heard, streams, expected):
-            deltas += stream
+    with Coordinator(variant_folder(name), stages=2, chunk=16, speculate="off") as llm:
+        victims, decoded = [llm.status().stages[1].pid], []
+
+        def strike(record):
+            """On the engine's thread, so it lands before any stream has its 100 tokens."""
+            decoded.append(record.decode_tokens)
+            if victims and sum(decoded) >= 60:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        llm.watch_steps(strike)
+        streams = [llm.stream(*request) for request in REQUESTS]
+        for stream, (ids, logprobs) in zip(streams, expected):
+            deltas = list(stream)
             assert [i for delta in deltas for i in delta.token_ids] == ids
             assert [p for delta in deltas for p in delta.logprobs] == logprobs
         assert llm.status().recoveries == 1

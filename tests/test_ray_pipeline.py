@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from coordinator.pace import Pace
 from stageline import Coordinator, Progress
 from stages.stage import Stage
 from tests.support import tiny
@@ -29,8 +30,9 @@ def test_each_stage_is_a_process_in_its_own_placement_group(model, shared_ray):
     with Coordinator(model, stages=4, kernels="reference") as llm:  # also more stages than cores
         assert llm.score(PROMPT) == close_to(Oracle(model).score(PROMPT))
         pids = {stage.pid for stage in llm.status().stages}
-        states = [group["state"] for group in shared_ray.util.placement_group_table().values()]
-        assert (len(pids - {os.getpid()}), states.count("CREATED")) == (4, 4)
+        assert len(pids - {os.getpid()}) == 4
+        groups = shared_ray.util.placement_group_table  # an earlier test's may still be going
+        wait_until(lambda: [group["state"] for group in groups().values()].count("CREATED") == 4)
     wait_until(lambda: not any(map(psutil.pid_exists, pids)))
 
 
@@ -74,31 +76,20 @@ def test_many_requests_and_random_cancels_under_random_delays(model, alone):
     assert [*map(bits, kept)] == expected
 
 
-def test_stages_work_at_the_same_time(model):
+def test_stages_work_at_the_same_time(model, monkeypatch):
     """Judged by the order of events, which holds however slow the machine is."""
+    monkeypatch.setattr(Pace, "learn", lambda *_: None)  # or a busy machine passes for slow links
     with start_with(slow(lambda index, step: 0.05), model, stages=3, chunk=8) as llm:
-        steps, record = [], llm._engine.meter.add
-        llm._engine.meter.add = lambda sent, timings: (
-            steps.append((sent, timings)),
-            record(sent, timings),
-        )
-
-        def in_flight():
-            return [
-                sum(t[-1].ended_s > sent for _, t in steps[: i + 1])
-                for i, (sent, _) in enumerate(steps)
-            ]
-
+        steps, in_flight = [], []  # and how many others were out, as each came back
+        llm.watch_steps(steps.append)
+        llm.watch_steps(lambda _: in_flight.append(len(llm._engine.scheduler.flights)))
         llm.generate(token_ids(96), greedy(1))
-        assert len(steps) == 12 and min(in_flight()[2:]) >= 2
-        overlaps = [
-            a[2].began_s < b[0].ended_s and b[0].began_s < a[2].ended_s
-            for (_, a), (_, b) in zip(steps, steps[2:])
-        ]
-        assert any(overlaps)  # the first stage read a chunk while the last read an earlier one
-        steps.clear()
+        assert len(steps) == 12 and min(in_flight[:-3]) >= 3
+        spells = [(a.timings[2], b.timings[0]) for a in steps for b in steps]
+        assert any(last[0] < first[1] and first[0] < last[1] for last, first in spells)
+        del steps[:], in_flight[:]
         llm.generate_batch([[i] for i in range(12)], greedy(10))
-        assert max(in_flight()[5:]) == 3 and 12 * 10 / len(steps) > 3.5
+        assert set(in_flight[5:-5]) == {3} and 12 * 10 / len(steps) > 3.5
         assert all(stage.busy_s > 0.05 * len(steps) for stage in llm.status().stages)
         assert all(stage.hop_s > 0 for stage in llm.status().stages)
 
