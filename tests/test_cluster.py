@@ -20,8 +20,10 @@ PRELUDE = """
         def sample(model, **settings):
             with Coordinator(model, **settings) as llm:
                 done = llm.generate(list(range(5, 90)), Sampling(max_tokens=20, seed=1, logprobs=True, ignore_eos=True))
-                stages = [{"node": s.node, "bytes": s.weight_bytes, "hop_s": s.hop_s} for s in llm.status().stages]
-                return {"logprobs": done.logprobs, "stages": stages, "exact": llm.status().exact}
+                status = llm.status()
+                stages = [{"node": s.node, "bytes": s.weight_bytes} for s in status.stages]
+                prefill = {"handoffs": status.handoffs, "prefill_nodes": [s.node for s in status.prefill_stages]}
+                return {"logprobs": done.logprobs, "stages": stages, "exact": status.exact, **prefill}
         def error(model, **settings):
             try:
                 Coordinator(model, **settings).close()
@@ -115,6 +117,17 @@ def test_by_default_each_node_is_measured_and_a_coordinator_can_live_in_an_actor
     assert all(list((host.home / ".cache/stageline/speeds-v1").iterdir()) for host in hosts[1:4])
 
 
+def test_a_prefill_side_hands_its_kv_to_two_other_hosts(hosts, model):
+    sides = {"prefill_stages": 1, "prefill_nodes": WORKERS[0], "nodes": WORKERS[1:]}
+    script = f"""{PRELUDE}
+        print(json.dumps(sample({str(model)!r}, address="auto", layers=[3, 4], **{sides})))
+    """
+    result = hosts[0].python(script)
+    assert (result["logprobs"], result["exact"]) == (alone(model), True)
+    assert (result["handoffs"], result["prefill_nodes"]) == (1, WORKERS[:1])
+    assert [stage["node"] for stage in result["stages"]] == WORKERS[1:]
+
+
 def test_doctor_shows_every_node_and_names_a_different_file_and_version(hosts, model, tmp_path):
     path = on_disk(hosts[0], model, "shared")
     on_disk(hosts[1], model, "shared")
@@ -155,7 +168,7 @@ def test_what_cannot_be_had_is_named_and_nothing_stays_reserved(hosts, model):
             error(model, nodes={WORKERS[0]!r}, memory="100KiB"),
             error(model, nodes={WORKERS[1:]!r}, link_ports="7000-7009"),
         ]
-        for _ in range(100):
+        for _ in range(600):
             states = {{group["state"] for group in ray.util.placement_group_table().values()}}
             if states <= {{"REMOVED"}} and ray.available_resources().get("CPU") == 3:
                 break

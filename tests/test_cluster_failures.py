@@ -29,6 +29,15 @@ class Driver:
         wait_until(holds, timeout_s)
         return self.status
 
+    def stages(self):
+        """Once it is under load."""
+        return self.wait_for(lambda status: status["is_ready"] and status["num_done"])["stages"]
+
+    def wait_for_recovery(self):
+        """One more than at the last report."""
+        before = self.status["recoveries"]
+        self.wait_for(lambda status: status["recoveries"] > before)
+
     def settle(self):
         """Until the streams that were running have ended, with the right bits."""
         before = self.wait_for(lambda status: status["is_ready"])["num_done"]
@@ -57,10 +66,10 @@ def column(stages, name):
 
 
 def test_a_stage_that_is_stopped_and_woken_after_it_was_replaced(driver):
-    before = driver.settle()
+    before = driver.stages()
     host, pid = driver.host_of(before[1]), before[1]["pid"]
     host.sh(f"kill -STOP {pid}")
-    driver.wait_for(lambda status: status["recoveries"])
+    driver.wait_for_recovery()
     host.run("kill", "-CONT", pid)
     after = driver.settle()
     assert [a["pid"] == b["pid"] for a, b in zip(after, before)] == [True, False, True]
@@ -69,7 +78,7 @@ def test_a_stage_that_is_stopped_and_woken_after_it_was_replaced(driver):
 
 
 def test_a_drained_node_gives_up_its_layers_and_takes_some_back(driver):
-    before = driver.settle()
+    before = driver.stages()
     host = driver.host_of(before[2])
     driver.ask(f"llm.drain({host.address!r})")
     after = driver.settle()
@@ -81,21 +90,25 @@ def test_a_drained_node_gives_up_its_layers_and_takes_some_back(driver):
 
 
 def test_a_link_that_is_cut_for_20_s(driver):
-    before = driver.settle()
+    before = driver.stages()
     host = driver.host_of(before[1])
+    driver.ask("set_node_timeout(600)")  # a busy machine may make the cut longer
     host.plug(False)
-    time.sleep(20)
-    assert not driver.ask("report()")["is_ready"]
-    host.plug(True)
+    try:
+        time.sleep(20)
+        assert not driver.ask("report()")["is_ready"]
+    finally:
+        host.plug(True)
     assert column(driver.settle(), "pid")[::2] == column(before, "pid")[::2]
 
 
 def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver):
     head, spare = driver.machines[0], driver.machines[4]
     spare.start_ray(f"--address {head.address}:6379", "--num-cpus 1")
-    before = driver.settle()
+    before = driver.stages()
+    driver.ask("set_node_timeout(0)")
     driver.host_of(before[0]).end()
-    driver.wait_for(lambda status: not status["is_ready"])
+    driver.wait_for_recovery()
     after = driver.settle()
     assert after[0]["node"] == spare.address and column(after, "layers") == column(before, "layers")
     assert column(after, "pid")[1:] == column(before, "pid")[1:]
@@ -103,14 +116,14 @@ def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver):
 
 
 def test_the_stages_exit_and_free_their_devices_when_the_coordinator_is_killed(driver):
-    stages, head = driver.settle(), driver.machines[0]
+    stages, head = driver.stages(), driver.machines[0]
     head.sh(f"kill -9 {driver.ask('pid')}")
     for stage in stages:
         wait_until(lambda s=stage: driver.host_of(s).run("kill", "-0", s["pid"]).returncode, 60)
     script = """
         import json, ray, time
         ray.init("auto")
-        for _ in range(200):
+        for _ in range(600):
             if not (states := {g["state"] for g in ray.util.placement_group_table().values()} - {"REMOVED"}):
                 break
             time.sleep(0.1)

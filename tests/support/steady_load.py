@@ -38,9 +38,12 @@ def main(model):
         status = dataclasses.asdict(llm.status())
         return status | {"outcomes": sorted(set(outcomes)), "num_done": len(outcomes)}
 
+    def set_node_timeout(seconds):
+        llm._engine.deployment.settings = llm.settings.replace(node_timeout_s=seconds)
+
     for index in range(len(REQUESTS)):
         threading.Thread(target=keep_streaming, args=(index,), daemon=True).start()
-    names = {"llm": llm, "report": report, "pid": os.getpid()}
+    names = {"llm": llm, "report": report, "set_node_timeout": set_node_timeout, "pid": os.getpid()}
     for line in sys.stdin:
         print(json.dumps(eval(line, names), default=list), flush=True)
 
