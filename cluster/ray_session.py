@@ -14,6 +14,7 @@ import site
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -25,6 +26,8 @@ import ray
 from cluster.folders import PARENT, private_folder
 from cluster.ray_join import join_ray
 from stages.errors import StagelineError, first_line
+
+_EXIT_S = 10  # for a killed process to be gone, on a busy machine
 
 _lock = threading.Lock()
 _session: "Session | None" = None
@@ -188,8 +191,19 @@ def _end_ray(folder: str) -> None:
         for process in ours:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(ours, timeout=0.5)
+        deadline_s = time.monotonic() + _EXIT_S
+        while any(map(_is_alive, ours)) and time.monotonic() < deadline_s:
+            time.sleep(0.01)
+        psutil.wait_procs(ours, timeout=0)  # reaps those that are our own children
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    """In a container, an orphan may stay a zombie for good."""
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
 
 
 def _exit_cleanly_on_sigterm() -> None:

@@ -39,7 +39,8 @@ def launch(tmp_path):
     yield start
     for process in started:
         for member in members(process):
-            member.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
         process.communicate()
 
 
@@ -60,12 +61,14 @@ def python(source):
 def test_a_local_run_listens_on_loopback_only_and_ctrl_c_leaves_nothing(launch, endless, tmp_path):
     process = launch(*STAGELINE, "run", endless, "ok", "--stages", 2, "--ignore-eos")
     assert process.stdout.read(1)
-    sockets = [s for member in members(process) for s in member.net_connections()]
+    sockets, homes = [], set()
+    for member in members(process):
+        with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends its idle workers
+            sockets += member.net_connections()
+            if member.name() == "raylet":
+                homes.add(member.environ().get("HOME"))
     for host in {socket.laddr.ip for socket in sockets}:
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
-    homes = {
-        member.environ().get("HOME") for member in members(process) if member.name() == "raylet"
-    }
     assert len(sockets) > 3 and len(homes) == 1
     assert os.path.exists(f"{(private_home := homes.pop())}/ray_bootstrap_config.yaml")
     os.killpg(process.pid, signal.SIGINT)
