@@ -28,6 +28,14 @@ from cluster.ray_join import join_ray
 from stages.errors import StagelineError, first_line
 
 _EXIT_S = 10  # for a killed process to be gone, on a busy machine
+# Nobody reads a private Ray's metrics or logs, and it never grows. Its helpers for those would
+# only take the stages' cores. Ray ignores a variable that it does not know.
+_QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "3600000",
+}
+_UNUSED_SCRIPTS = {"log_monitor.py", "monitor.py", "dashboard.py"}
 
 _lock = threading.Lock()
 _session: "Session | None" = None
@@ -71,6 +79,7 @@ class Session:
         try:
             if self.address is None:
                 _start_local_ray(folder, num_workers)
+                _end_unused_helpers(folder)
                 janitor = _start_janitor(folder)
                 self.actor_environment[PARENT] = folder
             else:
@@ -124,7 +133,7 @@ def _start_local_ray(folder: str, num_workers: int) -> None:
     """Start a Ray that listens on loopback only and contacts nothing."""
     # Without this file in its HOME, Ray's head asks cloud metadata addresses where it runs.
     Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
-    environment = {
+    environment = _QUIET | {
         "HOME": folder,
         "PYTHONUSERBASE": site.getuserbase(),
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -169,6 +178,15 @@ def _ray_processes(folder: str) -> list[psutil.Process]:
             if any(f"{folder}/" in word for word in child.cmdline()):
                 found += [child, *child.children(recursive=True)]
     return found
+
+
+def _end_unused_helpers(folder: str) -> None:
+    """`ray.init` has no way to leave them out."""
+    for process in _ray_processes(folder):
+        with contextlib.suppress(psutil.Error):
+            if any(Path(word).name in _UNUSED_SCRIPTS for word in process.cmdline()[1:3]):
+                process.kill()
+                process.wait(_EXIT_S)
 
 
 def _start_janitor(folder: str) -> subprocess.Popen:
