@@ -78,7 +78,8 @@ def make_plan(
     is_parallel = runtime == "ray" and (settings.num_stages or len(slots)) > 1
     chunk = settings.chunk or min(_chunk(slot, is_parallel) for slot in slots)
     max_rows = chunk + settings.max_running
-    needs = Needs(checkpoint, max_rows, slots[0].kind, chunk, settings.context)
+    kind = "cuda" if any(slot.kind == "cuda" for slot in slots) else "cpu"  # the larger needs
+    needs = Needs(checkpoint, max_rows, kind, chunk, settings.context)
 
     asked = settings.kv_tokens or settings.context
     sizes = [USUAL_KV_TOKENS, _SMALL_CONTEXT, _LEAST_CONTEXT]
