@@ -2,8 +2,10 @@
 
 import contextlib
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -23,6 +25,7 @@ def main(
     model: str,
     stages: int = 2,
     also: str = typer.Option("", help="More splits to try, such as 16,16/18,14."),
+    copies: bool = typer.Option(False, help="Also time a whole model on each core: the ceiling."),
     prompt: int = 2048,
     streams: int = 32,
     rounds: int = 5,
@@ -38,33 +41,56 @@ def main(
     start = partial(
         Coordinator, model, device="cpu", threads=1, prefix_cache=False, speculate="off"
     )
-    with contextlib.ExitStack() as cleanup:
-        llms = [cleanup.enter_context(start(stages=1))]
-        for layers in [None, *filter(None, also.split("/"))]:
-            llms.append(cleanup.enter_context(start(stages=stages, layers=layers, runtime="ray")))
-        names = ["/".join(str(len(stage.layers)) for stage in llm.status().stages) for llm in llms]
-        names[1] += " (default)"
-        for llm in llms:  # to warm up
+    ratios: dict[str, dict[str, list[float]]] = {}
+    alone: dict[str, list[float]] = {what: [] for what in works}
+
+    def compare(name: str, llms: Sequence[Coordinator]) -> None:
+        ratios[name] = {}
+        for llm in (one, *llms):  # to warm up
             time_one_stream(llm, 128, 4)
-        print(f"| tokens/s | 1 stage | {' | '.join(names[1:])} |\n{'|---' * (len(llms) + 1)}|")
-        medians: dict[str, list[float]] = {name: [] for name in names[1:]}
         for what, (measure, repeats) in works.items():
-            rates: list[list[float]] = [[] for _ in llms]
-            for index in range(rounds * repeats):
-                for own, llm in [*zip(rates, llms)][:: (-1) ** index]:
-                    own.append(measure(llm))
-                    llm.score([1, 2])  # until the Steps of closed streams have ended
-            cells = [what, f"{statistics.median(rates[0]):.1f}"]
-            for name, own in zip(names[1:], rates[1:]):
-                ratios = [ours / one for ours, one in zip(own, rates[0])]
-                medians[name].append(statistics.median(ratios))
-                cells.append(f"{medians[name][-1]:.2f}x ({min(ratios):.2f} to {max(ratios):.2f})")
-            print(f"| {' | '.join(cells)} |", flush=True)
-        if only in "gap":
-            print(f"\nThe longest gap in a 4,000-token prompt: {_gap(llms[1]):.1f}x the usual one.")
+            pairs = [_round(measure, [one], llms, index) for index in range(rounds * repeats)]
+            alone[what] += [rate for rate, _ in pairs]
+            ratios[name][what] = [ours / rate for rate, ours in pairs]
+            print(f"{name}, {what}: {_spread(ratios[name][what])}", file=sys.stderr)
+
+    # One pipeline at a time, since even an idle Ray actor takes about 1% of a core.
+    with start(stages=1) as one:
+        for layers in [None, *filter(None, also.split("/"))]:
+            with start(stages=stages, layers=layers, runtime="ray") as llm:
+                name = "/".join(str(len(stage.layers)) for stage in llm.status().stages)
+                compare(name + " (default)" * (layers is None), [llm])
+                if layers is None and only in "gap":
+                    print(f"The longest gap in a 4,000-token prompt: {_gap(llm):.1f}x the usual.\n")
+        if copies:
+            with contextlib.ExitStack() as cleanup:
+                others = [cleanup.enter_context(start(stages=1)) for _ in range(stages - 1)]
+                compare(f"{stages} whole copies", [one, *others])
+    print(f"| tokens/s | 1 stage | {' | '.join(ratios)} |\n{'|---' * (len(ratios) + 2)}|")
+    for what, rates in alone.items():
+        cells = " | ".join(_spread(own[what]) for own in ratios.values())
+        print(f"| {what} | {statistics.median(rates):.1f} | {cells} |")
     if charts_in is not None:
         title = f"{stages} stages against one, by layers on each"
+        medians = {name: [*map(statistics.median, own.values())] for name, own in ratios.items()}
         charts.bars(charts_in / "stages.svg", title, "times one stage", [*works], medians)
+
+
+def _round(
+    measure: Work, first: Sequence[Coordinator], second: Sequence[Coordinator], index: int
+) -> list[float]:
+    """Each side's rate. They take turns at going first, and a side's models all run at once."""
+    rates = []
+    for llms in [first, second][:: (-1) ** index]:
+        with ThreadPoolExecutor(len(llms)) as pool:
+            rates.append(sum(pool.map(measure, llms)))
+        for llm in llms:
+            llm.score([1, 2])  # until the Steps of closed streams have ended
+    return rates[:: (-1) ** index]
+
+
+def _spread(ratios: Sequence[float]) -> str:
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _gap(llm: Coordinator) -> float:
