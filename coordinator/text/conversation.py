@@ -33,9 +33,9 @@ _LEVEL_OF = {"minimal": "low", "xhigh": "high", "max": "high"}
 _TOOL_GUIDE = """You can call these functions:
 {}
 
-To call one, reply with its name and arguments as JSON inside <tool_call> tags:
+To call one, put its name and arguments as JSON between <tool_call> tags:
 <tool_call>
-{{"name": <function-name>, "arguments": <args-json-object>}}
+{{"name": <name of the function>, "arguments": <its arguments>}}
 </tool_call>"""
 
 
