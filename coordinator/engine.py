@@ -29,7 +29,7 @@ class Engine:
 
     def __init__(self, deployment: Deployment, scheduler: Scheduler, pace: Pace) -> None:
         self.lock = threading.Lock()  # a bare one, which an interrupt cannot leave held
-        self._settled = threading.Condition(self.lock)  # it is ready, or has halted
+        self._settled = threading.Condition(self.lock)  # it is ready, has stalled or has halted
         self.deployment, self.scheduler, self.recovery = deployment, scheduler, Recovery(deployment)
         self.meter = Meter(len(deployment.stages))
         self.epoch = 0
@@ -47,7 +47,7 @@ class Engine:
         self._jobs: dict[Request, Job] = {}
         self._cancelled: deque[Job] = deque()
         self._circuit: Circuit | None = None
-        self._must_renew = False
+        self._must_renew = self._is_stalled = False
         self._halted, self._ended = threading.Event(), threading.Event()
 
     @property
@@ -91,15 +91,21 @@ class Engine:
             self._drop(self._cancelled.popleft().request)
 
     def renew(self) -> None:
-        """Have a new epoch, in which the deployment makes its move, and wait for it."""
+        """Have a new epoch, in which the deployment makes its move, and wait for it.
+
+        A side that never gives up on a node is not waited for while it lacks one.
+        """
+        is_bounded = self.deployment.side.is_awaited
         with self.lock:
             self._must_renew = True
             self.wake()
-            self.wait_until_ready()
+            self.wait_until_ready(unless=lambda: self._is_stalled and not is_bounded)
 
-    def wait_until_ready(self) -> None:
+    def wait_until_ready(self, unless: Callable[[], bool] = lambda: False) -> None:
         """For a caller that holds the lock."""
-        self._settled.wait_for(lambda: self.error or (self.is_ready and not self._must_renew))
+        self._settled.wait_for(
+            lambda: self.error or (self.is_ready and not self._must_renew) or unless()
+        )
         if self.error is not None:
             raise StagelineError(self.error)
 
@@ -128,9 +134,13 @@ class Engine:
             self._recover(error)
 
     def pause(self, seconds: float) -> None:
+        with self.lock:
+            self._is_stalled = seconds > 0
+            self._settled.notify_all()
         if self._halted.wait(seconds):
             raise BeyondRepairError(self.error)
         with self.lock:
+            self._is_stalled = False
             self.drop_cancelled()
 
     def _run(self) -> None:

@@ -1,6 +1,7 @@
 """Where layers go when a node does not come back. The machines are simulated."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -82,6 +83,20 @@ def test_the_prefill_side_outwaits_the_limit_and_its_move_ends_exactness_for_bot
     join_after(world, engine, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
     assert lose(world, engine, "id1") == ["waiting", "move", "inexact"]
     assert (main.exactness.is_kept, main.exactness.computed_by) == (False, "")
+
+
+def test_a_move_does_not_wait_for_a_prefill_side_that_lacks_a_node(checkpoint):
+    world, engine = start(checkpoint, 101 * MIB, PREFILL, context=64, node_timeout_s=0)
+    del engine.pause  # the real one, which sleeps
+    world.gone.add("id1")
+    engine._end_epoch()
+    engine.thread.start()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(engine.renew).result(timeout=60)
+            assert not engine.is_ready and engine.error is None
+        finally:
+            engine.stop("The test is over.")
 
 
 def test_a_lost_gpu_gives_way_to_another_gpu_and_then_to_as_little_cpu_as_will_do(checkpoint):
