@@ -39,6 +39,7 @@ def main(
                 llm.watch_steps(steps.append)
                 print(f"8 stages, a long prompt: {_long_prompt(llm):.1%} efficiency", flush=True)
                 _draw_chunks(steps, charts_in)
+                llm._engine.watchers.clear()  # as at the other depths
             if "mixed" in rows and stages > 2:
                 print(f"{stages} stages, mixed requests: {_mixed(llm):.1%} busy", flush=True)
             if "coordinator" in rows:

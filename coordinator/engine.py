@@ -16,8 +16,7 @@ from coordinator.recovery import Recovery
 from coordinator.repair import BeyondRepairError, repair
 from coordinator.request import Request
 from coordinator.results import StepRecord
-from coordinator.scheduler import Scheduler, Work
-from coordinator.step_times import Load
+from coordinator.scheduler import Flight, Scheduler, Work
 from stages.errors import StagelineError, first_line
 from stages.step import Cargo, Pick, Span, Step
 
@@ -169,22 +168,22 @@ class Engine:
     def _record(self, step: Step, sent_s: float) -> None:
         """The next Steps leave before tokens are turned into text."""
         assert self._circuit is not None
-        work, news = self.scheduler.flights[0], self.scheduler.record(step.samples)
+        flight, news = self.scheduler.flights[0], self.scheduler.record(step.samples)
         self._send_work(self._circuit)
-        self._observe(step, work, sent_s)
+        self._observe(step, flight, sent_s)
         now_s = self._clock()
         for request, samples in news:
             self.recovery.num_failures = 0
             if (job := self._jobs.get(request)) and job.feed(samples, request.finish_reason, now_s):
                 self._drop(request)
 
-    def _observe(self, step: Step, work: Work, sent_s: float) -> None:
-        load = Load.of(work.spans, len(work.picks))
+    def _observe(self, step: Step, flight: Flight, sent_s: float) -> None:
+        _, decode_tokens, load = flight
         self.meter.add(sent_s, step.timings)
         seconds = [end - begin for begin, end in step.timings]
         self._pace.learn(load, seconds, self.meter.links_s, len(self.scheduler.running))
         for watcher in self.watchers:
-            counts = (int(load.tokens) - work.decode_tokens, work.decode_tokens)
+            counts = (int(load.tokens) - decode_tokens, decode_tokens)
             times = (sent_s, tuple(step.timings))
             watcher(StepRecord(self._name, step.epoch, step.sequence, *counts, *times))
 
@@ -198,7 +197,7 @@ class Engine:
             flights = [*self.scheduler.flights]
             if isinstance(error, StepFailedError):
                 flights = flights[: error.sent.on_return == self._record]
-            shares = [share for work in flights for share in work.shares]
+            shares = [share for flight in flights for share in flight.shares]
             requests = dict.fromkeys(request for request, *_ in shares if request in self._jobs)
         self._end_epoch()
         try:

@@ -14,6 +14,7 @@ from typing import NamedTuple, Protocol
 
 from coordinator.memory import Memory
 from coordinator.request import Request
+from coordinator.step_times import Load
 from stages.step import BLOCK_SIZE, Pick, Sample, Span, blocks_for
 
 _LEAST_CHUNK = 4  # fewer tokens would take as long
@@ -52,7 +53,14 @@ class Work(NamedTuple):
     spans: list[Span]
     picks: list[Pick]
     shares: list[Share]  # one for each span
+
+
+class Flight(NamedTuple):
+    """What is kept of a Step that is out. The rest is freed while it is still in the caches."""
+
+    shares: list[Share]
     decode_tokens: int
+    load: Load
 
 
 class Scheduler:
@@ -71,7 +79,7 @@ class Scheduler:
         self.running: dict[Request, None] = {}  # each holds memory
         self._readers: dict[Request, None] = {}  # running, with a prompt to send
         self._ready: dict[Request, None] = {}  # running, with a sampled token to send
-        self.flights: deque[Work] = deque()
+        self.flights: deque[Flight] = deque()
         self.num_generated = self.num_preemptions = self.num_drafted = self.num_accepted = 0
         self._num_groups_out = self._context = 0
         self._isolated: Request | None = None
@@ -114,8 +122,8 @@ class Scheduler:
             grants |= self._choose_chunks()
         if not grants:
             return None
-        work, num_rows = Work([], [], [], decode_tokens), 0
-        spans, picks, shares, make_span = work.spans, work.picks, work.shares, self.memory.span
+        spans, picks, shares = work = Work([], [], [])
+        num_rows, make_span = 0, self.memory.span
         for request, count in grants.items():
             start = request.num_sent
             stop = start + count
@@ -126,15 +134,15 @@ class Scheduler:
             num_rows += count
         if self._readers:
             self._readers = {request: None for request in self._readers if request.num_unsent}
-        self.flights.append(work)
+        self.flights.append(Flight(shares, decode_tokens, Load.of(spans, len(picks))))
         self._num_groups_out += decode_tokens > 0
         return work
 
     def record(self, samples: Sequence[Sample]) -> list[tuple[Request, list[Sample]]]:
         """Take the oldest Step's answers, and return those that still count, by request."""
-        work, news, first = self.flights.popleft(), [], 0
-        self._num_groups_out -= work.decode_tokens > 0
-        for request, generation, stop, num_picks in work.shares:
+        flight, news, first = self.flights.popleft(), [], 0
+        self._num_groups_out -= flight.decode_tokens > 0
+        for request, generation, stop, num_picks in flight.shares:
             first += num_picks
             if generation == request.generation:
                 own = self._take(request, samples[first - num_picks : first], stop)
@@ -154,7 +162,7 @@ class Scheduler:
                 break
         if request.is_for_kv and stop == request.max_length - 1:
             request.finish_reason = "length"
-        has_new_block = stop // BLOCK_SIZE > request.held.num_published
+        has_new_block = self.memory.has_cache and stop // BLOCK_SIZE > request.held.num_published
         if has_new_block and request.finish_reason != "error" and not is_switching:
             num_final = min(stop, request.num_sent, len(request.token_ids))
             self.memory.publish(request, num_final // BLOCK_SIZE)
