@@ -33,18 +33,18 @@ def main(
 ) -> None:
     replies: dict[str, list[int]] = {}
 
-    def measure(llm: Coordinator) -> Figures:
-        rates = {}
-        for what, (task, temperature) in TASKS.items():
-            sampling = Sampling(max_tokens=100, temperature=temperature, seed=1)
-            done = llm.chat([{"role": "user", "content": task}], sampling)
-            assert replies.setdefault(what, done.token_ids) == done.token_ids
-            rates[what] = (len(done.token_ids) - 1) / done.decode_s
-        return rates
+    def measure(llm: Coordinator, what: str) -> Figures:
+        task, temperature = TASKS[what]
+        sampling = Sampling(max_tokens=100, temperature=temperature, seed=1)
+        done = llm.chat([{"role": "user", "content": task}], sampling)
+        assert replies.setdefault(what, done.token_ids) == done.token_ids
+        return {what: (len(done.token_ids) - 1) / done.decode_s}
 
     start = partial(Coordinator, model, stages=stages, threads=threads, device="cpu")
     with start(speculate=drafts) as ours, start(speculate="off") as plain:
-        compare(("drafts", "none"), partial(measure, ours), partial(measure, plain), rounds)
+        for what in TASKS:  # each by itself, so that a pair lies close together in time
+            drafted, undrafted = (partial(measure, llm, what) for llm in (ours, plain))
+            compare(("drafts", "none"), drafted, undrafted, rounds)
         status = ours.status()
         print(f"\n{status.accepted_tokens} of {status.drafted_tokens} drafts were right.")
 
