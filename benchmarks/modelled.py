@@ -15,7 +15,7 @@ from unittest import mock
 
 import ray.cloudpickle
 
-from coordinator.step_times import Load
+from coordinator.load import Load
 from stageline import Coordinator
 from stages.stage import Stage, StageConfig
 from stages.step import Sample, Step

@@ -15,9 +15,9 @@ import typer
 from benchmarks import charts
 from benchmarks.modelled import MAX_CHUNK, VOCAB_SIZE, modelled, seconds, token_at
 from coordinator.drafters import NgramDrafter
+from coordinator.load import Load
 from coordinator.request import Request
 from coordinator.speculation import HORIZON, Guess
-from coordinator.step_times import Load
 from stageline import Coordinator, Sampling, StepRecord
 from stages.step import Span
 

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from coordinator.step_times import Load, StepTimes
+from coordinator.load import Load
+from coordinator.step_times import StepTimes
 
 _LONGEST_GAP = 8  # between a stream's tokens while prompts are read, in usual gaps
 _SPREAD = 2  # under load, the prompts at hand are spread over this many trips round the ring

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, Protocol
 
+from coordinator.load import Load
 from coordinator.memory import Memory
 from coordinator.request import Request
-from coordinator.step_times import Load
 from stages.step import BLOCK_SIZE, Pick, Sample, Span, blocks_for
 
 _LEAST_CHUNK = 4  # fewer tokens would take as long

@@ -1,33 +1,14 @@
 """Learns how long a Step takes on each stage, from the timings that Steps bring back."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from stages.step import Span
+from coordinator.load import Load
 
 _FIT_EVERY = 16  # Steps, but each of the first so many
 _KEPT = 0.995  # of the past, at each Step
 _PULL = 0.005  # towards the first guess, in Steps' worth
-
-
-class Load(NamedTuple):
-    """What a Step's time depends on. As rates, each field is the seconds for one of its units."""
-
-    steps: float  # every Step reads the weights
-    tokens: float
-    pairs: float  # of a token and a key that it attends to
-    keys: float  # read once for each span
-    picks: float
-
-    @classmethod
-    def of(cls, spans: Sequence[Span], num_picks: int) -> "Load":
-        tokens = pairs = keys = 0.0
-        for span in spans:
-            count, start = len(span.token_ids), span.start
-            tokens, pairs, keys = tokens + count, pairs + count * (start + count / 2), keys + start
-        return cls(1, tokens, pairs, keys, num_picks)
 
 
 class StepTimes:

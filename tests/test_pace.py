@@ -2,8 +2,8 @@
 
 import pytest
 
+from coordinator.load import Load
 from coordinator.pace import Pace
-from coordinator.step_times import Load
 from stages.step import Span
 
 GUESS = Load(3e-4, 1e-4, 1e-8, 1e-8, 1e-5)  # like a CPU

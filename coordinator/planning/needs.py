@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from coordinator.load import Load
 from coordinator.memory import most_window_blocks
-from coordinator.step_times import Load
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.tensor import Tensor
 from stages.kernels.interface import HEAD_ROWS
