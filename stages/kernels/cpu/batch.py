@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stages.kernels.cpu.library import Struct
-from stages.step import BLOCK_SIZE, Span, block_table, joined_tables
+from stages.kernels.cpu.library import Struct, address_of
+from stages.step import BLOCK_SIZE, Span, joined_tables
 
 TILE_TOKENS = 24  # tokens of one sequence that attend together, sharing each read of its keys
 _MANY_BLOCKS = 256  # from here on, numpy checks them faster than Python does
@@ -23,9 +23,9 @@ class CpuBatch(Struct):
     def __init__(self, max_rows: int) -> None:
         self.max_rows = max_rows
         self._columns = np.zeros((5, max_rows + 1), np.int32)
-        self._blocks = block_table([0])
+        self._blocks = np.zeros(_MANY_BLOCKS, np.uint32)
         self._most_index = self._most_block = 2**31 - 1
-        super().__init__(0, 0, *self._columns, self._blocks.buffer_info()[0])
+        super().__init__(0, 0, *self._columns, self._blocks)
 
     @property
     def num_rows(self) -> int:
@@ -74,7 +74,11 @@ class CpuBatch(Struct):
         struct.pack_into(f"{len(values)}i", self._columns.data, start, *values)
 
     def _load_blocks(self, blocks: "array[int]") -> None:
-        most = max(blocks) if len(blocks) < _MANY_BLOCKS else np.asarray(blocks).max()
+        count = len(blocks)
+        if count > len(self._blocks):
+            self._blocks = np.zeros(2 * count, np.uint32)
+            self.words[-1] = address_of(self._blocks)
+        self._blocks.data[:count] = blocks
+        most = max(blocks) if count < _MANY_BLOCKS else self._blocks[:count].max()
         if most > self._most_block:
             raise ValueError(f"block {most} is out of range")
-        self._blocks, self.words[-1] = blocks, blocks.buffer_info()[0]
