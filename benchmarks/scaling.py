@@ -13,6 +13,7 @@ from pathlib import Path
 import typer
 
 from benchmarks import charts
+from benchmarks.rounds import take_turns
 from stageline import Coordinator, Sampling
 from stageline.cli.bench import time_one_stream, time_streams
 from stageline.cli.workload import random_prompts
@@ -49,7 +50,8 @@ def main(
         for llm in (one, *llms):  # to warm up
             time_one_stream(llm, 128, 4)
         for what, (measure, repeats) in works.items():
-            pairs = [_round(measure, [one], llms, index) for index in range(rounds * repeats)]
+            first, second = (partial(_total_rate, measure, side) for side in ([one], llms))
+            pairs = take_turns(first, second, rounds * repeats)
             alone[what] += [rate for rate, _ in pairs]
             ratios[name][what] = [ours / rate for rate, ours in pairs]
             print(f"{name}, {what}: {_spread(ratios[name][what])}", file=sys.stderr)
@@ -76,17 +78,13 @@ def main(
         charts.bars(charts_in / "stages.svg", title, "times one stage", [*works], medians)
 
 
-def _round(
-    measure: Work, first: Sequence[Coordinator], second: Sequence[Coordinator], index: int
-) -> list[float]:
-    """Each side's rate. They take turns at going first, and a side's models all run at once."""
-    rates = []
-    for llms in [first, second][:: (-1) ** index]:
-        with ThreadPoolExecutor(len(llms)) as pool:
-            rates.append(sum(pool.map(measure, llms)))
-        for llm in llms:
-            llm.score([1, 2])  # until the Steps of closed streams have ended
-    return rates[:: (-1) ** index]
+def _total_rate(measure: Work, llms: Sequence[Coordinator]) -> float:
+    """While they all run at once."""
+    with ThreadPoolExecutor(len(llms)) as pool:
+        rate = sum(pool.map(measure, llms))
+    for llm in llms:
+        llm.score([1, 2])  # until the Steps of closed streams have ended
+    return rate
 
 
 def _spread(ratios: Sequence[float]) -> str:
