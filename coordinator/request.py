@@ -83,9 +83,7 @@ class Request:
     @property
     def num_unsent(self) -> int:
         """The gap that Steps close. A sequence's very last token is never fed back."""
-        num_known = len(self.token_ids)
-        gap = (num_known if num_known < self.max_length else self.max_length - 1) - self.num_sent
-        return gap if gap > 0 else 0
+        return max(0, min(len(self.token_ids), self.max_length - 1) - self.num_sent)
 
     @property
     def is_scoring(self) -> bool:

@@ -128,14 +128,7 @@ class Sampling(Validated):
     def uniforms(self) -> Callable[[int], float]:
         """Each position's number in [0, 1). It is a pure function, so there is no state to lose."""
         seed = secrets.randbits(64) if self.seed is None else self.seed
-        template = b"%x %%d" % seed
-
-        def uniform_at(position: int) -> float:
-            """The top 24 bits of `_mix(seed, position)`."""
-            digest = hashlib.blake2b(template % position, digest_size=8).digest()
-            return int.from_bytes(digest[5:], "little") / (1 << 24)
-
-        return uniform_at
+        return lambda position: (_mix(seed, position) >> 40) / (1 << 24)
 
 
 def _mix(seed: int, salt: object) -> int:
