@@ -8,6 +8,11 @@ from collections.abc import Iterable, Sequence
 from stages.step import block_table
 
 
+def root_key(rope_variant: int, salt: bytes) -> bytes:
+    """The parent of a sequence's first block. No salt can make it another block's key."""
+    return hashlib.blake2b(bytes([rope_variant]) + salt, digest_size=16, person=b"root").digest()
+
+
 def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
     """Names a full block's content: its tokens, and through `parent` everything before them."""
     return hashlib.blake2b(parent + array("i", token_ids).tobytes(), digest_size=16).digest()

@@ -5,8 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coordinator.results import Completion, Delta
+from coordinator.sampling import Sampling
 from coordinator.text.formats.format import Turn
 from coordinator.text.formats.reader import Part
+from coordinator.text.reply import ReplyText
+from coordinator.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,15 @@ class ChatReply:
             reasoning_tokens=self._num_reasoning,
             stop_string=stop_string,
         )
+
+
+def chat_readers(
+    tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, turn: Turn
+) -> tuple[ReplyText, ChatReply]:
+    """What turns a reply's tokens into text, and what tells that text apart."""
+    marker_ids = {*tokenizer.marker_ids(turn.markers).values()}
+    reply = ReplyText(tokenizer, prompt, sampling.stop, not turn.is_begun, marker_ids)
+    return reply, ChatReply(turn, sampling.json_object or sampling.json_schema is not None)
 
 
 def _joined(parts: list[Part], kind: str) -> str:

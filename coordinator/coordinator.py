@@ -142,7 +142,7 @@ class Coordinator:
         return self._started.prefixes.load(path)
 
     def status(self) -> Status:
-        return report(self._model, self._engine, self._started.handoff)
+        return report(self._model, self._started.source, self._engine, self._started.handoff)
 
     def drain(self, node: str) -> None:
         """Move every layer off the node at this address, and keep them off until `restore`.

@@ -3,30 +3,27 @@
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from coordinator.chat_reply import ChatReply
+from coordinator.chat_reply import chat_readers
 from coordinator.grammars import Grammars
 from coordinator.job import Job
 from coordinator.planning.planner import Plan
 from coordinator.request import Request
 from coordinator.sampling import Sampling
-from coordinator.steering import Steerer
-from coordinator.text.conversation import begin_turn
+from coordinator.steering import Steerer, suppressing
+from coordinator.text.conversation import ChatPrompt, encode_chat
 from coordinator.text.formats.format import Turn
 from coordinator.text.lark import Rules
 from coordinator.text.reply import ReplyText
 from coordinator.text.template import Message
 from coordinator.text.tokenizer import Tokenizer
+from stages.checkpoints.generation import GenerationConfig
 from stages.errors import StagelineError
+from stages.step import Steering
 
 Prompt = str | Sequence[int]
-
-
-class ChatPrompt(list[int]):
-    """Token ids whose reply is a message of its own, not the rest of their text."""
-
-    turn: Turn | None = None
 
 
 @dataclass(frozen=True)
@@ -36,12 +33,15 @@ class Intake:
     stop_token_ids: frozenset[int]
     plan: Plan  # the first, whose longest sequence every later one holds too
     rope_switch: int | None
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
     _grammars: Grammars = field(default_factory=Grammars, init=False, repr=False, compare=False)
 
     def job(self, prompt: Prompt, sampling: Sampling | None) -> Job:
         sampling = Sampling() if sampling is None else sampling
         if not isinstance(sampling, Sampling):
             raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
+        if self.generation.sampler and not sampling.sets_sampler:
+            sampling = sampling.model_copy(update=self.generation.sampler)
         if sampling.stop:
             self._need_tokenizer("Stop strings")
         given = self._tokens(prompt)
@@ -54,23 +54,19 @@ class Intake:
         request = Request(
             token_ids,
             max_length=min(len(token_ids) + max_tokens, limit),
-            pick=sampling.pick(self.vocab_size),
+            pick=sampling.pick(self.vocab_size)._replace(steering=self._suppression),
             uniform_at=sampling.uniforms(),
             stop_token_ids=stop_token_ids.union(() if sampling.ignore_eos else self.stop_token_ids),
             scores_prompt=sampling.echo and sampling.wants_logprobs,
             rope_switch=self.rope_switch,
             steer=self._steerer(token_ids, sampling, turn),
+            cache_salt=sampling.cache_salt.encode(errors="surrogatepass"),
         )
         if self.tokenizer is None:
             return Job(request, sampling, None)
         if turn is None or sampling.echo:
             return Job(request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop))
-        marker_ids = self.tokenizer.marker_ids(turn.markers).values()
-        reply = ReplyText(
-            self.tokenizer, token_ids, sampling.stop, not turn.is_begun, {*marker_ids}
-        )
-        is_json = sampling.json_object or sampling.json_schema is not None
-        return Job(request, sampling, reply, ChatReply(turn, is_json))
+        return Job(request, sampling, *chat_readers(self.tokenizer, token_ids, sampling, turn))
 
     def jobs(
         self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
@@ -101,11 +97,7 @@ class Intake:
                 f"{name} would go to the chat template and change nothing; "
                 f"pass Sampling({name}={variables[name]!r:.40}) after the messages."
             )
-        text, turn = begin_turn(tokenizer, messages, variables)
-        text = self._within_reason(tokenizer, text)
-        prompt = ChatPrompt(tokenizer.encode(text, special=True))  # the template writes its own BOS
-        prompt.turn = turn
-        return prompt
+        return encode_chat(tokenizer, messages, variables, self.plan.context)
 
     def _steerer(self, prompt: list[int], sampling: Sampling, turn: Turn | None) -> Steerer | None:
         self._checked(sampling.logit_bias or ())
@@ -120,23 +112,24 @@ class Intake:
             source = rules.source(answer or "" if turn is None else turn.grammar(rules, answer))
             vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, (*markers.values(),))
             matcher = self._grammars.matcher(source, *vocabulary)
-        return Steerer.if_needed(prompt, sampling, matcher)
+        return Steerer.if_needed(prompt, sampling, matcher, self._suppressed)
+
+    @cached_property
+    def _suppressed(self) -> list[int]:
+        return sorted(i for i in self.generation.suppress_tokens if 0 <= i < self.vocab_size)
+
+    @cached_property
+    def _suppression(self) -> Steering | None:
+        return suppressing(self._suppressed)
 
     def _tokens(self, prompt: Prompt) -> list[Any]:
         if isinstance(prompt, str):
             tokenizer = self._need_tokenizer("Text prompts")
-            return tokenizer.encode_prompt(self._within_reason(tokenizer, prompt))
+            tokenizer.refuse_huge(prompt, self.plan.context)
+            return tokenizer.encode_prompt(prompt)
         if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise StagelineError(f"The prompt is {prompt!r:.80}; give text or a list of token ids.")
         return list(prompt)
-
-    def _within_reason(self, tokenizer: Tokenizer, text: str) -> str:
-        if tokenizer.is_surely_longer(text, self.plan.context):
-            raise StagelineError(
-                f"The prompt has {len(text):,} characters, far more than the context of "
-                f"{self.plan.context} tokens holds. Shorten it."
-            )
-        return text
 
     def _checked(self, items: Iterable[Any]) -> list[int]:
         token_ids = []

@@ -6,24 +6,28 @@ from coordinator.deployment import Deployment
 from coordinator.engine import Engine
 from coordinator.handoff import Handoff
 from coordinator.results import StageStatus, Status
+from stages.checkpoints.source import ModelSource
 from stages.step import BLOCK_SIZE
 
 
-def describe(model: str, deployment: Deployment, prefill: Deployment | None) -> Status:
+def describe(
+    model: str, source: ModelSource, deployment: Deployment, prefill: Deployment | None
+) -> Status:
     """Before any request."""
     plan = deployment.plan
     sizes = (plan.context, plan.chunk, plan.kv_tokens, plan.kv_tokens)
     is_exact = deployment.exactness.is_kept
     status = Status(model, deployment.site.runtime, is_exact, *sizes, deployment.stages)
-    return replace(status, prefill_stages=prefill.stages) if prefill else status
+    prefill_stages = prefill.stages if prefill else ()
+    return replace(status, prefill_stages=prefill_stages, sampling=dict(source.generation.sampler))
 
 
-def report(model: str, engine: Engine, handoff: Handoff | None) -> Status:
+def report(model: str, source: ModelSource, engine: Engine, handoff: Handoff | None) -> Status:
     scheduler, deployment = engine.scheduler, engine.deployment
     with engine.lock:
         engine.drop_cancelled()
         status = replace(
-            describe(model, deployment, handoff.prefill.deployment if handoff else None),
+            describe(model, source, deployment, handoff.prefill.deployment if handoff else None),
             kv_tokens=scheduler.memory.blocks.num_blocks * BLOCK_SIZE,
             free_kv_tokens=scheduler.memory.blocks.num_free * BLOCK_SIZE,
             stages=metered_stages(engine),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from coordinator.block_pool import block_key
+from coordinator.block_pool import block_key, root_key
 from stages.step import BLOCK_SIZE, KVRange, Pick, Sample, Steering, block_table
 
 
@@ -49,6 +49,7 @@ class Request:
     # From the tokens known to the next one's steering. It may be asked twice, and never raises.
     steer: Callable[[list[int]], Steering | None] | None = None
     is_for_kv: bool = False  # it is computed although it asks for no token
+    cache_salt: bytes = b""  # it shares cached KV only with requests that have the same
 
     # The rest belongs to the scheduler.
     num_prompt: int = field(init=False)
@@ -71,7 +72,8 @@ class Request:
     def for_kv(self, count: int) -> "Request":
         """A request that only computes the KV of this one's first tokens."""
         switch = 0 if self.rope_variant else None
-        return Request([*self.token_ids[:count], 0], count + 1, rope_switch=switch, is_for_kv=True)
+        token_ids, salt = [*self.token_ids[:count], 0], self.cache_salt
+        return Request(token_ids, count + 1, rope_switch=switch, is_for_kv=True, cache_salt=salt)
 
     def update_rope_variant(self) -> bool:
         """Whether it changed, which makes all of the sequence's KV stale."""
@@ -103,7 +105,9 @@ class Request:
         for index in range(start, stop):
             while len(self._keys) <= index:
                 first = len(self._keys) * BLOCK_SIZE
-                parent = self._keys[-1] if self._keys else bytes([self.rope_variant])
+                parent = (
+                    self._keys[-1] if self._keys else root_key(self.rope_variant, self.cache_salt)
+                )
                 self._keys.append(block_key(parent, self.token_ids[first : first + BLOCK_SIZE]))
             yield self._keys[index]
 
@@ -128,7 +132,7 @@ class Request:
 
     def _pick(self, row: int, position: int) -> Pick:
         """Samples the token at this position."""
-        steering = self.steer(self.token_ids) if self.steer else None
+        steering = self.steer(self.token_ids) if self.steer else self.pick.steering
         uniform = self.uniform_at(position) if self.pick.temperature else 0.0
         return tuple.__new__(Pick, (row, uniform, *self.pick[2:-1], steering))  # Pick() is slower
 

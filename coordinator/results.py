@@ -91,3 +91,4 @@ class Status:
     handoffs: int = 0  # prompts that it has read and handed over
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # drafts that were right
+    sampling: dict[str, float] = field(default_factory=dict)  # the model's own defaults

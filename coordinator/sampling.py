@@ -3,13 +3,14 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
 from coordinator.text.schemas import schema_text
 from coordinator.validated import Validated
+from stages.checkpoints.generation import SAMPLER_FIELDS
 from stages.errors import StagelineError
 from stages.step import MAX_TOP, Pick
 
@@ -74,6 +75,9 @@ class Sampling(Validated):
     json_schema: Any = Field(  # a dict, its JSON or a pydantic model; it is kept as JSON
         default=None, description="Reply with JSON that fits this JSON Schema."
     )
+    cache_salt: str = Field(
+        default="", max_length=4096, description="Share cached KV only with the same salt."
+    )
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -104,6 +108,11 @@ class Sampling(Validated):
             return json.loads(self.json_schema)
         return {"type": "object"} if self.json_object else None
 
+    @property
+    def sets_sampler(self) -> bool:
+        """If not, it takes the model's own temperature, top_k, top_p and min_p."""
+        return not self.model_fields_set.isdisjoint(SAMPLER_FIELDS)
+
     def choices(self, n: int) -> list["Sampling"]:
         """Settings for n different replies to one prompt. The first is these settings."""
         if self.seed is None:
@@ -129,6 +138,36 @@ class Sampling(Validated):
         """Each position's number in [0, 1). It is a pure function, so there is no state to lose."""
         seed = secrets.randbits(64) if self.seed is None else self.seed
         return lambda position: (_mix(seed, position) >> 40) / (1 << 24)
+
+
+class CommandSampling(Sampling):
+    """For the commands. Small models ramble at a temperature of 1, and repeat themselves at 0."""
+
+    temperature: float = Field(
+        default=0.6, ge=0, le=1e6, description="0 takes the likeliest token."
+    )
+
+
+def without_unset(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A request's or a row's fields, without other servers' ways to say "none"."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in ("seed", "top_k", "max_tokens"):
+        if given.get(name) in (-1, "-1"):
+            del given[name]
+    if isinstance(stop := given.get("stop"), list | tuple) and "" in stop:
+        given["stop"] = [text for text in stop if text != ""]
+    for name in ("stop", "stop_token_ids", "logit_bias"):
+        if given.get(name) in ("", [], (), {}, "[]", "{}"):
+            del given[name]
+    return given
+
+
+def openai_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Sampling's fields, from those of a body for an HTTP API."""
+    given = without_unset(fields)
+    if given.get("top_p") == 0:  # there the likeliest token alone; for Sampling it is off
+        given["top_p"] = 1e-9
+    return given
 
 
 def _mix(seed: int, salt: object) -> int:

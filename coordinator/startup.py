@@ -42,6 +42,7 @@ _SAMPLE_TEXT = "The 12 quick foxes jumped; f(x) -> y.\n"
 
 @dataclass(frozen=True)
 class Started:
+    source: ModelSource
     engine: Engine
     handoff: Handoff | None
     intake: Intake
@@ -80,7 +81,7 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
                 "exact=True holds on one kind of device and one dtype, and these stages have "
                 "several. Choose like devices with nodes and device."
             )
-        progress.placed(describe(model, main, prefill))
+        progress.placed(describe(model, source, main, prefill))
         main.load(progress)
 
         engine = _run(make_engine(main, drafter), cleanup)
@@ -94,9 +95,11 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
             cleanup.callback(engine.stop, CLOSED)
         spec = checkpoint.spec
         stop_ids = source.stop_token_ids.union(tokenizer.stop_token_ids if tokenizer else ())
-        intake = Intake(tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch)
+        intake = Intake(
+            tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch, source.generation
+        )
         prefixes = Prefixes(model, engine, partial(fingerprint, source, checkpoint))
-        return Started(engine, handoff, intake, prefixes, cleanup.pop_all())
+        return Started(source, engine, handoff, intake, prefixes, cleanup.pop_all())
 
 
 def make_engine(deployment: Deployment, drafter: Drafter | None) -> Engine:

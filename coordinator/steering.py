@@ -2,6 +2,8 @@
 
 from array import array
 from collections import Counter
+from collections.abc import Collection
+from math import inf
 
 from coordinator.grammars import Matcher
 from coordinator.sampling import Sampling
@@ -11,14 +13,20 @@ from stages.step import Steering
 class Steerer:
     """It reads each token once, so being asked again after a replay changes nothing."""
 
-    def __init__(self, prompt: list[int], sampling: Sampling, matcher: Matcher | None) -> None:
+    def __init__(
+        self,
+        prompt: list[int],
+        sampling: Sampling,
+        matcher: Matcher | None,
+        suppressed: Collection[int] = (),
+    ) -> None:
         self.error: str | None = None  # why the grammar allows no token
         self._sampling, self._matcher = sampling, matcher
         self._num_read = len(prompt)
         self._counts: Counter[int] = Counter()  # in the reply
         self._places: dict[int, int] = {}  # of each token in the three arrays
         self._token_ids, self._penalties, self._offsets = array("i"), array("f"), array("f")
-        self._bias = sampling.logit_bias or {}
+        self._bias = (sampling.logit_bias or {}) | dict.fromkeys(suppressed, -inf)
         self._mask = b""
         for token_id in self._bias:
             self._place(token_id)
@@ -29,10 +37,14 @@ class Steerer:
 
     @classmethod
     def if_needed(
-        cls, prompt: list[int], sampling: Sampling, matcher: Matcher | None
+        cls,
+        prompt: list[int],
+        sampling: Sampling,
+        matcher: Matcher | None,
+        suppressed: Collection[int] = (),
     ) -> "Steerer | None":
         is_needed = matcher is not None or sampling.logit_bias or _has_penalties(sampling)
-        return cls(prompt, sampling, matcher) if is_needed else None
+        return cls(prompt, sampling, matcher, suppressed) if is_needed else None
 
     def __call__(self, token_ids: list[int]) -> Steering:
         new, self._num_read = token_ids[self._num_read :], len(token_ids)
@@ -61,6 +73,11 @@ class Steerer:
             self._penalties.append(1.0)
             self._offsets.append(self._bias.get(token_id, 0.0))
         return self._places[token_id]
+
+
+def suppressing(token_ids: Collection[int]) -> Steering | None:
+    """The same at every position, so unlike a Steerer it allows drafts."""
+    return Steerer([], Sampling(), None, token_ids)([]) if token_ids else None
 
 
 def _has_penalties(sampling: Sampling) -> bool:

@@ -31,5 +31,6 @@ class Validated(BaseModel):
             raise StagelineError(f"{name}={values[name]!r:.80} is invalid: {reason}.") from None
 
     def replace(self, **changes: Any) -> Any:
-        """A checked copy with these changes."""
-        return type(self)(**{**dict(self), **changes})
+        """A checked copy with these changes. What was never set stays unset."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return type(self)(**given | changes)

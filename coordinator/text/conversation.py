@@ -39,6 +39,22 @@ To call one, put its name and arguments as JSON between <tool_call> tags:
 </tool_call>"""
 
 
+class ChatPrompt(list[int]):
+    """Token ids whose reply is a message of its own, not the rest of their text."""
+
+    turn: Turn | None = None
+
+
+def encode_chat(
+    tokenizer: Tokenizer, messages: Any, keywords: Mapping[str, Any], context: int
+) -> ChatPrompt:
+    text, turn = begin_turn(tokenizer, messages, keywords)
+    tokenizer.refuse_huge(text, context)
+    prompt = ChatPrompt(tokenizer.encode(text, special=True))  # the template writes its own BOS
+    prompt.turn = turn
+    return prompt
+
+
 def chat_keywords(fields: Mapping[str, Any]) -> dict[str, Any]:
     """From a request in OpenAI's shape, the keywords for `chat_prompt`."""
     variables = fields.get("chat_template_kwargs") or {}

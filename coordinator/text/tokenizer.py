@@ -132,6 +132,13 @@ class Tokenizer:
         markers = {name: self._backend.id_to_token(i) for name, i in ends.items() if i is not None}
         return template.render(messages, markers | variables)
 
+    def refuse_huge(self, text: str, context: int) -> None:
+        if self.is_surely_longer(text, context):
+            raise StagelineError(
+                f"The prompt has {len(text):,} characters, far more than the context of "
+                f"{context} tokens holds. Shorten it."
+            )
+
     def is_surely_longer(self, text: str, num_tokens: int) -> bool:
         """A quick no for a huge text, which stops reading once it has seen enough."""
         if len(text) <= max(4 * _SAMPLE_CHARS, num_tokens):

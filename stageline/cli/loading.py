@@ -38,6 +38,9 @@ class _Display(Progress):
             f"{status.model}: {plural(len(status.stages), 'stage')} ({status.runtime}), "
             f"context {status.context:,}, {'exact' if status.exact else 'not exact'}"
         )
+        if status.sampling:
+            values = ", ".join(f"{name} {value:g}" for name, value in status.sampling.items())
+            note(f"  the model's own sampling, for requests that set none: {values}")
         for title, stages in (("prefill stage", status.prefill_stages), ("stage", status.stages)):
             for stage in stages:
                 note(_describe(title, stage))

@@ -10,17 +10,19 @@ from typing import Annotated, Any, get_type_hints
 import typer
 from pydantic.fields import FieldInfo
 
-from coordinator.sampling import Sampling
+from coordinator.sampling import CommandSampling, Sampling
 from coordinator.settings import Settings
+from stages.checkpoints.generation import SAMPLER_FIELDS
 from stages.errors import StagelineError
 
 Model = Annotated[str, typer.Argument(help="A Hub id, a folder or a model file.")]
 _KEY_VARIABLE = "STAGELINE_API_KEY"
 ApiKey = Annotated[str | None, typer.Option(help=f"The server's key. Default: ${_KEY_VARIABLE}.")]
 
-# Small models ramble at 1.0, and repeat themselves at 0.
-_COMMAND_DEFAULTS = {"temperature": 0.6}
-_GROUPS: dict[str, type[Settings] | type[Sampling]] = {"sampling": Sampling, "settings": Settings}
+_GROUPS: dict[str, type[Settings] | type[Sampling]] = {
+    "sampling": CommandSampling,
+    "settings": Settings,
+}
 _CONFIG = typer.Option(
     "--config",
     metavar="FILE",
@@ -44,11 +46,11 @@ def with_flags(*hidden: str) -> Callable[[Callable[..., None]], Callable[..., No
         def wrapper(invocation: typer.Context, config: str | None = None, **values: Any) -> None:
             for group, fields in groups.items():
                 flags = {name: values.pop(name) for name in fields}
+                typed = {name: v for name, v in flags.items() if _was_typed(invocation, name)}
                 if group == "settings" and config is not None:
-                    typed = {name: v for name, v in flags.items() if _was_typed(invocation, name)}
                     values[group] = Settings.from_yaml(config, **typed)
                 else:
-                    values[group] = _GROUPS[group](**flags)
+                    values[group] = _GROUPS[group](**typed)
             command(**values)
 
         hints = get_type_hints(command, include_extras=True)
@@ -77,14 +79,14 @@ def read_api_key(flag: str | None) -> str | None:
 
 
 def _was_typed(invocation: typer.Context, name: str) -> bool:
-    """A flag wins over the file even where it repeats the default."""
+    """A flag wins over a file, and over the model's own, even where it repeats the default."""
     source = invocation.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
 
 
 def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     """Values arrive as text. The model converts them, so that every complaint reads the same."""
-    default = _COMMAND_DEFAULTS.get(name, field.default)
+    default = field.default
     flag = name.replace("_", "-")
     kind: Any = str | None
     if field.annotation is bool:
@@ -99,6 +101,7 @@ def _flag(name: str, field: FieldInfo, panel: str) -> inspect.Parameter:
     option = typer.Option(
         f"--{flag}",
         help=field.description,
+        show_default=f"the model's own, or {default}" if name in SAMPLER_FIELDS else True,
         metavar="JSON" if is_json else "N" if is_number else None,
         rich_help_panel=panel,
     )

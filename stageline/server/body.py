@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-from coordinator.sampling import Sampling
+from coordinator.sampling import Sampling, openai_fields
 from coordinator.text.schemas import is_deeper
 from coordinator.validated import Validated
 from stageline.labels import LABELS
@@ -100,13 +100,7 @@ class Body(Validated):
 
     def sampling(self, **more: Any) -> Sampling:
         options = self.sampling_options | {k: v for k, v in more.items() if v is not None}
-        if options.get("top_k") == -1:  # how other servers switch it off
-            del options["top_k"]
-        if options.get("stop") in ("", [""]):  # a front end's empty box
-            del options["stop"]
-        if options.get("top_p") == 0:  # here the likeliest token alone; for Sampling it is off
-            options["top_p"] = 1e-9
-        return Sampling(**options)
+        return Sampling(**openai_fields(options))
 
 
 def unsupported(name: str, value: Any) -> StagelineError:

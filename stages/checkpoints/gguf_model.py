@@ -7,6 +7,7 @@ from dataclasses import replace
 from stages.checkpoints.checkpoint import Checkpoint, assemble
 from stages.checkpoints.fields import Fields
 from stages.checkpoints.files import Files
+from stages.checkpoints.generation import read_gguf_generation
 from stages.checkpoints.gguf_config import translate_header
 from stages.checkpoints.gguf_names import naming_of
 from stages.checkpoints.gguf_parts import read_parts
@@ -37,7 +38,8 @@ def open_gguf(files: Files, file: str) -> ModelSource:
     _report_conversions(checkpoint)
     tokens = Fields(label, gguf.metadata, "tokenizer.ggml.")
     stop_ids = {i for end in ("eos", "eot", "eom") for i in tokens.token_ids(f"{end}_token_id")}
-    return ModelSource(checkpoint, files, frozenset(stop_ids), gguf.metadata)
+    generation = read_gguf_generation(Fields(label, gguf.metadata))
+    return ModelSource(checkpoint, files, frozenset(stop_ids), gguf.metadata, generation)
 
 
 def _report_conversions(checkpoint: Checkpoint) -> None:

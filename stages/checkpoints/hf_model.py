@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from stages.checkpoints.checkpoint import assemble
 from stages.checkpoints.files import Files, read_fields
+from stages.checkpoints.generation import read_hf_generation
 from stages.checkpoints.hf_config import find_family, read_spec
 from stages.checkpoints.hf_names import naming_of
 from stages.checkpoints.quantised import REMEDY, join_scales, refuse_unsupported
@@ -37,9 +38,10 @@ def open_safetensors(files: Files, named: str) -> ModelSource:
             tensor = replace(tensor, shift=1.0)
         found.append((name, file_name, tensor))
     checkpoint = assemble(files.label, spec, found, bool(config.get("tie_word_embeddings")))
-    settings = (whole, config, read_fields(files, "generation_config.json"))
+    generation = read_fields(files, "generation_config.json")
+    settings = (whole, config, generation)
     stop_ids = frozenset(i for fields in settings for i in fields.token_ids("eos_token_id"))
-    return ModelSource(checkpoint, files, stop_ids)
+    return ModelSource(checkpoint, files, stop_ids, generation=read_hf_generation(generation))
 
 
 def _read_headers(files: Files, named: str) -> dict[str, Tensor]:

@@ -1,10 +1,11 @@
 """What opening a model yields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.files import Files
+from stages.checkpoints.generation import GenerationConfig
 
 
 @dataclass(frozen=True)
@@ -13,3 +14,4 @@ class ModelSource:
     files: Files  # where a tokenizer may be
     stop_token_ids: frozenset[int] = frozenset()  # those that the model's settings name
     gguf_metadata: dict[str, Any] | None = None  # holds a GGUF file's own tokenizer
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
