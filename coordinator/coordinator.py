@@ -111,6 +111,13 @@ class Coordinator:
     def astream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncStream:
         return AsyncStream(self, self._engine, self._intake.job(prompt, sampling))
 
+    def astream_choices(
+        self, prompts: Sequence[Prompt], choices: Sequence[Sampling], abandoned: threading.Event
+    ) -> list[AsyncStream]:
+        """For the server: each prompt with each of `Sampling.choices`, as one request."""
+        jobs = self._intake.choices(prompts, choices, abandoned)
+        return [AsyncStream(self, self._engine, job) for job in jobs]
+
     async def achat(
         self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
     ) -> Completion:
