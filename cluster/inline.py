@@ -10,6 +10,7 @@ from typing import Any
 
 from cluster.node import inspect_node, open_seat, time_seat
 from cluster.pipeline import Health, Host, LoadProgress, Node, Seat, StageFactory, Timeouts
+from stages.caches import close_to_others
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.machine import count_cores, count_gpus, free_memory
 from stages.stage import Stage, StageConfig
@@ -22,6 +23,7 @@ class InlineSite:
     is_shared = False
 
     def __init__(self, uses_gpus: bool) -> None:
+        close_to_others()
         self._num_gpus = count_gpus() if uses_gpus else 0
 
     def survey(self, only: Sequence[str] = (), is_thorough: bool = False) -> list[Node]:

@@ -14,8 +14,10 @@ from cluster.links import Links, LinkSetup
 from cluster.member import Member
 from cluster.node import captured_warnings, inspect_node, open_seat, time_seat
 from cluster.pipeline import Host, Seat, StageFactory
-from stages.checkpoints.range_cache import Piece
-from stages.checkpoints.shared_file import SharedFile, StageFiles
+from stages.caches import close_to_others
+from stages.checkpoints.shared_file import SharedFile, Wanted
+from stages.checkpoints.stage_files import StageFiles
+from stages.errors import StagelineError
 from stages.machine import free_memory
 from stages.stage import Stage, StageConfig
 from stages.staging import Staging
@@ -31,6 +33,7 @@ class Worker(Member):
 
     def __init__(self) -> None:
         super().__init__()
+        close_to_others()
         self._fetched_bytes = self._missing_bytes = self._loaded_bytes = 0
         self._is_working, self._since_s = False, 0.0
         self._dock: Dock | None = None
@@ -45,17 +48,21 @@ class Worker(Member):
         kernels = self._kernels
         return Host(os.getpid(), device, kernels.name, kernels.is_exact, own_log()), warnings
 
-    def fetch(self, config: StageConfig, files: Sequence[SharedFile]) -> list[tuple[int, Piece]]:
+    def fetch(self, config: StageConfig, files: Sequence[SharedFile]) -> list[tuple[int, Wanted]]:
         """Get this stage's bytes from the Hub. Returns those that the coordinator must `store`."""
         with self._lock:
             self._config, self._fetched_bytes = config, 0
             self._files = StageFiles(config.checkpoint, config.layers, files)
-            self._missing_bytes = sum(stop - start for _, (start, stop) in self._files.missing)
+            self._missing_bytes = sum(w.piece[1] - w.piece[0] for _, w in self._files.missing)
             self._files.fetch_from_hub(self._note_fetched)
             return self._files.missing
 
-    def store(self, index: int, piece: Piece, data: bytes) -> None:
-        self._note_fetched(self._files.store(index, piece, data))
+    def differing_files(self) -> list[str]:
+        """This node's own copies that the last `fetch` passed over."""
+        return self._files.differing
+
+    def store(self, index: int, wanted: Wanted, data: bytes | None) -> None:
+        self._note_fetched(self._files.store(index, wanted, data))
 
     def load(self, make_stage: StageFactory) -> None:
         with self._lock:
@@ -64,6 +71,11 @@ class Worker(Member):
                 self._stage.reload(config, self._note_loaded)
             else:
                 self._stage = make_stage(config, self._kernels, self._note_loaded)
+            try:
+                self._files.check_unchanged()
+            except StagelineError:
+                del self._stage  # or the next try would keep its layers
+                raise
 
     def progress(self) -> tuple[int, int, int]:
         return self._fetched_bytes, self._missing_bytes, self._loaded_bytes

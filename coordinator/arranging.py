@@ -18,7 +18,7 @@ from coordinator.settings import Settings
 from coordinator.side import Side
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.formats import open_model
-from stages.checkpoints.shared_file import share_files
+from stages.checkpoints.model_files import ModelFiles
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.weight_types import BY_SETTING
 from stages.errors import StagelineError
@@ -94,7 +94,7 @@ def _may_span_nodes(settings: Settings) -> bool:
 
 
 @contextlib.contextmanager
-def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
+def open_site(files: ModelFiles, settings: Settings) -> Iterator[Site]:
     site: Site
     sides = [settings, settings.prefill_side()] if settings.prefill_stages else [settings]
     uses_gpus = any(map(_uses_gpus, sides))
@@ -110,7 +110,7 @@ def open_site(source: ModelSource, settings: Settings) -> Iterator[Site]:
         ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
         network = Network(settings.link_security != "off", ports or None)
         count = sum(side.num_stages or 1 for side in sides)
-        site = RaySite(_address(settings), count, share_files(source), network, uses_gpus)
+        site = RaySite(_address(settings), count, files.shared, network, uses_gpus)
     else:
         site = InlineSite(uses_gpus)
     with contextlib.closing(site):

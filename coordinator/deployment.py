@@ -43,6 +43,7 @@ class Deployment:
     side: Side = MAIN
     is_padded: bool = False  # every Step has exactly one chunk of rows
     clock: Callable[[], float] = time.monotonic
+    check_weights: Callable[[], None] = lambda: None  # raises if their files have changed
 
     stages: tuple[StageStatus, ...] = field(default=(), init=False)
     routes: tuple[Route, ...] = field(default=(), init=False)  # to its docks

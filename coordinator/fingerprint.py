@@ -1,40 +1,36 @@
-"""Tells whether two models give the same KV, without reading them whole.
+"""Tells whether two models give the same KV.
 
-Saved prefixes store the result, so whatever goes into it must never change.
+A fingerprint is one or more words "WAY:HASH", one for each way in which the weights are known.
+Saved prefixes store it, so a change to what goes into a hash needs a new name for its way.
 """
 
 import dataclasses
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.shared_file import share_files
-from stages.checkpoints.source import ModelSource
+from stages.checkpoints.model_files import ModelFiles
 
-_SAMPLE_BYTES = 128
-_MOST_SAMPLES = 1024
-_CONNECTIONS = 8  # on a cluster, the weights may be only on the Hub
+_BY_CONTENT = ("xxh3", "sha256")  # two commits may hold the same bytes
 
 
-def fingerprint(source: ModelSource, checkpoint: Checkpoint) -> str:
-    """Of the arithmetic, and of each tensor's shape, type as loaded and some bytes."""
-    files = {file.path: file for file in share_files(source)}
-    names = sorted(checkpoint.tensors)
+def fingerprint(files: ModelFiles, checkpoint: Checkpoint) -> str:
+    """Of the arithmetic, each tensor's shape and type as loaded, and all of the files' bytes."""
+    parts = [describe_arithmetic(checkpoint.spec)]
+    for name, tensor in sorted(checkpoint.tensors.items()):
+        parts.append(f"{name} {list(tensor.shape)} {tensor.type.name}")
+    return " ".join(
+        f"{way}:{hashlib.sha256(';'.join(parts + sorted(identities)).encode()).hexdigest()[:32]}"
+        for way, identities in files.identities().items()
+    )
 
-    def sample(name: str) -> bytes:
-        tensor = source.checkpoint.tensors[name]
-        start = tensor.offset + tensor.stored_bytes // 2
-        stop = min(start + _SAMPLE_BYTES, tensor.offset + tensor.stored_bytes)
-        return files[tensor.path].read((start, stop)) if tensor.path in files else b""
 
-    digest = hashlib.sha256(describe_arithmetic(checkpoint.spec).encode())
-    for name in names:
-        tensor = checkpoint.tensors[name]
-        digest.update(f"{name} {list(tensor.shape)} {tensor.type.name};".encode())
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
-        for data in pool.map(sample, names[:: len(names) // _MOST_SAMPLES + 1]):
-            digest.update(data)
-    return digest.hexdigest()[:32]
+def is_same_model(stored: str, ours: str) -> bool | None:
+    """None if the two fingerprints have no way in common that can tell."""
+    first, second = (dict(word.partition(":")[::2] for word in f.split()) for f in (stored, ours))
+    for way in _BY_CONTENT:
+        if way in first and way in second:
+            return first[way] == second[way]
+    return stored == ours or None
 
 
 def describe_arithmetic(value: object) -> str:

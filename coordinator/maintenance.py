@@ -21,6 +21,8 @@ def move(engines: Sequence[Engine], node: str, is_drained: bool) -> None:
         )
     drained = first.drained | {node} if is_drained else first.drained - {node}
     moves = [_plan(engine, engines, node, drained) for engine in engines]  # each may refuse
+    if any(moves):
+        first.check_weights()
     has_moved = False
     for engine, planned in zip(engines[::-1], moves[::-1]):
         deployment = engine.deployment

@@ -9,6 +9,7 @@ from coordinator.planning.planner import Plan, make_plan
 from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.files import locate
+from stages.checkpoints.model_files import ModelFiles
 from stages.errors import StagelineError
 
 
@@ -24,7 +25,7 @@ def preview_plans(model: str, settings: Settings) -> tuple[Plan, Plan | None]:
         size = settings.prefill_memory or settings.memory[:1]
         second = prefill and _imagine(prefill[0], prefill[1].replace(memory=size), "prefill")
         return _imagine(*main, "machine"), second
-    with open_site(source, settings) as site:
+    with open_site(ModelFiles(source), settings) as site:
         main, prefill = split_sides(not site.is_shared, source, checkpoint, settings)
         if prefill is None:
             return plan_on(site, *main), None
@@ -57,7 +58,7 @@ def examine(model: str, settings: Settings) -> tuple[list[Node], Plan | Stagelin
     """Every node, even one that is unfit, and the plan or the reason why there is none."""
     settings = _allow_bare_config(model, settings).replace(runtime="ray")
     source, checkpoint = read_model(model, settings)
-    with open_site(source, settings) as site:
+    with open_site(ModelFiles(source), settings) as site:
         nodes = site.survey(settings.nodes, is_thorough=True)
         try:
             return nodes, plan_for(site, nodes, checkpoint, settings)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from cluster.pipeline import CutError, Health
 from coordinator.deployment import Deployment
 from coordinator.planning.planner import DoesNotFitError, Plan
+from stages.checkpoints.shared_file import WeightsChangedError
 from stages.errors import StagelineError
 
 Pause = Callable[[float], None]  # sleeps for so many seconds, or raises to end the repair
@@ -18,7 +19,10 @@ class BeyondRepairError(StagelineError):
 def repair(deployment: Deployment, pause: Pause) -> None:
     """Have a loaded stage in every seat, on fresh links. After an error, call it again."""
     _Seating(deployment, pause).run()
-    deployment.reload()
+    try:
+        deployment.reload()
+    except WeightsChangedError as error:
+        raise BeyondRepairError(str(error)) from None
 
 
 class _Seating:

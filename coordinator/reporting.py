@@ -19,7 +19,8 @@ def describe(
     is_exact = deployment.exactness.is_kept
     status = Status(model, deployment.site.runtime, is_exact, *sizes, deployment.stages)
     prefill_stages = prefill.stages if prefill else ()
-    return replace(status, prefill_stages=prefill_stages, sampling=dict(source.generation.sampler))
+    sampling, revision = dict(source.generation.sampler), source.files.commit
+    return replace(status, prefill_stages=prefill_stages, sampling=sampling, revision=revision)
 
 
 def report(model: str, source: ModelSource, engine: Engine, handoff: Handoff | None) -> Status:

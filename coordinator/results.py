@@ -92,3 +92,4 @@ class Status:
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # drafts that were right
     sampling: dict[str, float] = field(default_factory=dict)  # the model's own defaults
+    revision: str | None = None  # the commit that a Hub model was loaded from

@@ -30,7 +30,7 @@ from coordinator.speculation import Drafter, Speculation
 from coordinator.text.loading import tokenizer_for
 from coordinator.text.tokenizer import Tokenizer
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.shared_file import download_whole
+from stages.checkpoints.model_files import ModelFiles
 from stages.checkpoints.source import ModelSource
 from stages.errors import StagelineError
 from stages.stage import Stage
@@ -67,14 +67,15 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
     with contextlib.ExitStack() as cleanup:
         drafter = _drafter(settings, checkpoint, tokenizer, cleanup)
-        site = cleanup.enter_context(open_site(source, settings))
+        files = ModelFiles(source)
+        site = cleanup.enter_context(open_site(files, settings))
         events = Events()
-        deploy = partial(_deploy, cleanup, site, source, make_stage, events, Exactness(events))
+        deploy = partial(_deploy, cleanup, site, files, make_stage, events, Exactness(events))
         sides = split_sides(not site.is_shared, source, checkpoint, settings)
         prefill = None
         if sides.prefill:  # first, so that the other side is planned on what is left
             prefill = deploy(*sides.prefill, PREFILL, settings.prefill_shape is not None)
-            prefill.load(Progress())
+            _load(prefill, files, Progress())
         main = deploy(*sides.main, MAIN)
         if settings.exact and not main.exactness.is_kept:
             raise StagelineError(
@@ -82,7 +83,7 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
                 "several. Choose like devices with nodes and device."
             )
         progress.placed(describe(model, source, main, prefill))
-        main.load(progress)
+        _load(main, files, progress)
 
         engine = _run(make_engine(main, drafter), cleanup)
         if isinstance(drafter, ModelDrafter):
@@ -98,7 +99,7 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
         intake = Intake(
             tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch, source.generation
         )
-        prefixes = Prefixes(model, engine, partial(fingerprint, source, checkpoint))
+        prefixes = Prefixes(model, engine, partial(fingerprint, files, checkpoint))
         return Started(source, engine, handoff, intake, prefixes, cleanup.pop_all())
 
 
@@ -149,7 +150,7 @@ def _drafter(
 def _deploy(
     cleanup: contextlib.ExitStack,
     site: Site,
-    source: ModelSource,
+    files: ModelFiles,
     make_stage: StageFactory,
     events: Events,
     exactness: Exactness,
@@ -163,9 +164,18 @@ def _deploy(
     for line in plan.notes:
         logger.warning("%s", line if side is MAIN else f"On the prefill side: {line}")
     if not site.is_shared:  # on a cluster, each node fetches its own part instead
-        checkpoint = download_whole(checkpoint, source.files)
+        checkpoint = files.download_whole(checkpoint)
     parts = (plan, pipeline, make_stage, events, exactness, side, is_padded)
-    return Deployment(site, checkpoint, settings, *parts)
+    return Deployment(site, checkpoint, settings, *parts, check_weights=files.check_available)
+
+
+def _load(deployment: Deployment, files: ModelFiles, progress: Progress) -> None:
+    if deployment.site.is_shared:
+        files.hash_now()
+        deployment.load(progress)
+        return
+    with files.hashing():
+        deployment.load(progress)
 
 
 def _run(engine: Engine, cleanup: contextlib.ExitStack) -> Engine:

@@ -1,7 +1,5 @@
 """What this process may use of the machine that it runs on."""
 
-import contextlib
-import json
 import math
 import os
 import shutil
@@ -18,20 +16,6 @@ def _cgroup_numbers(name: str) -> list[int] | None:
         return [int(word) for word in (_CGROUP / name).read_text().split()]
     except (OSError, ValueError):
         return None
-
-
-def cache_folder() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "stageline")
-    return Path(os.environ.get("STAGELINE_CACHE") or usual).absolute()
-
-
-def remember(path: Path, values: object) -> None:
-    """Keep a little JSON if the disk allows it. Another process never reads half of it."""
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")
-        draft.write_text(json.dumps(values))
-        draft.replace(path)
 
 
 def count_cores() -> int:

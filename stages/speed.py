@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import json
 import statistics
 import time
 from collections.abc import Callable
@@ -11,11 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stages.caches import SPEEDS, recall, remember
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.random_weights import RandomTensor
 from stages.checkpoints.tensor import Tensor
 from stages.kernels.interface import Kernels
-from stages.machine import cache_folder, remember
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
 from stages.step import Pick, Span, blocks_for
@@ -44,12 +43,11 @@ def measure_speed(checkpoint: Checkpoint, kernels: Kernels, device_name: str) ->
     sample = _sample_of(checkpoint)
     fresh = _time(sample, kernels)
     key = hashlib.sha256(repr((sample, kernels.name, device_name)).encode()).hexdigest()[:32]
-    path = cache_folder() / "speeds-v1" / key
-    with contextlib.suppress(OSError, ValueError, TypeError):
-        known = Speed(*json.loads(path.read_bytes()))
+    with contextlib.suppress(ValueError, TypeError):
+        known = Speed(*recall(SPEEDS, key))
         if 1 / _NOISE < statistics.geometric_mean(np.divide(fresh, known).tolist()) < _NOISE:
             return known
-    remember(path, fresh)
+    remember(SPEEDS, key, fresh)
     return fresh
 
 

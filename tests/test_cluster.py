@@ -97,7 +97,7 @@ def test_each_node_fetches_only_its_own_bytes_from_the_hub_and_only_once(hosts, 
         assert hub.fetched[HEAD] < 100_000  # the header
         hub.requests.clear()
         assert hosts[0].python(script, HF_ENDPOINT=hub.url, HF_TOKEN=TOKEN) != {}
-        assert hub.requests == []
+        assert hub.requests == ["/api/models/org/gated"]
     written = [p for p in hosts[0].home.parents[1].rglob("*") if p.is_file()]
     assert not [path for path in written if TOKEN.encode() in path.read_bytes()]
 

@@ -15,7 +15,7 @@ from stages.checkpoints.hub_file import HubFile
 from stages.checkpoints.range_cache import RangeCache
 from tests.support import tiny
 from tests.support.checks import cli, greedy, refused
-from tests.support.fake_hub import TOKEN, make_server, serving
+from tests.support.fake_hub import COMMIT, TOKEN, make_server, serving
 from tests.support.gguf_writer import write_gguf
 
 
@@ -49,9 +49,10 @@ def test_a_downloaded_model_starts_with_no_network(hub, model):
     assert not any("pytorch" in path for path in hub.requests)
     hub.requests.clear()
     assert_runs_like(hub.run("run", "org/m"), model)
+    assert hub.requests == ["/api/models/org/m"]
+    hub.requests.clear()
+    assert_runs_like(hub.run("run", "org/m", HF_HUB_OFFLINE="1"), model)
     assert hub.requests == []
-    assert_runs_like(hub.run("run", "org/m", "--revision", "main"), model)
-    assert any("revision/main" in path for path in hub.requests)
 
 
 def test_a_tag_fetches_all_the_parts_of_one_quantisation(hub, model):
@@ -79,7 +80,7 @@ def test_a_mirror_that_sends_only_whole_files_works(hub, model):
 def test_ranges_wait_out_a_rate_limit_and_then_go_straight_to_the_file_server(hub, caplog):
     (hub.root / "m").mkdir()
     (hub.root / "m" / "w").write_bytes(bytes(range(100)))
-    file = HubFile("org/m", "c", "w", f"{hub.url}/org/m/resolve/c/w", None)
+    file = HubFile("org/m", COMMIT, "w", f"{hub.url}/org/m/resolve/{COMMIT}/w")
     with serving(make_server(hub.root)) as cdn:
         hub.refusals, hub.cdn = [429], cdn.url
         assert [file.request((i, i + 1)) for i in range(9)] == [(bytes([i]), 100) for i in range(9)]

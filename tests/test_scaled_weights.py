@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -14,9 +15,10 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from stageline import Coordinator
 from stages.checkpoints.fields import Fields
 from stages.checkpoints.formats import open_model
+from stages.checkpoints.model_files import ModelFiles
 from stages.checkpoints.quantised import join_scales
 from stages.checkpoints.safetensors_file import read_header
-from stages.checkpoints.shared_file import StageFiles, share_files
+from stages.checkpoints.stage_files import StageFiles
 from stages.checkpoints.tensor import already_there
 from stages.checkpoints.weight_types import BF16, MXFP4, Q8_0
 from tests.support import tiny
@@ -199,11 +201,12 @@ def test_a_node_without_the_files_fetches_its_scales_too(model, tmp_path):
     fp8, _ = write_fp8(model, tmp_path, "block")
     source, layers = open_model(str(fp8)), range(2, 4)
     expected = {n: t.read_floats() for n, t in source.checkpoint.tensors_of(layers).items()}
-    files = share_files(source)
-    data = [file.read((0, file.size)) for file in files]
+    files = ModelFiles(source)
+    files.hash_now()
+    data = [Path(file.path).read_bytes() for file in files.shared]
     shutil.rmtree(fp8)
-    node = StageFiles(source.checkpoint, layers, files)
-    fetched = sum(node.store(i, (a, b), data[i][a:b]) for i, (a, b) in node.missing)
+    node = StageFiles(source.checkpoint, layers, files.shared)
+    fetched = sum(node.store(i, w, data[i][slice(*w.piece)]) for i, w in node.missing)
     assert fetched < sum(map(len, data)) / 3
     for name, tensor in node.checkpoint().tensors_of(layers).items():
         assert np.array_equal(tensor.read_floats(), expected[name])

@@ -39,6 +39,10 @@ class Checkpoint:
         attention = self.spec.attention[layer]
         return F32.row_bytes(attention.state_size) if isinstance(attention, Recurrence) else 0
 
+    def moved(self, paths: Mapping[str, str]) -> "Checkpoint":
+        """The same checkpoint, where these files have other paths."""
+        return Checkpoint(self.spec, {name: t.moved(paths) for name, t in self.tensors.items()})
+
     def converted(self, weight_type: WeightType) -> "Checkpoint":
         """Hold the float matrices as `weight_type`, where their rows are whole blocks.
 

@@ -1,10 +1,12 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
 from typing import Protocol
 
+from stages.checkpoints.digests import Stamp, settled_stamp
 from stages.checkpoints.fields import Fields
 from stages.checkpoints.hub_file import HubFile
 from stages.checkpoints.small_files import read_json
@@ -18,6 +20,11 @@ _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".model")
 class Files(Protocol):
     label: str  # for messages
     names: list[str]
+    stamps: dict[str, Stamp]  # of local files, by path, from before each was first read
+
+    @property
+    def commit(self) -> str | None:
+        """On the Hub."""
 
     def fetch(self, name: str) -> Path:
         """The absolute path of one of `names`, downloaded if need be."""
@@ -30,15 +37,21 @@ class Files(Protocol):
 
 
 class Folder:
+    commit = None
+
     def __init__(self, path: Path) -> None:
         self.label, self._path = str(path), path.absolute()
+        self.stamps: dict[str, Stamp] = {}
         try:
             self.names = sorted(child.name for child in path.iterdir() if not child.is_dir())
         except OSError as error:
             raise unreadable(path, error) from None
 
     def fetch(self, name: str) -> Path:
-        return self._path / name
+        path = self._path / name
+        with contextlib.suppress(StagelineError):  # reading it will say why
+            self.stamps.setdefault(str(path), settled_stamp(path))
+        return path
 
     def peek(self, name: str) -> tuple[Path, Ensure]:
         return self.fetch(name), already_there
@@ -71,9 +84,12 @@ def locate(name: str, revision: str | None) -> tuple[Files, str | None, str | No
     from stages.checkpoints.hub import HubRepo
 
     repo = HubRepo(place, revision)
-    if revision is None and not any(tag.lower() in name.lower() for name in repo.names):
-        repo = HubRepo(place, "main")  # it may have been added since the files were listed
     return (repo, tag, None) if tag in repo.names else (repo, None, tag or None)
+
+
+def current_commit(model: str, revision: str | None) -> str | None:
+    """The commit that a Hub name means now, or None for a local model."""
+    return locate(model, revision)[0].commit
 
 
 def read_fields(files: Files, name: str) -> Fields:

@@ -1,50 +1,59 @@
 """Files on the Hugging Face Hub. A model that is already downloaded needs no network."""
 
 import contextlib
-import json
+import os
+import re
+from functools import partial
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers
 
-from stages.checkpoints.hub_file import HubFile, NoRangesError, gated, repo_folder
+from stages.caches import HUB, recall, remember
+from stages.checkpoints.digests import Stamp
+from stages.checkpoints.hub_commit import TIMEOUT_S, explain, find_commit, pinned_commit
+from stages.checkpoints.hub_file import HubFile, NoRangesError, cached_file, key_of
 from stages.checkpoints.tensor import Ensure, already_there
-from stages.errors import StagelineError, first_line
-from stages.machine import remember
 
-_TIMEOUT_S = 10
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class HubRepo:
-    """One commit of a repository.
-
-    The default branch is looked up once and remembered. Naming a revision asks the Hub again.
-    """
+    """One commit of a repository, whatever is pushed later."""
 
     def __init__(self, repo_id: str, revision: str | None) -> None:
-        self.label = repo_id
+        found = find_commit(repo_id, revision)
+        self.label, self.names, self._failure = repo_id, found.names, found.failure
+        self._commit = found.id
+        self.stamps: dict[str, Stamp] = {}
         self._given: dict[str, HubFile] = {}
-        self._folder = repo_folder(repo_id)
-        self._memo = self._folder / "stageline-listing.json"
-        known = self._recall() if revision is None else None
-        self._commit, self.names = known or self._look_up(revision)
+
+    @property
+    def commit(self) -> str:
+        return self._commit
 
     def fetch(self, name: str) -> Path:
-        if whole := self._file(name).downloaded():
+        if whole := cached_file(self.label, self.commit, name):
             return whole
+        action = f"download {name} of"
+        if self._failure:
+            raise explain(self.label, self._failure, action)
         try:
-            path = huggingface_hub.hf_hub_download(self.label, name, revision=self._commit)
+            path = huggingface_hub.hf_hub_download(self.label, name, revision=self.commit)
         except Exception as error:
-            raise self._explain(error, f"download {name} of") from None
+            raise explain(self.label, error, action) from None
         return Path(path).absolute()
 
     def peek(self, name: str) -> tuple[Path, Ensure]:
         file = self._file(name)
         if not file.downloaded():
             with contextlib.suppress(NoRangesError):  # some mirrors send only whole files
-                file.ensure(0, 64)
-                self._given[str(file.cache.path)] = file
-                return file.cache.path, file.ensure
+                ensure = partial(file.ensure, is_patient=not self._failure)
+                ensure(0, 64)
+                path = file.open_cache().path
+                self._given[str(path)] = file
+                return path, ensure
         whole = self.fetch(name)
         self._given[str(whole)] = file
         return whole, already_there
@@ -53,54 +62,24 @@ class HubRepo:
         return self._given.get(path)
 
     def _file(self, name: str) -> HubFile:
-        url = huggingface_hub.hf_hub_url(self.label, name, revision=self._commit)
-        return HubFile(self.label, self._commit, name, url, huggingface_hub.get_token())
+        url = huggingface_hub.hf_hub_url(self.label, name, revision=self.commit)
+        sha256, pinned = self._sha256(self.commit, name), pinned_commit(self.label)
+        twin = None
+        if sha256 and pinned and name in pinned.names and self._sha256(pinned.id, name) == sha256:
+            twin = pinned.id
+        return HubFile(self.label, self.commit, name, url, build_hf_headers(), sha256, twin)
 
-    def _recall(self) -> tuple[str, list[str]] | None:
-        try:
-            listing = json.loads(self._memo.read_bytes())
-            return listing["commit"], listing["files"]
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
-
-    def _look_up(self, revision: str | None) -> tuple[str, list[str]]:
-        try:
-            info = huggingface_hub.model_info(self.label, revision=revision, timeout=_TIMEOUT_S)
-        except Exception as error:
-            if snapshot := self._downloaded_snapshot(revision):
-                paths = (path for path in snapshot.rglob("*") if path.is_file())
-                return snapshot.name, sorted(
-                    path.relative_to(snapshot).as_posix() for path in paths
-                )
-            raise self._explain(error, "find") from None
-        commit, names = str(info.sha), sorted(file.rfilename for file in info.siblings or [])
-        if revision in (None, "main"):
-            remember(self._memo, {"commit": commit, "files": names})
-        return commit, names
-
-    def _downloaded_snapshot(self, revision: str | None) -> Path | None:
-        """What any program left in the cache, for when the Hub cannot be reached."""
-        commit = revision or "main"
-        with contextlib.suppress(OSError):
-            commit = (self._folder / "refs" / commit).read_text().strip()
-        snapshot = self._folder / "snapshots" / commit
-        return snapshot if snapshot.is_dir() else None
-
-    def _explain(self, error: Exception, action: str) -> StagelineError:
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if isinstance(error, errors.GatedRepoError):
-            return gated(self.label)
-        if isinstance(error, errors.RevisionNotFoundError):
-            return StagelineError(
-                f"{self.label} has no such revision ({first_line(error)}). "
-                "Give a branch, tag or commit that exists."
-            )
-        if status in (401, 403, 404):
-            return StagelineError(
-                f"Cannot {action} {self.label!r}: there is no such local path, and the Hub "
-                f"answered {status}. Check the name, and set HF_TOKEN if the model is private."
-            )
-        return StagelineError(
-            f"Cannot {action} {self.label!r} on the Hub: {first_line(error)}. "
-            "Check the connection and the free disk space, or give a local path."
-        )
+    def _sha256(self, commit: str, name: str) -> str | None:
+        """The Hub's own hash of a file. Some mirrors give none."""
+        key, whole = key_of(self.label, commit, name), cached_file(self.label, commit, name)
+        etag = Path(os.readlink(whole)).name if whole and whole.is_symlink() else recall(HUB, key)
+        if etag is None and not self._failure:
+            url = huggingface_hub.hf_hub_url(self.label, name, revision=commit)
+            try:
+                etag = huggingface_hub.get_hf_file_metadata(url, timeout=TIMEOUT_S).etag or ""
+            except (errors.RevisionNotFoundError, errors.RemoteEntryNotFoundError):
+                etag = ""
+            except Exception:  # reading the file will say why, if it matters
+                return None
+            remember(HUB, key, etag)
+        return etag if _SHA256.fullmatch(str(etag)) else None

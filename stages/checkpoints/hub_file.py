@@ -2,8 +2,10 @@
 
 import hashlib
 import logging
+import os
 import re
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -31,27 +33,37 @@ class HubFile:
     commit: str
     name: str
     url: str
-    token: str | None = field(repr=False)
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)  # with any token
+    sha256: str | None = None
+    twin_commit: str | None = None  # one with the same file, which may have a cache in its name
     # Where the Hub last sent us. Going straight there spares its limit on requests.
     _redirects: list[str] = field(default_factory=list, repr=False, compare=False)
 
-    @property
-    def cache(self) -> RangeCache:
-        name = f"{self.repo_id}@{self.commit}/{self.name}"
-        return RangeCache(hashlib.sha256(name.encode()).hexdigest()[:32])
+    def open_cache(self) -> RangeCache:
+        """It is named by the file's hash, so it serves every commit. Failing that, by this one."""
+        commits = filter(None, (self.commit, self.twin_commit))
+        by_commit = [RangeCache(key_of(self.repo_id, commit, self.name)) for commit in commits]
+        if self.sha256 is None:
+            return by_commit[0]
+        cache = RangeCache(f"sha256-{self.sha256}")
+        for other in by_commit:
+            cache.take_over(other)
+        return cache
 
     def downloaded(self) -> Path | None:
-        """The whole file, if this node's Hugging Face cache has it."""
-        path = repo_folder(self.repo_id) / "snapshots" / self.commit / self.name
-        return path.absolute() if path.is_file() else None
+        """The whole file, if this node's Hugging Face cache has it from any commit."""
+        if whole := cached_file(self.repo_id, self.commit, self.name):
+            return whole
+        blob = repo_folder(self.repo_id) / "blobs" / str(self.sha256)
+        return blob.absolute() if os.path.isfile(blob) else None
 
-    def ensure(self, start: int, stop: int) -> None:
+    def ensure(self, start: int, stop: int, is_patient: bool = True) -> None:
         """Have these bytes in the cache, or as many of them as the file has."""
-        cache = self.cache
+        cache = self.open_cache()
         if cache.size is None:
-            cache.store(0, *self.request((0, 8)))
+            cache.store(0, *self.request((0, 8), is_patient))
         for piece in cache.missing([(start, min(stop, cache.size or 0))]):
-            cache.store(piece[0], *self.request(piece))
+            cache.store(piece[0], *self.request(piece, is_patient))
 
     def request(self, piece: Piece, is_patient: bool = True) -> tuple[bytes, int]:
         """The bytes, and the size of the whole file."""
@@ -61,8 +73,9 @@ class HubFile:
             wait_s, url = attempt, (redirects[:1] or [self.url])[0]
             try:
                 answer, data = self._get(url, piece, _TIMEOUT_S if is_patient else 3)
-            except Exception as error:  # whichever HTTP library this huggingface_hub uses
-                reason, redirects[:] = first_line(error).replace(self.token or "\0", "***"), []
+            except Exception as error:
+                token = self.headers.get("authorization", "\0").removeprefix("Bearer ")
+                reason, redirects[:] = first_line(error).replace(token, "***"), []
                 continue
             size = answer.headers.get("Content-Range", "").rpartition("/")[2]
             if size.isdecimal() and len(data) == min(piece[1], int(size)) - piece[0]:
@@ -87,15 +100,22 @@ class HubFile:
         """The body is read only if it is a part, since the whole file may not fit in memory."""
         from huggingface_hub import get_session
 
-        headers = {"Range": f"bytes={piece[0]}-{piece[1] - 1}", "Accept-Encoding": "identity"}
-        if self.token and url == self.url:
-            headers["Authorization"] = f"Bearer {self.token}"
-        session: Any = get_session()
-        if callable(session.stream):  # httpx; older versions of the library use requests
-            with session.stream("GET", url, headers=headers, timeout=timeout_s) as answer:
-                return answer, answer.read() if answer.status_code == 206 else b""
-        with session.get(url, headers=headers, timeout=timeout_s, stream=True) as answer:
-            return answer, answer.content if answer.status_code == 206 else b""
+        headers = {k: v for k, v in self.headers.items() if url == self.url or k != "authorization"}
+        headers |= {"Range": f"bytes={piece[0]}-{piece[1] - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream("GET", url, headers=headers, timeout=timeout_s) as answer:
+            return answer, answer.read() if answer.status_code == 206 else b""
+
+
+def key_of(repo_id: str, commit: str, name: str = "") -> str:
+    """Names a commit, or one file of it, in a node's caches."""
+    return hashlib.sha256(f"{repo_id}@{commit}/{name}".encode()).hexdigest()[:32]
+
+
+def cached_file(repo_id: str, commit: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(repo_id, name, revision=commit)
+    return Path(path).absolute() if isinstance(path, str) else None
 
 
 def repo_folder(repo_id: str) -> Path:

@@ -1,11 +1,13 @@
 """Parts of a weights file, kept on a node at their own offsets in a sparse file."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from stages.caches import WEIGHTS, cache_folder, make_private_folder
+from stages.checkpoints.tensor import unreadable
 from stages.errors import StagelineError
-from stages.machine import cache_folder
 
 Piece = tuple[int, int]  # of a file: start and stop
 PIECE_BYTES = 8 << 20
@@ -18,15 +20,15 @@ class RangeCache:
     """
 
     def __init__(self, key: str) -> None:
-        self._folder = cache_folder() / "weights-v1" / key
+        self._folder = cache_folder() / WEIGHTS / key
         self.path = self._folder / "data"
 
     @property
     def size(self) -> int | None:
-        return self.path.stat().st_size if self.path.exists() else None
+        return self.path.stat().st_size if os.path.exists(self.path) else None
 
     def missing(self, wanted: Iterable[Piece]) -> list[Piece]:
-        present = _merged(self._marks())
+        present = _merged(self._marks()) if self.size else []
         pieces = []
         for start, stop in _merged(wanted):
             for first, last in [*present, (stop, stop)]:
@@ -36,23 +38,53 @@ class RangeCache:
         return pieces
 
     def store(self, start: int, data: bytes, file_size: int) -> None:
-        try:
-            self._folder.mkdir(parents=True, exist_ok=True)
+        with self._writing():
+            make_private_folder(self._folder)
             if self.size is None:  # marks without their data are worthless
-                for first, last in self._marks():
-                    (self._folder / f"{first}-{last}").unlink(missing_ok=True)
-            with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644), "r+b") as file:
+                self._forget_marks()
+            with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 file.truncate(file_size)
                 file.seek(start)
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            (self._folder / f"{start}-{start + len(data)}").touch()
+        self.mark((start, start + len(data)))
+
+    def mark(self, piece: Piece) -> None:
+        """The data is known to be right there."""
+        with self._writing():
+            (self._folder / f"{piece[0]}-{piece[1]}").touch(0o600)
+
+    def take_over(self, other: "RangeCache") -> None:
+        """Give its pieces this key, unless this cache has already begun."""
+        with contextlib.suppress(OSError):
+            other._folder.rename(self._folder)
+
+    def take_over_sampled(self, file_size: int, modified_ns: int) -> None:
+        """Version 0.1.0 named a file by a few of its bytes and its time, which another may share.
+
+        So the data is kept without its marks, and each piece is compared before it is used.
+        """
+        with contextlib.suppress(OSError):
+            for folder in self._folder.parent.glob(f"{'[0-9a-f]' * 32}-{modified_ns}"):
+                other = RangeCache(folder.name)
+                if self.size is None and other.size == file_size:
+                    other._forget_marks()
+                    self.take_over(other)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise StagelineError(
                 f"Cannot write to {self._folder}: {error.strerror}. Free some space, or set "
                 "STAGELINE_CACHE to another folder before starting Ray on that node."
             ) from None
+
+    def _forget_marks(self) -> None:
+        for start, stop in self._marks():
+            (self._folder / f"{start}-{stop}").unlink(missing_ok=True)
 
     def _marks(self) -> Iterator[Piece]:
         for mark in self._folder.glob("*-*"):
@@ -72,6 +104,9 @@ def _merged(pieces: Iterable[Piece]) -> list[Piece]:
 
 
 def read_piece(path: Path | str, piece: Piece) -> bytes:
-    with open(path, "rb") as file:
-        file.seek(piece[0])
-        return file.read(piece[1] - piece[0])
+    try:
+        with open(path, "rb") as file:
+            file.seek(piece[0])
+            return file.read(piece[1] - piece[0])
+    except OSError as error:
+        raise unreadable(path, error) from None

@@ -1,23 +1,42 @@
 """A weights file as any node can find it: its own copy, the Hub, or the coordinator's."""
 
-import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.files import Files
+from xxhash import xxh3_128_hexdigest
+
+from stages.checkpoints.digests import (
+    Stamp,
+    blocks_of,
+    check_unchanged,
+    hash_blocks,
+    join_hashes,
+    settled_stamp,
+)
 from stages.checkpoints.hub_file import HubFile
 from stages.checkpoints.range_cache import Piece, RangeCache, read_piece
-from stages.checkpoints.source import ModelSource
-from stages.checkpoints.tensor import Extent, Tensor, unreadable
 from stages.errors import StagelineError
 
-_SAMPLE_BYTES = 256
-_MOST_SAMPLES = 1024
-_CONNECTIONS = 4
+
+class WeightsChangedError(StagelineError):
+    """The bytes that a pipeline began with can no longer be had."""
+
+
+def weights_changed(path: str) -> WeightsChangedError:
+    return WeightsChangedError(
+        f"{path} has changed or gone since the pipeline started, and other weights cannot be "
+        "mixed with those that are loaded. Start again to use the model as it is now."
+    )
+
+
+class Wanted(NamedTuple):
+    """A piece that a node asks the coordinator for."""
+
+    piece: Piece
+    held: str | None = None  # the hash of what it has in that place, which may already be right
 
 
 @dataclass(frozen=True)
@@ -25,27 +44,37 @@ class SharedFile:
     path: str  # as the coordinator's tensors name it
     size: int
     hub: HubFile | None = None
-    # For a local file: some bytes of each tensor tell it from another under the same name.
-    samples: tuple[int, ...] = ()
-    digest: str = ""
-    modified_ns: int = 0
+    # For a file on the coordinator's disk:
+    stamp: Stamp | None = None  # from before its header was read
+    hashes: tuple[str, ...] = ()  # of its blocks, once they are known
 
-    @property
-    def cache(self) -> RangeCache:
-        return self.hub.cache if self.hub else RangeCache(f"{self.digest}-{self.modified_ns}")
+    def open_cache(self) -> RangeCache:
+        if self.hub:
+            return self.hub.open_cache()
+        if not (self.stamp and self.hashes):
+            raise weights_changed(self.path)
+        cache = RangeCache(f"xxh3-{join_hashes(self.hashes)}")
+        cache.take_over_sampled(self.size, self.stamp.modified_ns)
+        return cache
 
     def own_copy(self) -> Path | None:
-        """This node's whole copy of the file, if it has one."""
-        if self.hub is not None:
-            return self.hub.downloaded()
-        if not os.access(self.path, os.R_OK):
+        """This node's file in the same place and of the same size. Its bytes may yet differ."""
+        path = self.hub.downloaded() if self.hub else Path(self.path)
+        if path and os.access(path, os.R_OK) and path.stat().st_size == self.size:
+            return path
+        return None
+
+    def checked_copy(self, pieces: Iterable[Piece]) -> tuple[Path, Stamp] | None:
+        """This node's own copy, if it has these pieces right for as long as the stamp holds."""
+        if (path := self.own_copy()) is None:
             return None
-        if _digest(self.path, self.samples) != self.digest:
-            raise StagelineError(
-                f"{self.path} is not the same file as the coordinator's. Copy that one over it, "
-                "or delete it and the coordinator will send what is needed."
-            )
-        return Path(self.path)
+        stamp = settled_stamp(path)
+        if self.hub or stamp == self.stamp:
+            return path, stamp
+        blocks = sorted({block for piece in pieces for block in blocks_of(*piece)})
+        if self.hashes and hash_blocks(path, stamp, blocks) == [self.hashes[i] for i in blocks]:
+            return path, stamp
+        return None
 
     def route(self) -> str:
         """How this node gets the bytes that it lacks: "own copy", "Hub" or "coordinator"."""
@@ -56,100 +85,13 @@ class SharedFile:
         except StagelineError:
             return "coordinator"
 
-    def read(self, piece: Piece) -> bytes:
-        """For the coordinator, which always has a way."""
-        whole = self.hub.downloaded() if self.hub else self.path
-        if self.hub and whole is None:
-            return self.hub.request(piece)[0]
-        try:
-            data = read_piece(str(whole), piece)
-        except OSError as error:
-            raise unreadable(whole, error) from None
-        if len(data) != piece[1] - piece[0]:
-            raise StagelineError(f"{whole} changed while it was being read. Start again.")
-        return data
-
-
-def share_files(source: ModelSource) -> list[SharedFile]:
-    files = []
-    for path, extents in _by_path(source.checkpoint.tensors.values()).items():
-        if not os.path.isabs(path):  # random weights
-            continue
-        status = os.stat(path)
-        if hub := source.files.on_hub(path):
-            files.append(SharedFile(path, status.st_size, hub))
-            continue
-        middles = sorted((extent.start + extent.stop) // 2 for extent in extents)
-        samples = (0, *middles[:: len(middles) // _MOST_SAMPLES + 1])
-        digest = _digest(path, samples)
-        files.append(SharedFile(path, status.st_size, None, samples, digest, status.st_mtime_ns))
-    return files
-
-
-class StageFiles:
-    """The bytes that one stage needs, on that stage's node."""
-
-    def __init__(self, checkpoint: Checkpoint, layers: range, files: Sequence[SharedFile]) -> None:
-        self._checkpoint, self._files = checkpoint, files
-        self._paths: dict[str, str] = {}
-        self.missing: list[tuple[int, Piece]] = []  # with the index of its file
-        own = _by_path(checkpoint.tensors_of(layers).values())
-        for index, file in enumerate(files):
-            if file.path not in own:
-                continue
-            whole = file.own_copy()
-            self._paths[file.path] = str(whole or file.cache.path)
-            if whole is None:
-                wanted = [(extent.start, extent.stop) for extent in own[file.path]]
-                self.missing += [(index, piece) for piece in file.cache.missing(wanted)]
-
-    def fetch_from_hub(self, on_bytes: Callable[[int], None]) -> None:
-        """Whatever is still `missing` afterwards must come from the coordinator."""
-
-        def fetch(item: tuple[int, Piece]) -> int:
-            hub = self._files[item[0]].hub
-            assert hub is not None
-            return self.store(*item, hub.request(item[1])[0])
-
-        if self.missing and self._files[self.missing[0][0]].route() == "Hub":
-            with ThreadPoolExecutor(_CONNECTIONS) as pool:
-                for count in pool.map(fetch, self.missing):
-                    on_bytes(count)
-            self.missing = []
-
-    def store(self, index: int, piece: Piece, data: bytes) -> int:
-        self._files[index].cache.store(piece[0], data, self._files[index].size)
-        return len(data)
-
-    def checkpoint(self) -> Checkpoint:
-        """With this node's paths."""
-        return _moved(self._checkpoint, self._paths)
-
-
-def download_whole(checkpoint: Checkpoint, files: Files) -> Checkpoint:
-    """Put the weights in the Hugging Face cache, which other programs on this machine share."""
-    on_hub = {path: files.on_hub(path) for path in _by_path(checkpoint.tensors.values())}
-    return _moved(checkpoint, {p: str(files.fetch(hub.name)) for p, hub in on_hub.items() if hub})
-
-
-def _moved(checkpoint: Checkpoint, paths: Mapping[str, str]) -> Checkpoint:
-    moved = {name: tensor.moved(paths) for name, tensor in checkpoint.tensors.items()}
-    return Checkpoint(checkpoint.spec, moved)
-
-
-def _by_path(tensors: Iterable[Tensor]) -> Mapping[str, list[Extent]]:
-    groups: dict[str, list[Extent]] = {}
-    for tensor in tensors:
-        for extent in tensor.extents:
-            groups.setdefault(extent.path, []).append(extent)
-    return groups
-
-
-def _digest(path: str, samples: Sequence[int]) -> str:
-    try:
-        digest = hashlib.sha256(str(os.path.getsize(path)).encode())
-        for at in samples:
-            digest.update(read_piece(path, (at, at + _SAMPLE_BYTES)))
-    except OSError as error:
-        raise unreadable(path, error) from None
-    return digest.hexdigest()[:32]
+    def read(self, wanted: Wanted) -> bytes | None:
+        """For the coordinator. None means that the node already has these very bytes."""
+        if copy := self.checked_copy([wanted.piece]):
+            data = read_piece(copy[0], wanted.piece)
+            check_unchanged(*copy)
+        elif self.hub:
+            data = self.hub.request(wanted.piece)[0]
+        else:
+            raise weights_changed(self.path)
+        return None if wanted.held and wanted.held == xxh3_128_hexdigest(data) else data

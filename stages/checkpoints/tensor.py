@@ -1,7 +1,7 @@
 """Where one tensor is, and how to read it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -158,6 +158,15 @@ class Tensor:
         except OSError as error:
             raise unreadable(self.path, error) from None
         return data
+
+
+def pieces_by_path(tensors: Iterable[Tensor]) -> dict[str, list[tuple[int, int]]]:
+    """The start and stop of all that reading them touches."""
+    pieces: dict[str, list[tuple[int, int]]] = {}
+    for tensor in tensors:
+        for path, start, stop in tensor.extents:
+            pieces.setdefault(path, []).append((start, stop))
+    return pieces
 
 
 def _plain_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -14,20 +14,27 @@ TOKEN = "hf_dummyTokenForTests"
 
 
 class Handler(BaseHTTPRequestHandler):
-    """Each folder in the root is the repository "org/NAME". Those named "gated..." need TOKEN."""
+    """Each folder in the root is the repository "org/NAME". Those named "gated..." need TOKEN.
+
+    Changing a folder pushes a commit. The first is COMMIT, and the earlier ones can still be read.
+    """
 
     def do_GET(self):
+        if self.path == "/api/agent-harnesses":  # huggingface_hub asks once a day, for its headers
+            return self.answer(200, {}, b'{"harnesses": {}}')
         listing = re.fullmatch(r"/api/models/org/([^/?]+)(?:/revision/([^?]+))?.*", self.path)
-        file = re.fullmatch(r"/org/([^/]+)/resolve/\w+/(.+)", self.path)
+        file = re.fullmatch(r"/org/([^/]+)/resolve/(\w+)/(.+)", self.path)
         folder = (listing or file) and self.server.root / (listing or file)[1]
         self.server.requests.append(self.path)
         if not (folder and folder.is_dir()):
             return self.answer(404, {"X-Error-Code": "RepoNotFound"})
-        if listing and listing[2] not in (None, "main"):
+        revision = (listing or file)[2] or "main"
+        commit = newest_commit(self.server, folder) if revision == "main" else revision
+        files = history(self.server, folder).get(commit)
+        if files is None:
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if listing:
-            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
-            info = {"id": "org/x", "sha": COMMIT, "siblings": [{"rfilename": n} for n in names]}
+            info = {"id": "org/x", "sha": commit, "siblings": [{"rfilename": n} for n in files]}
             return self.answer(200, {}, json.dumps(info).encode())
         if folder.name.startswith("gated") and self.headers["Authorization"] != f"Bearer {TOKEN}":
             return self.answer(401, {"X-Error-Code": "GatedRepo"})
@@ -35,13 +42,14 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(self.server.refusals.pop(), {"Retry-After": 1})
         if self.server.cdn and self.headers["Range"]:
             return self.answer(302, {"Location": self.server.cdn + self.path})
-        data = (folder / unquote(file[2])).read_bytes()
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if (data := files.get(unquote(file[3]))) is None:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
         wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         if wanted := self.server.has_ranges and wanted:
             headers["Content-Range"] = f"bytes {wanted[1]}-{wanted[2]}/{len(data)}"
             data = data[int(wanted[1]) : int(wanted[2]) + 1]
-        if self.command == "GET" and file[2].endswith((".safetensors", ".gguf")):
+        if self.command == "GET" and file[3].endswith((".safetensors", ".gguf")):
             self.server.fetched[self.client_address[0]] += len(data)
         return self.answer(206 if wanted else 200, headers, data)
 
@@ -58,10 +66,26 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def history(server, folder):
+    """The files of each commit, oldest first."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    with server.lock:
+        commits = server.commits.setdefault(folder.name, {COMMIT: files})
+        if files != [*commits.values()][-1]:
+            commits[f"{len(commits):040x}"] = files
+        return dict(commits)
+
+
+def newest_commit(server, folder):
+    return [*history(server, folder)][-1]
+
+
 def make_server(root, host="127.0.0.1"):
     server = ThreadingHTTPServer((host, 0), Handler)
     server.root, server.requests, server.fetched = root, [], Counter()
     server.refusals, server.cdn, server.has_ranges = [], None, True
+    server.commits, server.lock = {}, threading.Lock()
     server.url = f"http://{host}:{server.server_port}"
     return server
 

@@ -1,0 +1,134 @@
+"""Which commit a Hub name means: the newest, or the cached one when the Hub cannot be asked."""
+
+import contextlib
+import json
+import logging
+import threading
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from stages.caches import HUB, recall, remember
+from stages.checkpoints.hub_file import gated, key_of, repo_folder
+from stages.errors import StagelineError, first_line
+
+logger = logging.getLogger("stageline")
+
+TIMEOUT_S = 30
+_TIMEOUT_WITH_CACHE_S = 5
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
+
+
+@dataclass(frozen=True)
+class Commit:
+    id: str
+    names: list[str]  # of its files
+    failure: Exception | None = None  # why the Hub could not be asked
+
+
+def find_commit(repo_id: str, revision: str | None) -> Commit:
+    if revision and (names := recall(HUB, key_of(repo_id, revision))):  # a commit never changes
+        return Commit(revision, names)
+    cached = _cached_commit(repo_id, revision)
+    try:
+        commit = _look_up(repo_id, revision, _TIMEOUT_WITH_CACHE_S if cached else TIMEOUT_S)
+    except Exception as error:
+        if cached is None or isinstance(error, errors.RevisionNotFoundError):
+            raise explain(repo_id, error, "find") from None
+        if not isinstance(error, errors.OfflineModeIsEnabled):
+            logger.warning(
+                "Cannot ask the Hub about %s (%s), so its cached commit %.8s is used.",
+                *(repo_id, first_line(error), cached.id),
+            )
+        return Commit(cached.id, cached.names, error)
+    remember(HUB, key_of(repo_id, commit.id), commit.names)
+    return commit
+
+
+def pinned_commit(repo_id: str) -> Commit | None:
+    """The one that version 0.1.0 kept to. It wrote this file, and no ref."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        listing = json.loads((repo_folder(repo_id) / "stageline-listing.json").read_bytes())
+        return Commit(listing["commit"], listing["files"])
+    return None
+
+
+def explain(repo_id: str, error: Exception, action: str) -> StagelineError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        return gated(repo_id)
+    if isinstance(error, errors.RevisionNotFoundError):
+        return StagelineError(
+            f"{repo_id} has no such revision ({first_line(error)}). "
+            "Give a branch, tag or commit that exists."
+        )
+    if status in (401, 403, 404):
+        return StagelineError(
+            f"Cannot {action} {repo_id!r}: there is no such local path, and the Hub "
+            f"answered {status}. Check the name, and set HF_TOKEN if the model is private."
+        )
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        problem, remedy = "it is not cached, and HF_HUB_OFFLINE is set", "Unset that"
+    else:
+        problem, remedy = first_line(error), "Check the connection and the free disk space"
+    return StagelineError(
+        f"Cannot {action} {repo_id!r} on the Hub: {problem}. {remedy}, or give a local path."
+    )
+
+
+def _look_up(repo_id: str, revision: str | None, timeout_s: float) -> Commit:
+    """On a thread of its own, because the library's timeouts do not cover a silent name server."""
+    answer: Future[Commit] = Future()
+
+    def ask() -> None:
+        try:
+            info = huggingface_hub.model_info(repo_id, revision=revision, timeout=timeout_s)
+            names = sorted(file.rfilename for file in info.siblings or [])
+            answer.set_result(Commit(str(info.sha), names))
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    try:
+        commit = answer.result(timeout_s)
+    except TimeoutError:
+        raise TimeoutError(f"no answer within {timeout_s} s") from None
+    if commit.id != _read_ref(repo_id, revision):
+        with contextlib.suppress(OSError):  # the cache may be read-only
+            _write_ref(repo_id, revision, commit.id)
+    return commit
+
+
+def _read_ref(repo_id: str, revision: str | None) -> str | None:
+    with contextlib.suppress(errors.RevisionResolutionError, OSError, ValueError):
+        found = huggingface_hub.resolve_revision(repo_id, revision=revision, local_files_only=True)
+        return found.resolved
+    return None
+
+
+def _write_ref(repo_id: str, revision: str | None, commit: str) -> None:
+    """`resolve_revision` would, but only by asking the Hub again, with no timeout."""
+    path = repo_folder(repo_id) / "refs" / (revision or "main")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
+    draft.write_text(commit)
+    draft.replace(path)
+
+
+def _cached_commit(repo_id: str, revision: str | None) -> Commit | None:
+    """What any program left in the cache."""
+    ref, pinned = _read_ref(repo_id, revision), pinned_commit(repo_id)
+    if ref and (names := recall(HUB, key_of(repo_id, ref))):
+        return Commit(ref, names)
+    names = _files_in(repo_folder(repo_id) / "snapshots" / ref) if ref else []
+    has_weights = any(name.endswith(_WEIGHT_SUFFIXES) for name in names)
+    if pinned and (pinned.id == ref or (revision in (None, "main") and not has_weights)):
+        return pinned
+    return Commit(ref, names) if ref and names else None
+
+
+def _files_in(folder: Path) -> list[str]:
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
