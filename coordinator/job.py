@@ -113,9 +113,7 @@ class Job:
             prompt_logprobs=self._logprobs(self.scores) if has_scores else None,
             prompt_top_logprobs=self._top(self.scores) if has_scores else None,
         )
-        if self._chat is None or self._reply is None:
-            return completion
-        return self._chat.complete(completion, self._reply.stop_string)
+        return completion if self._chat is None else self._chat.complete(completion)
 
     def _logprobs(self, samples: Sequence[Sample]) -> list[float] | None:
         if self._samples is None:

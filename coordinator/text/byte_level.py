@@ -54,16 +54,16 @@ def usable_merges(merges: Sequence[str], vocab: Container[str]) -> list[tuple[st
 
 
 def build_byte_level(
-    tokens: Sequence[str], merges: Sequence[str], rule: SplitRule
+    vocab: dict[str, int], merges: Sequence[str], rule: SplitRule, adds_space: bool = False
 ) -> tokenizers.Tokenizer:
-    vocab = {token: index for index, token in enumerate(tokens)}
     backend = tokenizers.Tokenizer(
         models.BPE(vocab, usable_merges(merges, vocab), ignore_merges=rule.prefers_whole_words)
     )
     if rule.is_nfc:
         backend.normalizer = normalizers.NFC()
     cuts = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    is_built_in = adds_space and rule.patterns == (_GPT2,)  # there the space precedes the cutting
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=adds_space, use_regex=is_built_in)
+    backend.pre_tokenizer = to_bytes if is_built_in else pre_tokenizers.Sequence([*cuts, to_bytes])
     backend.decoder = decoders.ByteLevel()
     return backend

@@ -1,10 +1,12 @@
 """From a conversation to the text of its prompt, and to what is expected of the reply."""
 
 import json
+import re
 from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
+from coordinator.text.control import unquoted
 from coordinator.text.formats.format import ChatFormat, History, Turn
 from coordinator.text.formats.gemma import Gemma4
 from coordinator.text.formats.harmony import Harmony
@@ -12,9 +14,10 @@ from coordinator.text.formats.history import joined
 from coordinator.text.formats.json_calls import Granite, Hermes, Llama3, Mistral, MistralNamed
 from coordinator.text.formats.qwen_xml import QwenXml
 from coordinator.text.messages import read_messages
+from coordinator.text.quoting import Quoting
 from coordinator.text.template import ChatTemplate
-from coordinator.text.tokenizer import Tokenizer
-from coordinator.text.tools import read_tools
+from coordinator.text.tokenizer import Tokenizer, check_unicode
+from coordinator.text.tools import Tools, read_tools
 from stages.errors import StagelineError
 
 # The first whose signs are all in the template is the model's. The last has none.
@@ -48,9 +51,12 @@ class ChatPrompt(list[int]):
 def encode_chat(
     tokenizer: Tokenizer, messages: Any, keywords: Mapping[str, Any], context: int
 ) -> ChatPrompt:
-    text, turn = begin_turn(tokenizer, messages, keywords)
-    tokenizer.refuse_huge(text, context)
-    prompt = ChatPrompt(tokenizer.encode(text, special=True))  # the template writes its own BOS
+    try:
+        text, turn = _begin_turn(tokenizer, messages, keywords, context)
+    except StagelineError as error:  # a template may quote what it refuses
+        raise StagelineError(unquoted(str(error))) from None
+    tokenizer.refuse_huge(check_unicode(unquoted(text)), context)
+    prompt = ChatPrompt(tokenizer.control.encode(text))  # the template writes its own BOS
     prompt.turn = turn
     return prompt
 
@@ -66,7 +72,9 @@ def chat_keywords(fields: Mapping[str, Any]) -> dict[str, Any]:
     return variables | {name: fields[name] for name in CHAT_FIELDS if fields.get(name) is not None}
 
 
-def begin_turn(tokenizer: Tokenizer, given: Any, keywords: Mapping[str, Any]) -> tuple[str, Turn]:
+def _begin_turn(
+    tokenizer: Tokenizer, given: Any, keywords: Mapping[str, Any], context: int
+) -> tuple[str, Turn]:
     """The keywords that are not read here are the template's variables."""
     messages, variables = read_messages(given), dict(keywords)
     choice = (variables.pop(name, None) for name in ("tool_choice", "parallel_tool_calls"))
@@ -75,9 +83,11 @@ def begin_turn(tokenizer: Tokenizer, given: Any, keywords: Mapping[str, Any]) ->
     template = tokenizer.need_template().choose(bool(listed))
     form = format_of(template)
     _apply_effort(template, variables)
-    is_begun = bool(variables.pop("continue_final_message", False))
-    beginning = _take_beginning(messages) if is_begun else ""
-    if is_begun:
+    quoting = Quoting(tokenizer, form, context)
+    variables["tools"] = [*map(form.describe, listed)] if listed else None
+    messages, variables = quoting.messages(messages), quoting.variables(variables)
+    begun = _take_beginning(messages) if variables.pop("continue_final_message", False) else None
+    if begun:
         variables["add_generation_prompt"] = True
     if "developer" not in template.source:
         messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
@@ -86,19 +96,39 @@ def begin_turn(tokenizer: Tokenizer, given: Any, keywords: Mapping[str, Any]) ->
     else:
         messages = _spell_out_calls(messages)
     if listed and not template.reads("tools"):
-        guide = _TOOL_GUIDE.format("\n".join(json.dumps(t, ensure_ascii=False) for t in listed))
+        lines = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in listed)
+        guide = _TOOL_GUIDE.format(quoting.text(lines))
         first, is_system = messages[0]["content"], messages[0]["role"] == "system"
         messages[0]["content"] = f"{first}\n\n{guide}" if is_system else f"{guide}\n\n{first}"
-    variables["tools"] = [*map(form.describe, listed)] if listed else None
     text = tokenizer.render_chat(messages, **variables)
-
+    if begun:
+        return _continue_turn(text, begun, form, tools)
     opener, closer = form.thought
     is_reasoning = text.rstrip().endswith(opener)
-    if is_begun:
-        text += (closer if is_reasoning else form.answer_lead) + beginning
-        return text, Turn(form, tools, is_begun=True)
     may_reason = closer in template.source and not text.rstrip().endswith(closer)
     return text, Turn(form, tools, may_reason, is_reasoning)
+
+
+def _continue_turn(
+    text: str, message: dict[str, Any], form: ChatFormat, tools: Tools
+) -> tuple[str, Turn]:
+    """The message follows the prompt's text. Reasoning with no answer after it is still open."""
+    (opener, closer), (before, after) = form.thought, form.thought_layout
+    reasoning, content = message.get("reasoning_content", ""), message["content"]
+    # The template may have opened the reasoning, or have written an empty one to switch it off.
+    ending = rf"{re.escape(opener)}\s*({re.escape(closer)}\s*)?"
+    own = re.compile(ending).fullmatch(text, max(0, text.rfind(opener)))
+    is_opened, bare = bool(own and not own[1]), text[: own.start()] if own else text
+    if content.lstrip().startswith(opener):
+        text, is_open = bare + content.lstrip(), closer not in content
+    elif is_opened and closer in content:  # as the text of such a model's reply has it
+        text, is_open = text + content, False
+    elif reasoning:
+        rest = reasoning.strip("\n") + after + content if content else reasoning.lstrip("\n")
+        text, is_open = bare + opener + before + rest, not content
+    else:
+        text, is_open = text + (closer if is_opened else form.answer_lead) + content, False
+    return text, Turn(form, tools, is_reasoning=is_open, is_begun=True)
 
 
 def format_of(template: ChatTemplate) -> ChatFormat:
@@ -127,13 +157,13 @@ def _apply_effort(template: ChatTemplate, variables: dict[str, Any]) -> None:
     variables.setdefault("enable_thinking", effort != "none")
 
 
-def _take_beginning(messages: History) -> str:
+def _take_beginning(messages: History) -> dict[str, Any]:
     if len(messages) < 2 or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
         raise StagelineError(
             "Only an assistant's text can be continued, after at least one other message. "
             "End the conversation with one."
         )
-    return messages.pop()["content"]
+    return messages.pop()
 
 
 def _spell_out_calls(messages: History) -> History:

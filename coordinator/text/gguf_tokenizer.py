@@ -47,7 +47,8 @@ def read_gguf_tokenizer(label: str, metadata: dict[str, Any]) -> Tokenizer | Non
             adds_bos, backend = True, build_from_merges(tokens, merges, adds_space)
         else:
             rule = SPLIT_RULES[fields.text("pre")]
-            adds_bos, backend = rule.adds_bos, build_byte_level(tokens, merges, rule)
+            vocab = {token: index for index, token in enumerate(tokens)}
+            adds_bos, backend = rule.adds_bos, build_byte_level(vocab, merges, rule)
         backend.add_tokens(
             [
                 tokenizers.AddedToken(

@@ -1,10 +1,11 @@
 """Finds a tokenizer in whichever form it has."""
 
+import logging
 import os
 from pathlib import Path
 
 from coordinator.text.gguf_tokenizer import read_gguf_tokenizer
-from coordinator.text.hf_tokenizer import read_hf_tokenizer
+from coordinator.text.hf_tokenizer import hf_tokenizer_file, read_hf_tokenizer
 from coordinator.text.llama2c_tokenizer import Llama2cTokenizer, read_llama2c_tokenizer
 from coordinator.text.template import ChatTemplate
 from coordinator.text.tokenizer import Tokenizer
@@ -17,11 +18,15 @@ from stages.checkpoints.small_files import read_text
 from stages.checkpoints.source import ModelSource
 from stages.errors import StagelineError
 
+logger = logging.getLogger("stageline")
+
+_UNREAD_FILES = ("tokenizer.model", "tekken.json", "tiktoken.model", "vocab.json")
+
 
 def load_tokenizer(path: str | os.PathLike[str], revision: str | None = None) -> Tokenizer:
     """The tokenizer of a Hub id, a folder, a GGUF file or a tokenizer's own file."""
     files, name, tag = locate(os.fspath(path), revision)
-    if name is None and (tag is not None or "tokenizer.json" not in files.names):
+    if name is None and (tag is not None or not hf_tokenizer_file(files)):
         name = choose_gguf(files, tag)
     tokenizer = _from_folder(files) if name is None else _from_file(files, name)
     if tokenizer is None:
@@ -43,6 +48,12 @@ def tokenizer_for(source: ModelSource, other: str | None, template: str | None) 
         )
     else:
         tokenizer = _from_folder(source.files)
+        if tokenizer is None and (unread := [n for n in _UNREAD_FILES if n in source.files.names]):
+            logger.warning(
+                "%s/%s is a kind of tokenizer that is not read, so the model takes only token "
+                "ids. For text, name a tokenizer.json or a GGUF file with the tokenizer setting.",
+                *(source.files.label, unread[0]),
+            )
     vocab_size = source.checkpoint.spec.vocab_size
     if isinstance(tokenizer, Llama2cTokenizer) and tokenizer.vocab_size != vocab_size:
         raise StagelineError(
@@ -58,8 +69,8 @@ def tokenizer_for(source: ModelSource, other: str | None, template: str | None) 
 
 
 def _from_folder(files: Files) -> Tokenizer | None:
-    if "tokenizer.json" in files.names:
-        return read_hf_tokenizer(files)
+    if name := hf_tokenizer_file(files):
+        return read_hf_tokenizer(files, name)
     if "tokenizer.bin" in files.names:
         return read_llama2c_tokenizer(files.fetch("tokenizer.bin"))
     return None

@@ -1,6 +1,5 @@
 """Text to token ids and back, on top of the `tokenizers` library."""
 
-import copy
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -8,6 +7,8 @@ from typing import Any
 
 import tokenizers
 
+from coordinator.text.control import ControlTokens
+from coordinator.text.masking import MaskedBackend, encode
 from coordinator.text.template import ChatTemplate, Message
 from stages.errors import StagelineError
 
@@ -17,9 +18,14 @@ TURN_ENDS = (
     "<|tool_response>",
 )  # fmt: skip
 _HARMONY_ENDS = {"<|return|>", "<|call|>"}  # with these, <|end|> only ends a message of the turn
+# Some vocabularies hold these as ordinary added tokens, and some templates do not name them.
+_MARKUP = {
+    *TURN_ENDS, "<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>",
+    "</tool_response>", "[THINK]", "[/THINK]",
+}  # fmt: skip
+_FILLERS = ("<unk>", "<pad>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _SAMPLE_CHARS = 1 << 16
-_LONG_CHARS = 1 << 13
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -32,11 +38,19 @@ def _byte_alphabet() -> dict[str, int]:
 _BYTE_OF = _byte_alphabet()
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str) -> list[int]:
-    """Only the call for a batch lets other threads run, such as those that feed streams."""
-    if len(text) < _LONG_CHARS:
-        return backend.encode(text, add_special_tokens=False).ids
-    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+def check_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except AttributeError:
+        raise StagelineError(
+            f"{text!r:.80} is not Unicode text. Decode it as UTF-8 first."
+        ) from None
+    except UnicodeEncodeError as error:
+        raise StagelineError(
+            f"The text is not valid Unicode at {text[: error.start + 1][-40:]!r}. Decode it as "
+            "UTF-8 first, and do not cut a character in half."
+        ) from None
+    return text
 
 
 class Tokenizer:
@@ -74,21 +88,10 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         """No BOS is added. With `special`, a marker's text becomes that marker."""
-        try:
-            text.encode()
-        except AttributeError:
-            raise StagelineError(
-                f"{text!r:.80} is not Unicode text. Decode it as UTF-8 first."
-            ) from None
-        except UnicodeEncodeError as error:
-            raise StagelineError(
-                f"The text is not valid Unicode at {text[: error.start + 1][-40:]!r}. Decode it as "
-                "UTF-8 first, and do not cut a character in half."
-            ) from None
-        token_ids = _encode(self._backend, text)
+        token_ids = encode(self._backend, check_unicode(text))
         if special or self.special_ids.isdisjoint(token_ids):
             return token_ids
-        return _encode(self._backend_without_markers, text)
+        return self._without_markers.encode(text)
 
     def encode_prompt(self, text: str) -> list[int]:
         """As the model expects raw text: markers count, and BOS leads if the tokenizer says so."""
@@ -151,10 +154,27 @@ class Tokenizer:
         return False
 
     @cached_property
-    def _backend_without_markers(self) -> tokenizers.Tokenizer:
-        backend = copy.deepcopy(self._backend)
-        backend.encode_special_tokens = True
-        return backend
+    def control(self) -> ControlTokens:
+        """Made at first use, when the template is settled."""
+        templates = (
+            [self.template.choose(tools) for tools in (False, True)] if self.template else []
+        )
+        return ControlTokens(self._backend, "\n".join(t.source for t in templates), _MARKUP)
+
+    @cached_property
+    def end_ids(self) -> frozenset[int]:
+        """The special tokens that are never text: BOS, the stop tokens and fillers."""
+        fillers = self.marker_ids(_FILLERS).values()
+        return self.special_ids & {self.bos_id, *self.stop_token_ids, *fillers}
+
+    @cached_property
+    def framing_ids(self) -> frozenset[int]:
+        """Those, and the special tokens with which the template frames turns."""
+        return self.end_ids | self.special_ids & {*self.marker_ids(self.control.framing).values()}
+
+    @cached_property
+    def _without_markers(self) -> MaskedBackend:
+        return MaskedBackend(self._backend, self.special_ids)
 
     def _find_bytes(self, token_id: int, is_first: bool) -> bytes:
         token = self._backend.id_to_token(token_id) if 0 <= token_id < 1 << 32 else None

@@ -23,16 +23,10 @@ class Turn:
     tools: Tools
     may_reason: bool = False
     is_reasoning: bool = False  # the prompt has opened the reasoning already
-    is_begun: bool = False  # the prompt holds the beginning of the answer
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """Those that its reader has to see."""
-        is_plain = self.format.is_readable and not self.tools.offered
-        return self.format.thought if is_plain else self.format.markers
+    is_begun: bool = False  # the prompt holds the beginning of the reply
 
     def grammar(self, rules: Rules, answer: str | None) -> str:
-        if self.is_begun:
+        if self.is_begun and not self.is_reasoning:
             raise StagelineError(
                 "A reply that is begun for the model cannot be held to a schema or to a tool. "
                 "Remove the last assistant message."
@@ -44,6 +38,7 @@ class ChatFormat(ABC):
     signs: tuple[str, ...] = ()  # a template that holds all of these is of this format
     opener, closer = "", ""  # around a call; with no closer, calls run to the end of the reply
     thought = ("<think>", "</think>")
+    thought_layout = ("\n", "\n</think>\n\n")  # before and after reasoning, as the model writes it
     other_markers: tuple[str, ...] = ()
     answer_lead = ""  # between the template's last word and an answer
     is_readable = True  # whether people can be shown the raw text
@@ -52,6 +47,11 @@ class ChatFormat(ABC):
     @property
     def markers(self) -> tuple[str, ...]:
         return tuple(filter(None, (*self.thought, self.opener, self.closer, *self.other_markers)))
+
+    @property
+    def own_markers(self) -> tuple[str, ...]:
+        """Those that count as markup in an assistant's earlier text."""
+        return self.markers
 
     def reader(self, turn: Turn) -> Reader:
         return Reader(turn)

@@ -33,6 +33,7 @@ class Gemma4(ChatFormat):
     signs = ("<|tool_call>",)
     opener, closer = "<|tool_call>", "<tool_call|>"
     thought = ("<|channel>thought", "<channel|>")
+    thought_layout = ("\n", "\n<channel|>")
     other_markers = (_QUOTE, "<|channel>")
     is_readable = False
 

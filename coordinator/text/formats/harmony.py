@@ -23,8 +23,14 @@ class Harmony(ChatFormat):
     signs = (_CHANNEL, _MESSAGE)
     thought = (f"{_CHANNEL}analysis{_MESSAGE}", _END)
     closer, answer_lead = _END, f"{_CHANNEL}final{_MESSAGE}"
+    thought_layout = ("", f"{_END}{_START}assistant{answer_lead}")
     other_markers = (_START, _CHANNEL, _MESSAGE, "<|constrain|>")
     is_readable = False
+
+    @property
+    def own_markers(self) -> tuple[str, ...]:
+        """Its markers frame turns too, and a reply's text never holds them."""
+        return ()
 
     def reader(self, turn: Turn) -> Reader:
         return _HarmonyReader(turn)

@@ -83,6 +83,7 @@ class Granite(_CallList):
 class Mistral(_CallList):
     signs: tuple[str, ...] = ("[TOOL_CALLS]",)
     opener, thought = "[TOOL_CALLS]", ("[THINK]", "[/THINK]")
+    thought_layout = ("", "[/THINK]")
 
     def history(self, messages: History, source: str) -> History:
         """Its templates insist on short ids and on one system message."""

@@ -31,7 +31,9 @@ class Reader:
         self._kinds_seen: set[str] = set()
         self._lead = ""  # the last marker, with the blanks before it
         self._num_searched = 0
-        self._is_fresh = turn.is_reasoning  # blanks after a marker are dropped
+        self._is_fresh = (
+            turn.is_reasoning and not turn.is_begun
+        )  # blanks after a marker are dropped
         self._state: Callable[[], bool] = self._say if turn.is_begun else self._begin
         if turn.is_reasoning:
             self._state = self._reason
@@ -39,6 +41,11 @@ class Reader:
     @property
     def is_reasoning(self) -> bool:
         return self._state == self._reason
+
+    @property
+    def num_held(self) -> int:
+        """How many of the last characters it has not passed on yet."""
+        return len(self._held)
 
     def feed(self, text: str, is_last: bool) -> list[Part]:
         self._held, self._is_last, self._parts = self._held + text, is_last, []
