@@ -20,10 +20,15 @@ def actor_class() -> type:
     # shadowed, missing or of another version, and can say so.
     class StageActor:
         def identify(self) -> tuple[dict[str, str | None], dict[str, str | None]]:
-            """Where each of our packages would be imported from, and the versions."""
+            """Where each of our packages would be imported from, and the versions.
+
+            Two checkouts can share a version number, so one of these is a hash of the code.
+            """
+            import hashlib
             import importlib.metadata
             import importlib.util
             import platform
+            from pathlib import Path
 
             specs = {
                 name: importlib.util.find_spec(name)
@@ -31,12 +36,19 @@ def actor_class() -> type:
             }
             versions: dict[str, str | None] = {
                 "stageline": None,
+                "code": None,
                 "Python": platform.python_version(),
             }
-            if specs["stageline"]:
+            if specs["stageline"] and specs["stageline"].origin:
                 versions["stageline"] = getattr(
                     importlib.import_module("stageline"), "__version__", None
                 )
+                root, digest = Path(specs["stageline"].origin).parent.parent, hashlib.sha256()
+                for path in sorted(p for name in specs for p in (root / name).rglob("[!.]*")):
+                    if path.suffix in (".py", ".c", ".h"):
+                        source = path.read_bytes().replace(b"\r\n", b"\n")
+                        digest.update(f"{path.relative_to(root)} {len(source)} ".encode() + source)
+                versions["code"] = digest.hexdigest()[:12]
             for name in ("ray", "torch"):
                 found = importlib.metadata.distributions(name=name)
                 versions[name] = next((package.version for package in found), None)

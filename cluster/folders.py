@@ -3,7 +3,7 @@
 import os
 import tempfile
 
-_LONGEST_TEMP_PATH = 16  # Ray's socket paths add about 90 bytes, and the limit is 107
+_LONGEST_TEMP_PATH = 14  # Ray's socket paths add about 92 bytes, and the limit is 107
 PARENT = "STAGELINE_SOCKETS"  # a folder that is removed even if this process is killed
 
 

@@ -12,6 +12,8 @@ from cluster.actor import Remote, actor_class, gather
 from stages.errors import StagelineError
 
 _CHECK_EVERY_S = 2.5
+# Taken as the code is imported, since the files may be updated under a running coordinator.
+_OWN = actor_class()().identify()[1]
 
 
 def start_workers(
@@ -23,10 +25,9 @@ def start_workers(
     """Each actor's versions, and what keeps it from running, if anything does."""
     if not remotes:
         return []
-    own_version = actor_class()().identify()[1]["stageline"]
     calls = [remote.actor.identify.remote().future() for remote in remotes]
     identities = gather(remotes, calls, timeout_s, _PortCheck(remotes, calls, meanwhile))
-    problems = [_problem(origins, found["stageline"], own_version) for origins, found in identities]
+    problems = [_problem(origins, found) for origins, found in identities]
     fit = [remote for remote, problem in zip(remotes, problems) if problem is None]
     calls = [remote.actor.start.remote(environment).future() for remote in fit]
     gather(fit, calls, timeout_s, meanwhile)
@@ -67,13 +68,15 @@ class _PortCheck:
         self._next_s = time.monotonic() + 1
 
 
-def _problem(origins: Mapping[str, str | None], version: str | None, own: str) -> str | None:
+def _problem(origins: Mapping[str, str | None], found: Mapping[str, str | None]) -> str | None:
     home = origins["stageline"]
     if home is None:
         return "Stageline is not installed. Install it in the Python that Ray was started with."
-    if version != own:
+    if found["code"] != _OWN["code"]:
         return (
-            f"Stageline is version {version}, and the coordinator's is {own}. Install {own} there."
+            f"Stageline is version {found['stageline']} with the code {found['code']}, and the "
+            f"coordinator's is {_OWN['stageline']} with {_OWN['code']}. Install the same commit on "
+            "every machine, and start the coordinator again."
         )
     for name, origin in origins.items():
         if origin is None or Path(origin).parent.parent != Path(home).parent.parent:

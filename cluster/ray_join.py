@@ -35,7 +35,7 @@ def join_ray(address: str) -> None:
         if "Authentication" in type(error).__name__ or "token" in reason.lower():
             raise StagelineError(
                 f"The Ray at {address} refused this machine's token. Copy ~/.ray/auth_token from "
-                "its head, or set RAY_AUTH_TOKEN to the same value."
+                "its head or set RAY_AUTH_TOKEN to the same value, and set RAY_AUTH_MODE=token."
             ) from None
         raise StagelineError(
             f"Cannot join the Ray at {address}: {reason.rstrip('.')}. Run this on one of its "

@@ -145,6 +145,9 @@ def _start_local_ray(folder: str, num_workers: int) -> None:
     elif "RAY_AUTH_TOKEN_PATH" not in os.environ:
         # It stays set, because Ray remembers the first token that a process uses.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    if "RAY_AUTH_MODE" not in os.environ:  # only newer Rays ask for the token by default
+        os.environ["RAY_AUTH_MODE"] = "token"
+        ray._raylet.Config.initialize("")  # it has read the environment already
     constants = ray._private.ray_constants
     saved, could_cluster = (
         {name: os.environ.get(name) for name in environment},
@@ -160,7 +163,7 @@ def _start_local_ray(folder: str, num_workers: int) -> None:
             object_store_memory=80 << 20,  # close to the minimum: no tensor goes through Ray
             logging_level=logging.ERROR,
             log_to_driver=False,
-            _temp_dir=folder,
+            _temp_dir=f"{folder}/r",  # Ray opens this one to all users, so it is not the outermost
         )
     finally:
         constants.ENABLE_RAY_CLUSTER = could_cluster

@@ -5,6 +5,7 @@ import ipaddress
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import textwrap
@@ -58,19 +59,24 @@ def python(source):
     return sys.executable, "-u", "-c", textwrap.dedent(source)
 
 
-def test_a_local_run_listens_on_loopback_only_and_ctrl_c_leaves_nothing(launch, endless, tmp_path):
+def test_a_local_run_is_closed_to_others_and_ctrl_c_leaves_nothing(launch, endless, tmp_path):
     process = launch(*STAGELINE, "run", endless, "ok", "--stages", 2, "--ignore-eos")
     assert process.stdout.read(1)
-    sockets, homes = [], set()
+    sockets, homes, paths = [], set(), []
     for member in members(process):
         with contextlib.suppress(psutil.NoSuchProcess):  # Ray ends its idle workers
             sockets += member.net_connections()
+            paths += [s.laddr for s in member.net_connections("unix") if s.laddr.startswith("/")]
             if member.name() == "raylet":
+                paths += [file.path for file in member.open_files() if "/logs/" in file.path]
+                assert member.environ()["RAY_AUTH_MODE"] == "token"
                 homes.add(member.environ().get("HOME"))
     for host in {socket.laddr.ip for socket in sockets}:
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     assert len(sockets) > 3 and len(homes) == 1
     assert os.path.exists(f"{(private_home := homes.pop())}/ray_bootstrap_config.yaml")
+    assert stat.S_IMODE(os.stat(private_home).st_mode) == 0o700
+    assert paths and all(path.startswith(f"{private_home}/") for path in paths)
     os.killpg(process.pid, signal.SIGINT)
     assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert (process.returncode, members(process)) == (130, [])
