@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from stageline.batch.predictor import Predictor as Predictor
     from stages.errors import StagelineError as StagelineError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULE_OF = {
     "AsyncStream": "coordinator.streams",

@@ -1,16 +1,22 @@
 """Installs outside the checkout: from a wheel, from a git URL, and with no compiler."""
 
+import importlib.metadata
 import os
+import re
 import shutil
 import site
 import subprocess
 import sys
+import tomllib
 import venv
 from pathlib import Path
 
 import pytest
+from packaging.utils import canonicalize_name
 
-ROOT = Path(__file__).parent.parent
+from tests.support.checks import CHECKOUT
+
+PACKAGES = ("stageline", "coordinator", "cluster", "stages")
 
 
 def run(*command, **options):
@@ -24,7 +30,7 @@ def source(tmp_path_factory):
     """A copy of the project with nothing built."""
     folder = tmp_path_factory.mktemp("source") / "stageline"
     built = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "__pycache__", "build", "dist")
-    return shutil.copytree(ROOT, folder, ignore=built)
+    return shutil.copytree(CHECKOUT, folder, ignore=built)
 
 
 def install(folder, requirement, **environment):
@@ -76,3 +82,15 @@ def test_a_git_url_installs_with_no_compiler_and_says_that_it_is_slow(source, mo
     command = install(tmp_path / "env", f"git+{source.as_uri()}", CC="/no/such/compiler")
     result = run(command, "run", model, "ok", "--max-tokens", 3, "--device", "cpu", cwd=tmp_path)
     assert result.stderr.count("slow path") == 1 and "decode:" in result.stderr
+
+
+def test_every_dependency_has_a_floor_and_a_cap_and_is_imported():
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    assert all(re.fullmatch(r"[\w-]+>=[\d.]+,<[\d.]+", line) for line in project["dependencies"])
+    paths = [path for name in PACKAGES for path in (CHECKOUT / name).rglob("*.py")]
+    source = "\n".join(path.read_text() for path in paths)
+    modules = {*re.findall(r"^ *(?:from|import) (\w+)", source, re.MULTILINE)}
+    providers = importlib.metadata.packages_distributions()
+    imported = {canonicalize_name(name) for m in modules for name in providers.get(m, ())}
+    declared = {canonicalize_name(line.partition(">")[0]) for line in project["dependencies"]}
+    assert imported - {"stageline", "triton", "pandas", "pyarrow"} == declared  # those are extras

@@ -17,7 +17,7 @@ spec:
         spec:
           containers:
             - name: head
-              image: registry.example.com/stageline:0.1.0
+              image: registry.example.com/stageline:0.2.0
               resources:
                 limits: { cpu: 2, memory: 8Gi }
               volumeMounts:
@@ -35,6 +35,6 @@ spec:
           spec:
             containers:
               - name: worker
-                image: registry.example.com/stageline:0.1.0
+                image: registry.example.com/stageline:0.2.0
                 resources:
                   limits: { cpu: 4, memory: 16Gi, nvidia.com/gpu: 1 }

@@ -6,13 +6,14 @@ import sys
 
 import pytest
 
-from tests.cuda.support import ROOT, SHARED_BYTES, needs_triton, run
+from tests.cuda.support import SHARED_BYTES, needs_triton, run
+from tests.support.checks import CHECKOUT
 
 
 @needs_triton
 @pytest.mark.timeout(900)
 def test_every_kernel_builds_for_every_card_within_its_shared_memory_and_without_tf32():
-    source = "".join(path.read_text() for path in (ROOT / "stages/kernels/cuda").glob("*.py"))
+    source = "".join(path.read_text() for path in (CHECKOUT / "stages/kernels/cuda").glob("*.py"))
     launched = set(re.findall(r"\b(_\w+)\[", source)) & set(re.findall(r"jit.*\ndef (\w+)", source))
     done = run([sys.executable, "-m", "tests.cuda.builds"], interprets=False)
     assert done.returncode == 0, done.stderr

@@ -10,7 +10,8 @@ import pytest
 
 from stageline import Sampling, StagelineError
 
-SHARED = Path(__file__).parents[3] / "shared" / "data"
+CHECKOUT = Path(__file__).resolve().parents[2]  # the tests of a wheel are linked from elsewhere
+SHARED = CHECKOUT.parent / "shared" / "data"
 STAGELINE = [sys.executable, "-m", "stageline"]
 
 

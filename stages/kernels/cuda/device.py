@@ -8,8 +8,6 @@ import numpy.typing as npt
 import torch
 from torch import Tensor as Array
 
-from stages.kernels.cuda.cublas import can_add_in_float32
-
 
 class Device:
     """A device with no streams, such as the CPU under Triton's interpreter."""
@@ -19,7 +17,6 @@ class Device:
     def __init__(self, name: str, shared_bytes: int = 0) -> None:
         self.place = torch.device(name)
         self.shared_bytes = shared_bytes  # the most shared memory that one program may have
-        self.can_add_in_float32 = False  # whether cuBLAS can take halves and give float32
 
     def selected(self) -> contextlib.AbstractContextManager[Any]:
         """Every allocation and launch belongs inside this. It holds for the calling thread."""
@@ -48,10 +45,8 @@ class Gpu(Device):
     def __init__(self, name: str) -> None:
         index = torch.device(name).index or 0
         card = torch.cuda.get_device_properties(index)
-        super().__init__(f"cuda:{index}", getattr(card, "shared_memory_per_block_optin", 0))
+        super().__init__(f"cuda:{index}", card.shared_memory_per_block_optin)
         self._main, self._inward, self._outward = (torch.cuda.Stream(index) for _ in range(3))
-        with self.selected():
-            self.can_add_in_float32 = can_add_in_float32(self.place)
 
     def selected(self) -> contextlib.AbstractContextManager[Any]:
         stack = contextlib.ExitStack()

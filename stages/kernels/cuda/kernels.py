@@ -87,7 +87,7 @@ class CudaKernels(CudaStorage):
 
         def launch() -> None:
             inputs, outputs, count = source.array, y.array, batch.num_launched
-            can_store = outputs.dtype == dtype or device.can_add_in_float32
+            can_store = outputs.dtype == dtype or outputs.is_cuda  # a CPU has no `out_dtype`
             if may_use_cublas and can_store and inputs.dtype == weights.dtype == dtype:
                 cublas.multiply(inputs[:count], weights, matrix.bias, outputs[:count], add, scale)
             else:
