@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 import yaml
 
 from coordinator.validated import Validated
-from stages.checkpoints.small_files import decode_text
-from stages.errors import StagelineError
+from stages.checkpoints.small_files import decode_text, read_bytes
+from stages.errors import StagelineError, first_line
 
 MAX_BYTES = 1 << 16
 _EXAMPLE = "Write one setting on each line, as in `stages: 2`."
@@ -47,52 +47,27 @@ def read_config(
 
 
 def _entries(path: str | os.PathLike[str]) -> list[tuple[yaml.Node, yaml.Node]]:
-    text = _read(path)
+    text = decode_text(read_bytes(Path(os.path.expanduser(path)), MAX_BYTES), path)
     try:
         documents = [d for d in yaml.compose_all(text, yaml.SafeLoader) if d.tag != _NULL]
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, text, error) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
+        # An unfinished line is noticed on the next one, and the context says where it began.
+        is_unfinished = (error.context or "").startswith(("while scanning", "while parsing a flow"))
+        mark = (error.context_mark if is_unfinished else None) or error.problem_mark
+        assert mark is not None
+        problem = (error.problem or "").replace("character '\\t'", "a tab")
         raise StagelineError(
-            f"{path}, line {line}: YAML does not allow the character {error.character:#x}. "
-            "Remove it."
+            f"{path}, line {mark.line + 1}: This is not valid YAML: {problem}. {_EXAMPLE}"
         ) from None
-    except RecursionError:
-        raise StagelineError(f"{path} is nested too deeply. {_EXAMPLE}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise StagelineError(f"{path} is not valid YAML: {first_line(error)}. {_EXAMPLE}") from None
     for index, document in enumerate(documents):
         where = f"{path}, line {document.start_mark.line + 1}"
         if index:
             raise StagelineError(f"{where}: A second YAML document begins. Remove the `---`.")
         if not isinstance(document, yaml.MappingNode):
-            raise StagelineError(f"{where}: Expected `name: value`, with the space. {_EXAMPLE}")
+            raise StagelineError(f"{where}: Expected `name: value`, with a plain space. {_EXAMPLE}")
     return documents[0].value if documents else []
-
-
-def _read(path: str | os.PathLike[str]) -> str:
-    try:
-        with Path(os.path.expanduser(path)).open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise StagelineError(
-            f"Cannot read the settings in {path}: {error.strerror}. Check the path."
-        ) from None
-    if len(data) > MAX_BYTES:
-        raise StagelineError(
-            f"{path} is over {MAX_BYTES:,} bytes. Check that it is the right file."
-        )
-    return decode_text(data, path).replace("\r", "\n").replace("\xa0", " ").removesuffix("\x1a")
-
-
-def _syntax_error(path: object, text: str, error: yaml.MarkedYAMLError) -> StagelineError:
-    """An unfinished line is noticed on the next one, and the context says where it began."""
-    is_unfinished = (error.context or "").startswith(("while scanning", "while parsing a flow"))
-    mark = (error.context_mark if is_unfinished else None) or error.problem_mark
-    assert mark is not None
-    where = f"{path}, line {mark.line + 1}"
-    if text[mark.index : mark.index + 1] == "\t":
-        return StagelineError(f"{where}: YAML does not allow a tab here. Use spaces.")
-    return StagelineError(f"{where}: This is not valid YAML: {error.problem}. {_EXAMPLE}")
 
 
 def _name(key: yaml.Node, known: Collection[str]) -> str:
@@ -119,5 +94,8 @@ def _value(name: str, node: yaml.Node) -> Any:
 
 def _scalar(name: str, node: yaml.Node) -> str | None:
     if not isinstance(node, yaml.ScalarNode) or not node.tag.startswith("tag:yaml.org,2002:"):
-        raise StagelineError(f"{name} has a nested or tagged value. Give a plain value or a list.")
-    return None if node.tag == _NULL else node.value.strip()
+        raise StagelineError(
+            f"{name} has a nested or tagged value. Give a plain value or a list, and put quotes "
+            "around text that begins with a brace."
+        )
+    return None if node.tag == _NULL else node.value

@@ -3,9 +3,17 @@
 import os
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field
+
+
+def refuse_grouped_digits(value: Any) -> Any:
+    """pydantic would take the whole number 8.000 for 8."""
+    if isinstance(value, str) and re.fullmatch(r"\s*[1-9]\d{0,2}([.,]\d{3})+\s*", value):
+        raise ValueError("it is ambiguous, so write it with no thousands separator")
+    return value
 
 
 def _items(value: Any) -> list[str]:
@@ -25,8 +33,10 @@ def _words(value: Any) -> list[str]:
 
 
 def _sizes(value: Any) -> list[str]:
-    sizes = []
-    for item in _items(value):
+    sizes, items = [], _items(value)
+    if any(re.fullmatch(r"(\d+ *x *)?\d{1,3}", a) and b[-1:].isalpha() for a, b in pairwise(items)):
+        raise ValueError("a comma comes between stages, so write 1.5GiB, or give each size a unit")
+    for item in items:
         match = re.fullmatch(r"(?:(\d{1,4}) *x *)?([\d.]+ *[a-zA-Z]*)", item)
         if match is None:
             raise ValueError("it should be sizes such as 24GiB,12GiB or 8x80GiB")
@@ -52,8 +62,10 @@ def _devices(value: Any) -> str:
 def _drafts(value: Any) -> Any:
     if value == "":
         raise ValueError("it should be 'off', 'ngram' or a model")
-    words = {"off": "off", "false": "off", "none": "off", "ngram": "ngram", "true": "ngram"}
-    return words.get(str(value).lower(), _path(value))
+    word = str(value).strip().lower()
+    if word in ("off", "no", "n", "false", "none", "0"):
+        return "off"
+    return "ngram" if word in ("ngram", "on", "yes", "y", "true", "1") else _path(value)
 
 
 ANY_CASE = BeforeValidator(lambda value: str(value).removeprefix("torch.").lower())

@@ -3,7 +3,7 @@
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
 from coordinator.setting_types import (
     ANY_CASE,
@@ -16,6 +16,7 @@ from coordinator.setting_types import (
     PathText,
     Ports,
     Sizes,
+    refuse_grouped_digits,
 )
 from coordinator.validated import Validated
 from stages.errors import StagelineError
@@ -154,7 +155,7 @@ class Settings(Validated):
         default=None, description="A tokenizer's folder, file or Hub id. Default: the model's own."
     )
     chat_template: PathText | None = Field(
-        default=None, description="A file with a Jinja chat template. Default: the model's own."
+        default=None, description="A Jinja chat template, or its file. Default: the model's own."
     )
     revision: str | None = Field(default=None, description="The Hub branch, tag or commit.")
     random_weights: Annotated[str, ANY_CASE] | None = Field(
@@ -167,6 +168,13 @@ class Settings(Validated):
         lt=1e30,
         description="RoPE's base for a llama2.c checkpoint. Default: 10000.",
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _check_large_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        name = info.field_name or ""
+        is_large = cls.model_fields[name].annotation in (int, int | None) or name == "rope_theta"
+        return refuse_grouped_digits(value) if is_large else value
 
     def model_post_init(self, context: Any) -> None:
         counts = self._stage_counts()

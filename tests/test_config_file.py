@@ -21,9 +21,32 @@ def test_yaml_as_people_save_it_is_read_and_keywords_win(tmp_path, encoding):
         ("Chunk: 9", "already set on line 1"),
         ("\tstages: 2", "tab"),
         ("stages: 0", "stages='0' is invalid"),
+        ("context: 8.000", "no thousands separator"),
+        ("kv_tokens: 8,000", "no thousands separator"),
+        ("rope_theta: 500.000", "no thousands separator"),
+        ("memory: 1,5GiB", "write 1.5GiB"),
+        ("prefill_memory: [1,500MiB]", "a comma comes between stages"),
+        ("chat_template: {{ x }}", "put quotes"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, line, cause):
     (tmp_path / "c.yaml").write_text(f"chunk: 8\n{line}\n")
     with refused("c.yaml, line 2", cause):
         Settings.from_yaml(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("speculate: no", {"speculate": "off"}),
+        ("speculate: Yes", {"speculate": "ngram"}),
+        ('chat_template: "{{ x }}:\xa0 "', {"chat_template": "{{ x }}:\xa0 "}),
+        ("memory: 1.5GiB,2GiB", {"memory": (3 << 29, 2 << 30)}),
+        ("layers: 100,200", {"layers": (100, 200)}),
+        ("revision: 0123", {"revision": "0123"}),
+        ("stage_timeout_s: 2.500", {"stage_timeout_s": 2.5}),
+    ],
+)
+def test_a_value_means_what_was_written(tmp_path, line, expected):
+    (tmp_path / "c.yaml").write_text(line, "utf-8")
+    assert Settings.from_yaml(tmp_path / "c.yaml").model_dump(exclude_unset=True) == expected

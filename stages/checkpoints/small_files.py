@@ -14,7 +14,7 @@ def read_bytes(path: Path, most: int = _MAX_JSON_BYTES) -> bytes:
     """A small file's content."""
     try:
         with path.open("rb") as file:
-            data = file.read(min(path.stat().st_size, most) + 1)
+            data = file.read(min(path.stat().st_size or most, most) + 1)  # a pipe has no size
     except OSError as error:
         raise unreadable(path, error) from None
     if len(data) > most:
