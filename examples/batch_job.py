@@ -18,6 +18,7 @@ args = parser.parse_args()
 
 try:
     with Coordinator(args.model, address="auto", stages=args.stages) as llm:
-        run_batch(llm, args.in_path, args.out_path, Sampling(max_tokens=256, temperature=0))
+        sampling = Sampling(max_tokens=256, temperature=0)
+        run_batch(llm, args.in_path, args.out_path, sampling).raise_if_all_failed()
 except StagelineError as error:
     sys.exit(f"error: {error}")

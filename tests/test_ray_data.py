@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 from stageline import Coordinator, Predictor, Sampling
+from stageline.batch.table_values import plain_value
+from tests.support.batches import asked
 from tests.support.checks import refused, wait_until
 
 pa = pytest.importorskip("pyarrow", reason="needs Ray Data: pip install 'ray[data]'")
 pq = pytest.importorskip("pyarrow.parquet")
 
 SAMPLING = Sampling(max_tokens=6, temperature=1, seed=99, ignore_eos=True)
-HELLO = [{"role": "user", "content": "Hello"}]
+HELLO = asked("Hello")
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +49,10 @@ def test_two_replicas_give_the_rows_of_one_coordinator(
     written = pq.read_table(tmp_path / "out").sort_by("key").to_pylist()
     assert [{name: row[name] for name in rows[0]} for row in written] == rows
     assert written[5]["text"] is None
-    assert "2001 tokens" in written.pop(5)["error"]
+    assert "Shorten the prompt" in written.pop(5)["error"]
     with Coordinator(model) as llm:
         for row in written:
-            done = llm.generate(row["prompt"], SAMPLING.replace(seed=row["seed"]))
+            done = llm.chat(asked(row["prompt"]), SAMPLING.replace(seed=row["seed"]))
             assert (row["text"], row["completion_tokens"], row["error"]) == (done.text, 6, None)
 
 
@@ -66,7 +68,7 @@ def test_every_kind_of_batch_may_have_gaps(predictor, kind):
     }[kind]
     answered = predictor(batch)
     assert type(answered) is type(batch)
-    first = predictor.llm.generate("ok", SAMPLING.replace(max_tokens=3))
+    first = predictor.llm.chat(asked("ok"), SAMPLING.replace(max_tokens=3))
     second = predictor.llm.chat(HELLO, SAMPLING)
     assert pa.array(answered["text"]).to_pylist() == [first.text, second.text, None]
     assert pa.array(answered["prompt_tokens"])[1].as_py() == second.prompt_tokens
@@ -91,3 +93,35 @@ def test_columns_are_never_overwritten_and_can_be_named(model, predictor):
     assert answered["reply_logprobs"].to_pylist() == [predictor.llm.chat(HELLO, sampling).logprobs]
     with refused("closed"):
         renamed({"text": ["Hello"]})
+
+
+def test_a_template_or_keep_makes_a_column_data(model, predictor):
+    table = pa.table({"prompt": ["Rome"], "Temperature": [21.5]})
+    with refused("21.5", "likely data"):
+        predictor(table)
+    for options, prompt in [
+        ({"keep": "temperature"}, "Rome"),
+        ({"template": "{prompt}: {temperature}"}, "Rome: 21.5"),
+    ]:
+        own = Predictor(model, SAMPLING, raw=True, **options)
+        assert own(table)["text"].to_pylist() == [own.llm.generate(prompt, SAMPLING).text]
+        own.close()
+
+
+def test_a_null_that_a_schema_means_is_told_from_a_gap_in_the_table(model):
+    optional = {"anyOf": [{"type": "string"}, {"type": "null"}], "default": None}
+    schemas = [
+        {"const": None},
+        {"type": "boolean"},
+        {"enum": ["a"]},
+        {"type": "object", "properties": {"a": optional}},
+        {"type": "object", "properties": {"default": {"const": None}}},
+    ]
+    column = pa.array(schemas)
+    assert [plain_value("json_schema", value) for value in column.to_pylist()] == schemas
+    with refused("null const", "JSON text"):
+        plain_value("json_schema", {"type": ["string", "null"], "const": None})
+    own = Predictor(model, Sampling(max_tokens=20, temperature=0))
+    answered = own(pa.table({"prompt": ["ok"], "json_schema": column[:1]}))
+    own.close()
+    assert answered["text"].to_pylist() == ["null"]

@@ -95,7 +95,9 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """As the model expects raw text: markers count, and BOS leads if the tokenizer says so."""
-        token_ids = self.encode(text, special=True)
+        return self.with_prefix(self.encode(text, special=True))
+
+    def with_prefix(self, token_ids: list[int]) -> list[int]:
         has_prefix = token_ids[: len(self._prefix_ids)] == self._prefix_ids
         return token_ids if has_prefix else self._prefix_ids + token_ids
 

@@ -8,11 +8,17 @@ from typing import Any
 from coordinator.chat_reply import ChatCompletion
 from coordinator.coordinator import Coordinator
 from coordinator.results import Completion
-from stageline.batch.rows import Defaults, Row
+from stageline.batch.defaults import Defaults
+from stageline.batch.rows import Row
 from stages.errors import StagelineError
 
 Answer = dict[str, Any]  # has either "text" or "error"
 _LOGPROBS = ("logprobs", "top_logprobs", "prompt_logprobs", "prompt_top_logprobs")
+_CHAT_PARTS = ("content", "reasoning", "tool_calls")
+ANSWER_FIELDS = frozenset({
+    "completion_tokens", "error", "finish_reason", "prompt_tokens", "text", "token_ids",
+    *_CHAT_PARTS, *_LOGPROBS,
+})  # fmt: skip
 
 
 def answer_rows(
@@ -78,8 +84,8 @@ class _Flight:
             yield row, {"error": str(error)}
 
     def _submit(self, row: Row) -> Future[Completion]:
-        prompt = self._defaults.prompt(self._llm, row.fields)
-        return self._llm.submit(prompt, self._defaults.sampling_for(row.fields))
+        prompt = self._defaults.prompt(self._llm, row)
+        return self._llm.submit(prompt, self._defaults.sampling_for(row))
 
     def _answer(self, done: Completion) -> Answer:
         answer: Answer = {
@@ -89,7 +95,7 @@ class _Flight:
             "completion_tokens": len(done.token_ids),
         }
         if isinstance(done, ChatCompletion) and (done.reasoning or done.tool_calls):
-            answer |= {name: getattr(done, name) for name in ("content", "reasoning", "tool_calls")}
+            answer |= {name: getattr(done, name) for name in _CHAT_PARTS}
         logprobs = {name: value for name in _LOGPROBS if (value := getattr(done, name)) is not None}
         if logprobs or self._llm.tokenizer is None:
             answer["token_ids"] = done.token_ids

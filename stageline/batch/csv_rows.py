@@ -1,82 +1,71 @@
-"""CSV, with whichever separator its header has."""
+"""The rows of a CSV file, below its header."""
 
 import csv
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-from stageline.batch.lines import MAX_ROW_CHARS, TOO_LONG, Line, check_text
-from stageline.batch.rows import KNOWN_FIELDS, PROMPT_FIELDS, Row, field_name
+from stageline.batch.csv_header import Header
+from stageline.batch.lines import MAX_ROW_CHARS, Line, check_text
+from stageline.batch.rows import Row, field_name
 from stages.errors import StagelineError
 
-_SEPARATORS = ",;\t|"
-_NO_SEPARATOR = "\x1f"  # in a single column, a comma is part of the prompt
-_MAX_HEADER_CHARS = 1 << 16
+_QUOTING = 'Close each quoted cell, and write a quote inside one as "".'
 
 
-@dataclass(frozen=True)
-class Header:
-    line: int
-    names: list[str]
-    separator: str
-    is_padded: bool  # as in "id, prompt", where spaces around a cell are no part of it
-
-    @property
-    def known(self) -> list[str]:
-        return [name for name in self.names if name in KNOWN_FIELDS]
+class BrokenRecordError(StagelineError):
+    """Where the record ends cannot be told, so the lines below may be rows or the rest of it."""
 
 
-def find_header(lines: Iterable[Line]) -> Header | None:
-    """The first line that has a column for prompts. What is above it is a title."""
-    for line in lines:
-        for separator in _SEPARATORS:
-            text = line.text[:_MAX_HEADER_CHARS].replace("\0", "")
-            cells = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
-            names = [field_name(cell) for cell in cells]
-            if "id" not in names:
-                names = ["id" if name == "custom_id" else name for name in names]
-            if PROMPT_FIELDS.intersection(names):
-                is_padded = f"{separator} " in text or f" {separator}" in text
-                separator = separator if len(names) > 1 else _NO_SEPARATOR
-                return Header(line.number, names, separator, is_padded)
-    return None
+def read_csv_rows(lines: Iterable[Line], header: Header, is_version_1: bool) -> Iterator[Row]:
+    """A job of version 1 has its rows numbered already, so nothing in doubt may end it.
 
-
-def read_csv_rows(lines: Iterable[Line], header: Header) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARS))
-    records = _Records((line for line in lines if line.number > header.line), header)
+    There a broken record is one line, and what that version took for no row is not counted.
+    """
+    if header.is_title_in_doubt:
+        if not is_version_1:
+            raise StagelineError(
+                f"Line {header.line} names a prompt's column, but the lines above it look like "
+                "rows. If they are a title, delete them. If not, give the file a header, or use "
+                "--template or --format text."
+            )
+        for line in header.title_lines:
+            error = f"The header is on line {header.line}. If this is a row, give it to a new job."
+            yield Row(line, error=error, is_counted=False)
+    records = _Records((line for line in lines if line.number > header.last_line), header)
+    names = header.names
     while first := records.peek():
         try:
-            fields = _fields(records.take(), header)
-        except StagelineError as error:
+            cells = records.take(checks_quotes=not is_version_1)
+        except BrokenRecordError as error:
+            if not is_version_1:
+                raise StagelineError(f"Line {first.number}: {error}") from None
             yield Row(first.number, error=str(error))
-        else:
-            if fields:
-                yield Row(first.number, fields.pop("id", "").strip() or None, fields)
+            continue
+        is_header_again = len(names) > 1 and [c.strip() for c in cells] == header.columns
+        if "".join(cells).strip().strip("\x1a") and not is_header_again:  # where files were joined
+            is_like_header = all(n == field_name(c[:100]) for n, c in zip(names, [*cells, ""]))
+            yield _row(first.number, cells, header, names, not (is_version_1 and is_like_header))
 
 
-def _fields(cells: list[str], header: Header) -> dict[str, str]:
-    """Empty for a blank row, and for the header again where files were joined."""
-    check_text("".join(cells))
-    if any(cell.strip() for cell in cells[len(header.names) :]):
-        raise StagelineError(
-            f"The row has {len(cells)} cells and the header has {len(header.names)}. "
-            f"Put quotes around a cell that holds {header.separator!r}."
+def _row(line: int, cells: list[str], header: Header, names: list[str], is_counted: bool) -> Row:
+    try:
+        check_text("".join(cells))
+    except StagelineError as error:
+        return Row(line, error=str(error))
+    if any(cell.strip() for cell in cells[len(names) :]):
+        return Row(
+            line,
+            error=f"The row has {len(cells)} cells and the header has {len(names)}. "
+            f"Put quotes around a cell that holds {header.separator!r}.",
         )
-    if not "".join(cells).strip().strip("\x1a") or all(
-        name == field_name(cell[:100]) for name, cell in zip(header.names, [*cells, ""])
-    ):
-        return {}
-    cells = [cell.strip(" ") if header.is_padded else cell for cell in cells]
-    return {
-        name: cell
-        for name, cell in zip(header.names, cells)
-        if cell.strip() or (cell and name == "stop")
-    }
+    cells = [cell.rstrip(" ") for cell in cells] if header.is_aligned else cells
+    fields = {n: cell for n, cell in zip(names, cells) if cell.strip() or (cell and n == "stop")}
+    by_column = dict.fromkeys(header.columns, "") | dict(zip(header.columns, cells))
+    return Row(line, fields.pop("id", "").strip() or None, fields, by_column, is_counted=is_counted)
 
 
 class _Records:
-    """A quote that is never closed would swallow the rows below it, so those are read again."""
+    """Feeds `csv` one record at a time, so that each has its line and a bounded size."""
 
     def __init__(self, lines: Iterator[Line], header: Header) -> None:
         self._lines, self._header = lines, header
@@ -87,7 +76,8 @@ class _Records:
             self._ahead.append(line)
         return self._ahead[0] if self._ahead else None
 
-    def take(self) -> list[str]:
+    def take(self, checks_quotes: bool) -> list[str]:
+        """After a broken record, the next begins on its second line."""
         taken: list[Line] = []
         reader = csv.reader(
             self._feed(taken),
@@ -96,15 +86,20 @@ class _Records:
             strict=True,
         )
         try:
-            return next(reader)
+            cells = next(reader)
+            if len(taken[-1].text) > MAX_ROW_CHARS:
+                raise csv.Error("only its beginning was read")
+            if checks_quotes and _has_half_quoted_cell(taken, cells):
+                raise csv.Error("a cell has a quote at one end only")
         except csv.Error as error:
             self._ahead.extendleft(reversed(taken[1:]))
-            if len(taken[0].text) > MAX_ROW_CHARS:
-                raise StagelineError(TOO_LONG) from None
-            raise StagelineError(
-                f"The row is not valid CSV ({error}). Close each quoted cell, and write a quote "
-                'inside one as "".'
+            raise BrokenRecordError(
+                f"The row has a stray quote or more than {MAX_ROW_CHARS:,} characters. "
+                f"Shorten it. {_QUOTING}"
+                if sum(len(line.text) + 1 for line in taken) > MAX_ROW_CHARS
+                else f"The row is not valid CSV ({error}). {_QUOTING}"
             ) from None
+        return cells
 
     def _feed(self, taken: list[Line]) -> Iterator[str]:
         num_chars = 0
@@ -112,3 +107,11 @@ class _Records:
             taken.append(self._ahead.popleft())
             num_chars += len(taken[-1].text) + 1
             yield taken[-1].text + "\n"
+
+
+def _has_half_quoted_cell(lines: list[Line], cells: list[str]) -> bool:
+    """`csv` takes it for text, but it is the first or last line of a cell whose quotes are off."""
+    if sum(line.text.count('"') for line in lines) % 2 == 0:
+        return False
+    texts = (cell.strip() for cell in cells if cell.count('"') % 2)
+    return any('"' in (text[0], text[-1]) for text in texts)

@@ -1,43 +1,58 @@
-"""A job's input: its encoding, its format and its rows."""
+"""A job's input: its format, its encoding and its rows."""
 
 import codecs
 import contextlib
+import csv
 import hashlib
 import io
 import itertools
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO
 
-from stageline.batch.csv_rows import find_header, read_csv_rows
-from stageline.batch.json_rows import parse_object, read_json_rows
-from stageline.batch.lines import Line, check_text, read_lines
-from stageline.batch.rows import PROMPT_FIELDS, Row
+from stageline.batch.columns import Columns
+from stageline.batch.csv_header import MAX_HEADER_CHARS, MAX_TITLE_LINES, Header, find_header
+from stageline.batch.csv_rows import read_csv_rows
+from stageline.batch.json_rows import read_json_rows
+from stageline.batch.lines import MAX_ROW_CHARS, Line, check_text, read_lines
+from stageline.batch.rows import KNOWN_FIELDS, Row, letters
 from stages.errors import StagelineError, first_line
 
 FORMATS = ("jsonl", "csv", "text")
-_FORMAT_OF = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_MAX_TITLE_LINES = 20
-_NOT_TEXT = {
-    b"PAR1\x15": "a Parquet file. Read it with Ray Data and stageline.Predictor",
-    b"PK\x03\x04": "a spreadsheet or a zip archive. Save it as CSV, or unpack it",
-    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-    b"\x1f\x8b": "compressed. Unpack it with gunzip",
-    b"\x28\xb5\x2f\xfd": "compressed. Unpack it with unzstd",
-    b"{\\rtf": "rich text. Save it as plain text",
-    b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` in its folder",
+_FORMAT_OF = {
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".json": "jsonl",
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "text",
 }
 _JSON_DOCUMENT = re.compile(r"\s*(\[\s*\{.*|\[|\{)\s*")
+# Notepad saves JSON Lines as .txt, and Excel does the same with a table.
+_NOT_A_PROMPT = re.compile(
+    r'\s*\{.*"(prompt|messages|body)"\s*:.*'
+    r"|(?=.*\t)(.*\t)?(prompt|messages)(\t.*)?"
+    r"|(custom_)?id *[,;|] *(prompt|messages)\b.*",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the input is to be read."""
+
+    columns: Columns
+    format: str | None = None
+    encoding: str | None = None
+    is_version_1: bool = False  # rows are numbered as they were when such a job began
 
 
 @contextlib.contextmanager
-def open_input(path: Path, format: str | None, encoding: str | None) -> Iterator["InputFile"]:
-    if format is not None and format.lower() not in FORMATS:
-        raise StagelineError(f"There is no format {format!r}; use {', '.join(FORMATS)}.")
+def open_input(path: Path, reading: Reading) -> Iterator["InputFile"]:
     with contextlib.ExitStack() as cleanup:
         with _reading(path):
             if str(path) == "-" or (path.exists() and not path.is_file()):
@@ -45,81 +60,91 @@ def open_input(path: Path, format: str | None, encoding: str | None) -> Iterator
                     f"The input {path} is not a regular file, which a job needs in order to "
                     "resume. Save the rows in one file."
                 )
-            file = cleanup.enter_context(path.open("rb"))
-            opened = InputFile(path, file, format and format.lower(), encoding)
+            opened = InputFile(path, cleanup.enter_context(path.open("rb")), reading)
         yield opened
 
 
 class InputFile:
-    def __init__(
-        self, path: Path, file: BinaryIO, format: str | None, encoding: str | None
-    ) -> None:
-        self.path = path
+    def __init__(self, path: Path, file: io.BufferedReader, reading: Reading) -> None:
+        self.path, self.reading = path, reading
         self._file = file
         self._version = self._current_version()
-        self.encoding = _choose_encoding(path, file.read(4096), encoding)
-        errors = "surrogateescape" if self.encoding == "utf-8" else "strict"
-        self._text = io.TextIOWrapper(file, self.encoding, errors)
+        self.format = _choose_format(path, reading.format)
+        encoding = reading.encoding or json.detect_encoding(file.peek(4))
+        try:
+            self._text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        except LookupError:
+            raise StagelineError(
+                f"There is no encoding {encoding!r}; use a name such as utf-8 or cp1252."
+            ) from None
+        self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
         filled = (line for line in read_lines(self._text) if not line.is_blank)
-        opening = list(itertools.islice(filled, _MAX_TITLE_LINES + 1))
+        opening = [
+            Line(number, text[:MAX_HEADER_CHARS])
+            for number, text in itertools.islice(filled, 2 * MAX_TITLE_LINES)
+        ]
         if not opening:
             raise StagelineError(f"{path} is empty. Give a file with at least one row.")
-        self._header = find_header(opening)
-        self.format = format or _FORMAT_OF.get(path.suffix.lower()) or self._guess(opening[0])
-        self._check_opening(opening[0])
+        self._check_first_line(opening[0].text[:1000])
+        self.header = self._find_header(opening) if self.format == "csv" else None
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
         with _reading(self.path):
             self._file.seek(0)
-            while block := self._file.read(1 << 16):
-                digest.update(block)
-        return digest.hexdigest()
+            return hashlib.file_digest(self._file, "sha256").hexdigest()
 
     def rows(self) -> Iterator[Row]:
         """From the start, one reader at a time. A row that has no id gets its count, from 1."""
-        lines = read_lines(self._text)
-        if self.format == "csv":
-            assert self._header is not None
-            rows = read_csv_rows(lines, self._header)
-        else:
-            rows = read_json_rows(lines) if self.format == "jsonl" else _read_text_rows(lines)
+        count = 0
         with _reading(self.path):
-            for count, row in enumerate(rows, 1):
+            for row in self._parsed_rows():
                 self._check_unchanged()
-                yield replace(row, id=count) if row.id is None and row.error is None else row
+                count += row.is_counted
+                if row.id is None and row.error is None and row.is_counted:
+                    row = replace(row, id=count)
+                yield self.reading.columns.apply(row)
             self._check_unchanged()
 
-    def _guess(self, first: Line) -> str:
-        """Notepad saves JSON Lines as .txt, and Excel does the same with tab-separated text."""
-        with contextlib.suppress(StagelineError):
-            if (PROMPT_FIELDS | {"body"}).intersection(parse_object(first.text)):
-                return "jsonl"
-        header = self._header
-        if header and len(header.names) > 1 and (len(header.known) > 1 or header.separator == "\t"):
-            return "csv"
-        return "text"
+    def _parsed_rows(self) -> Iterator[Row]:
+        lines = read_lines(self._text)
+        try:
+            if self.header is not None:
+                yield from read_csv_rows(lines, self.header, self.reading.is_version_1)
+            else:
+                yield from (read_json_rows if self.format == "jsonl" else _read_text_rows)(lines)
+        except StagelineError as error:
+            raise StagelineError(f"{self.path}: {error}") from None
 
-    def _check_opening(self, first: Line) -> None:
-        if self.format == "jsonl" and _JSON_DOCUMENT.fullmatch(first.text[:100]):
+    def _check_first_line(self, text: str) -> None:
+        if self.format == "jsonl" and _JSON_DOCUMENT.fullmatch(text[:100]):
             raise StagelineError(
                 f"{self.path} is a JSON list or indented JSON, not one object on each line. "
                 "Convert a list with `jq -c '.[]'`, and indented objects with `jq -c .`."
             )
-        if self.format != "csv":
-            return
-        if self._header is None:
+        if self.format == "text" and self.reading.format is None and _NOT_A_PROMPT.fullmatch(text):
             raise StagelineError(
-                f"{self.path} has no column called 'prompt' or 'messages'; it begins with "
-                f"{first.text[:80]!r}. Name the column, or use --format text if each line is a "
-                "prompt."
+                f"{self.path} is named as text, but begins with {text[:80]!r}. Say what it is "
+                "with --format jsonl, csv or text."
             )
-        for name in self._header.known:
-            if self._header.known.count(name) > 1:
-                raise StagelineError(
-                    f"{self.path}, line {self._header.line}: two columns are called {name!r}. "
-                    "Keep one."
-                )
+
+    def _find_header(self, opening: list[Line]) -> Header:
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_CHARS + 4))
+        columns = self.reading.columns
+        header = find_header(opening, columns)
+        if header is None:
+            wanted = " and ".join(map(repr, columns.in_template)) or "'prompt' or 'messages'"
+            raise StagelineError(
+                f"{self.path} has no header with {wanted}; it begins with "
+                f"{opening[0].text[:80]!r}. Name the column, make the prompt of others with "
+                '--template "{title}: {body}", or use --format text if each line is a prompt.'
+            )
+        used = set(map(letters, (*columns.in_template, *columns.keep)))
+        names = [n for n in header.names if n in KNOWN_FIELDS or letters(n) in used]
+        for name in (name for name, count in Counter(names).items() if count > 1):
+            raise StagelineError(
+                f"{self.path}, line {header.line}: two columns are called {name!r}. Keep one."
+            )
+        return header
 
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
@@ -133,29 +158,26 @@ class InputFile:
             )
 
 
+def _choose_format(path: Path, given: str | None) -> str:
+    if given is not None and given.lower() not in FORMATS:
+        raise StagelineError(f"There is no format {given!r}; use {', '.join(FORMATS)}.")
+    if given is None and path.suffix.lower() not in _FORMAT_OF:
+        raise StagelineError(
+            f"The name {path} does not tell its format. End it in .jsonl, .csv or .txt, or give "
+            "--format jsonl, csv or text. Save a spreadsheet as CSV, unpack an archive, and read "
+            "Parquet with Ray Data and stageline.Predictor."
+        )
+    return given.lower() if given else _FORMAT_OF[path.suffix.lower()]
+
+
 def _read_text_rows(lines: Iterable[Line]) -> Iterator[Row]:
     for line in lines:
         try:
             if not line.is_blank:
-                yield Row(line.number, fields={"prompt": check_text(line.text)})
+                cells = {"prompt": check_text(line.text)}
+                yield Row(line.number, fields=cells, cells=cells)
         except StagelineError as error:
             yield Row(line.number, error=str(error))
-
-
-def _choose_encoding(path: Path, start: bytes, given: str | None) -> str:
-    for magic, what in _NOT_TEXT.items():
-        if start.startswith(magic):
-            raise StagelineError(f"{path} is {what}.")
-    encoding = given or json.detect_encoding(start)
-    try:
-        text = start.decode(encoding, errors="replace")
-    except LookupError:
-        raise StagelineError(
-            f"There is no encoding {encoding!r}; use a name such as utf-8 or cp1252."
-        ) from None
-    if text.count("\0") > 1:
-        raise StagelineError(f"{path} is not {encoding} text. Save it as UTF-8 text.")
-    return codecs.lookup(encoding).name.removesuffix("-sig")
 
 
 @contextlib.contextmanager

@@ -34,12 +34,12 @@ def read_lines(file: TextIO) -> Iterator[Line]:
 
 
 def check_text(text: str) -> str:
-    """A byte that is not UTF-8 spoils only its own row."""
+    """A byte that is not of the file's encoding spoils only its own row."""
     if len(text) > MAX_ROW_CHARS:
         raise StagelineError(TOO_LONG)
     if found := _ESCAPED_BYTE.search(text):
         raise StagelineError(
-            f"The byte {ord(found[0]) & 0xFF:#x} is not UTF-8. Save the file as UTF-8, or name "
-            "its encoding, such as --encoding cp1252."
+            f"The byte {ord(found[0]) & 0xFF:#x} cannot be decoded. Save the file as UTF-8, or "
+            "name its encoding, such as --encoding cp1252."
         )
     return text

@@ -1,16 +1,16 @@
 """Ray Data: each actor of `map_batches` owns one pipeline."""
 
-import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import numpy as np
 
 from coordinator.coordinator import Coordinator
 from coordinator.sampling import Sampling
 from stageline.batch.answers import Answer, answer_rows
-from stageline.batch.rows import KNOWN_FIELDS, PROMPT_FIELDS, Defaults, Row, field_name
+from stageline.batch.columns import Columns, find_column
+from stageline.batch.defaults import Defaults, refuse_likely_data
+from stageline.batch.rows import KNOWN_FIELDS, PROMPT_FIELDS, Row, field_name
+from stageline.batch.table_values import plain_value
 from stages.errors import StagelineError
 
 _COLUMN_TYPES = {
@@ -28,7 +28,8 @@ class Predictor:
         ds.map_batches(Predictor, fn_constructor_kwargs={"model": ..., "stages": 2}, ...)
 
     Columns mean what a batch file's fields do, and `prompt_column` names another for the prompts.
-    `prefix` goes before the new columns' names. The other keywords are those of `Settings`.
+    `prefix` goes before the new columns' names. The other keywords are those of `run_batch` and
+    of `Settings`. Every column is kept, so `keep` only says which are data and no settings.
     """
 
     def __init__(
@@ -36,13 +37,19 @@ class Predictor:
         model: str | os.PathLike[str],
         sampling: Sampling | None = None,
         *,
-        chat: bool = False,
+        raw: bool = False,
+        chat: bool | None = None,
         system: str | None = None,
+        template: str | None = None,
+        keep: str | Iterable[str] = (),
         prompt_column: str | None = None,
         prefix: str = "",
         **settings: Any,
     ) -> None:
-        self._defaults = Defaults.checked(sampling, chat, system)
+        self._defaults = Defaults.checked(sampling, chat, system, raw)
+        if template is not None and prompt_column is not None:
+            raise StagelineError("template and prompt_column both give the prompt. Keep one.")
+        self._columns = Columns(template, keep)
         self._prompt_column, self._prefix = prompt_column, prefix
         self.llm = Coordinator(model, **settings)
         try:
@@ -56,10 +63,7 @@ class Predictor:
         is_arrow = hasattr(batch, "column_names")
         names = self._columns_to_read(list(batch.column_names if is_arrow else batch.keys()))
         columns = [batch[c].to_pylist() if is_arrow else batch[c] for c in names.values()]
-        rows = [
-            Row(number, fields=_plain(dict(zip(names, values))))
-            for number, values in enumerate(zip(*columns))
-        ]
+        rows = [self._row(i, dict(zip(names, values))) for i, values in enumerate(zip(*columns))]
         by_row = {row.line: answer for row, answer in answer_rows(self.llm, rows, self._defaults)}
         added = self._new_columns([by_row[row.line] for row in rows])
         if isinstance(batch, Mapping):
@@ -76,6 +80,16 @@ class Predictor:
         """Release the stages. They also end with the actor."""
         self.llm.close()
 
+    def _row(self, number: int, values: dict[str, Any]) -> Row:
+        try:
+            cells = {name: plain_value(name, value) for name, value in values.items()}
+        except StagelineError as error:
+            return Row(number, error=str(error))
+        fields = {name: value for name, value in cells.items() if value is not None}
+        row = self._columns.apply(Row(number, fields=fields, cells=cells))
+        refuse_likely_data(row)
+        return row
+
     def _columns_to_read(self, columns: list[str]) -> dict[str, str]:
         """From a field's name to its column."""
         for name in self._column_types():
@@ -85,8 +99,13 @@ class Predictor:
                     "prefix for its own columns, such as prefix='reply_'."
                 )
         names: dict[str, str] = {}
+        for name in (*self._columns.in_template, *self._columns.keep):
+            if find_column([*map(str, columns)], name) is None:
+                raise StagelineError(f"The data has no column {name!r}, only {columns!r:.200}.")
+        if wanted := self._columns.in_template:
+            return {name: str(find_column([*map(str, columns)], name)) for name in wanted}
         for column in columns:
-            name = field_name(str(column))
+            name = "" if self._columns.is_data(str(column)) else field_name(str(column))
             if self._prompt_column is not None and name in PROMPT_FIELDS:
                 name = ""
             if column == self._prompt_column:
@@ -98,7 +117,8 @@ class Predictor:
         if not PROMPT_FIELDS.intersection(names):
             raise StagelineError(
                 f"The data has no column {self._prompt_column or 'prompt'!r}, only "
-                f"{columns!r:.200}. Name the one with the prompts in prompt_column."
+                f"{columns!r:.200}. Name the one with the prompts in prompt_column, or give "
+                "a template."
             )
         return names
 
@@ -121,15 +141,3 @@ class Predictor:
             self._prefix + name: pa.array([answer.get(name) for answer in answers], kind)
             for name, kind in self._column_types().items()
         }
-
-
-def _plain(value: Any) -> Any:
-    """Lists, dicts and scalars. Tables fill the gaps in a row with nulls, which are dropped."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {k: plain for k, item in value.items() if (plain := _plain(item)) is not None}
-    is_gap = (isinstance(value, float) and math.isnan(value)) or type(value).__name__ == "NAType"
-    return None if is_gap else value

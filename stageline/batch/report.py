@@ -12,8 +12,10 @@ from pathlib import Path
 import rich.console
 import rich.progress
 
+from stageline.batch.input_file import InputFile
 from stageline.batch.output_file import OutputFile
-from stageline.terminal import note
+from stageline.batch.survey import Survey
+from stageline.terminal import note, plural
 
 _LINE_EVERY_S = 10.0
 _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
@@ -21,6 +23,16 @@ _TEMPORARY = ("/tmp", "/var/tmp", "/dev/shm")
 
 def describe_place(path: Path) -> str:
     return f"{socket.gethostname()}:{path}"
+
+
+def describe_input(source: InputFile, survey: Survey, num_done: int) -> Iterator[str]:
+    yield f"input: {source.path} ({source.format}), {num_done:,} of {survey.num_rows:,} rows done"
+    if source.header and source.header.title_lines:
+        title = plural(len(source.header.title_lines), "line")
+        yield f"  the header is on line {source.header.line}, below a title of {title}"
+    if survey.settings:
+        names = ", ".join(sorted(survey.settings))
+        yield f"  columns that act as settings: {names} (--keep makes one data)"
 
 
 def temporary_warning(path: Path) -> str | None:

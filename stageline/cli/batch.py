@@ -1,16 +1,15 @@
 """stageline batch"""
 
-import os
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from stageline.batch.input_file import open_input
+from stageline.batch.columns import Columns
+from stageline.batch.defaults import Defaults
+from stageline.batch.input_file import Reading
 from stageline.batch.job import BatchJob
-from stageline.batch.rows import Defaults
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
 
@@ -23,12 +22,20 @@ def batch(
     ],
     out_path: Annotated[str, typer.Argument(metavar="OUT", help="Gets a JSON line for each row.")],
     *,
+    raw: Annotated[bool, typer.Option("--raw", help="Skip the chat template.")] = False,
     chat: Annotated[
-        bool, typer.Option("--chat", help="Treat each prompt as a user's message.")
+        bool, typer.Option("--chat", help="Insist on the chat template for every text prompt.")
     ] = False,
     system: Annotated[str | None, typer.Option(help="A system message. Implies --chat.")] = None,
+    template: Annotated[
+        str | None, typer.Option(help='Make each prompt of its columns: "{title}: {body}".')
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMNS", help="Copy these into the output, as data: city,date."),
+    ] = None,
     format: Annotated[
-        str | None, typer.Option(help="jsonl, csv or text. Default: by the name and content.")
+        str | None, typer.Option(help="jsonl, csv or text. Default: by the name.")
     ] = None,
     encoding: Annotated[
         str | None, typer.Option(help="Such as cp1252. Default: UTF-8, UTF-16 or UTF-32.")
@@ -36,9 +43,8 @@ def batch(
     sampling: Sampling,
     settings: Settings,
 ) -> None:
-    """Answer each row of a file. Run again, it does only the rows that are missing."""
-    job = BatchJob(model, settings, Defaults.checked(sampling, chat, system))
-    with open_input(Path(os.path.expanduser(in_path)), format, encoding) as source:
-        job.run(
-            source, Path(os.path.expanduser(out_path)), lambda: open_coordinator(model, settings)
-        )
+    """Answer each row of a file. Run again, it does only the rows that have no reply."""
+    kept = [name.strip() for names in keep or () for name in names.split(",")]
+    reading = Reading(Columns(template, kept), format, encoding)
+    job = BatchJob(model, settings, reading, Defaults.checked(sampling, chat or None, system, raw))
+    job.run(in_path, out_path, lambda own: open_coordinator(model, own)).raise_if_all_failed()

@@ -1,0 +1,163 @@
+"""How a row's fields become a prompt and its sampling."""
+
+import contextlib
+import functools
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from coordinator.coordinator import Coordinator
+from coordinator.intake import Prompt
+from coordinator.sampling import Sampling, openai_fields, without_unset
+from coordinator.text.control import Allowance, Quoter
+from coordinator.text.conversation import chat_keywords
+from coordinator.text.schemas import read_response_format
+from coordinator.text.tokenizer import Tokenizer, check_unicode
+from stageline.batch.rows import CHAT_OPTIONS, Row
+from stages.errors import StagelineError
+
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+_MAX_TEMPERATURE = 5
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+_DECIMAL_COMMA = re.compile(r"\d*,\d+")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What holds for every row that does not say otherwise."""
+
+    sampling: Sampling
+    chat: bool | None  # whether a text prompt is a user's message; None: if there is a template
+    system: str | None
+    completion_max_tokens: int | None = _COMPLETION_MAX_TOKENS
+
+    @classmethod
+    def checked(
+        cls, sampling: Sampling | None, chat: bool | None, system: str | None, raw: bool = False
+    ) -> "Defaults":
+        if not isinstance(sampling, Sampling | None):
+            raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
+        chat = True if system is not None else chat
+        if raw and chat:
+            raise StagelineError("--chat and --system need the chat template; drop --raw.")
+        return cls(sampling or Sampling(), False if raw else chat, system)
+
+    def check_model(self, llm: Coordinator) -> None:
+        """Refuse once what would otherwise fail in every row."""
+        if self.chat:
+            self.prompt(llm, Row(0, fields={"prompt": "Hello"}))
+        if self.sampling.logit_bias or self.sampling.reply_schema is not None:
+            llm.generate([0], self.sampling.replace(max_tokens=0))
+
+    def prompt(self, llm: Coordinator, row: Row) -> Prompt:
+        fields = row.fields
+        if "prompt" not in fields:
+            messages = _list_if_json(fields["messages"])
+        elif isinstance(fields["prompt"], str) and self._is_chat(llm, row):
+            messages = [{"role": "user", "content": fields["prompt"]}]
+        elif fields.get("tool_choice") in (None, "auto", "none"):
+            return _raw_prompt(llm, row)
+        else:
+            raise StagelineError("tool_choice needs a chat. Give 'messages', or --chat.")
+        if self.system is not None and _lacks_system(messages):
+            messages = [{"role": "system", "content": self.system}, *messages]
+        options = {name: _parse_if_json(fields.get(name)) for name in CHAT_OPTIONS}
+        return llm.chat_prompt(messages, **chat_keywords(options))
+
+    def sampling_for(self, row: Row) -> Sampling:
+        own = self._own(row)
+        if "response_format" in row.fields:
+            kind = _parse_if_json(row.fields["response_format"])
+            given = read_response_format({"type": kind.strip()} if isinstance(kind, str) else kind)
+            own = {"json_object": None, "json_schema": None} | own | given
+        if row.is_openai:  # what neither the line nor the job sets is as the server has it
+            return Sampling(**self.sampling.model_dump(exclude_unset=True) | own)
+        return self.sampling.replace(**own) if own else self.sampling
+
+    def max_tokens(self, row: Row) -> int | None:
+        """As `sampling_for` has it, at a small part of the cost. None also for a bad value."""
+        try:
+            limit = self._own(row).get("max_tokens", self.sampling.max_tokens)
+            return None if limit is None else int(float(limit))
+        except (StagelineError, TypeError, ValueError, OverflowError):
+            return None
+
+    def _own(self, row: Row) -> dict[str, Any]:
+        given = {
+            name: _from_cell(name, value) if isinstance(value, str) else value
+            for name, value in row.fields.items()
+            if name in Sampling.model_fields
+        }
+        if not row.is_openai:
+            return without_unset(given)
+        is_open_ended = self.sampling.max_tokens is None and "max_tokens" not in given
+        if is_open_ended and "prompt" in row.fields:
+            given["max_tokens"] = self.completion_max_tokens
+        return openai_fields(given)
+
+    def _is_chat(self, llm: Coordinator, row: Row) -> bool:
+        if self.chat is not None:
+            return self.chat
+        return not row.is_openai and bool(llm.tokenizer and llm.tokenizer.template)
+
+
+def refuse_likely_data(row: Row) -> None:
+    """This ends the job, since the same column's low values would pass for settings."""
+    value = None if row.is_openai else row.fields.get("temperature")
+    is_high = False
+    with contextlib.suppress(ValueError):
+        is_high = value is not None and float(str(value).replace(",", ".")) > _MAX_TEMPERATURE
+    if is_high:
+        raise StagelineError(
+            f"A temperature of {value!s:.20} is above {_MAX_TEMPERATURE}, so it is likely data and "
+            "no setting. Say so with --keep temperature or --template, or rename the column."
+        )
+
+
+def _raw_prompt(llm: Coordinator, row: Row) -> Prompt:
+    """A template's own text may hold control tokens, and the cells in it stay text."""
+    text, tokenizer = row.fields["prompt"], llm.tokenizer
+    if not row.pieces or tokenizer is None:
+        return text
+    context = llm.status().context
+    tokenizer.refuse_huge(check_unicode(text), context)
+    quoter, allowance = _quoter(tokenizer), Allowance(context)
+    quoted = "".join(own + quoter.quote(cell, allowance) for own, cell in row.pieces)
+    return tokenizer.with_prefix(tokenizer.control.encode(quoted))
+
+
+@functools.lru_cache(maxsize=1)
+def _quoter(tokenizer: Tokenizer) -> Quoter:
+    return Quoter(tokenizer.control.markers)
+
+
+def _lacks_system(messages: Any) -> bool:
+    first = messages[0] if isinstance(messages, list) and messages else None
+    return isinstance(first, Mapping) and first.get("role") != "system"
+
+
+def _list_if_json(value: Any) -> Any:
+    return _parse_if_json(value, (list,))
+
+
+def _parse_if_json(value: Any, kinds: tuple[type, ...] = (list, dict, bool)) -> Any:
+    """A cell of a table holds these as JSON, but a spreadsheet writes TRUE and FALSE."""
+    if bool in kinds and isinstance(value, str) and value.strip().lower() in ("true", "false"):
+        return value.strip().lower() == "true"
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value
+    return parsed if isinstance(parsed, kinds) else value
+
+
+def _from_cell(name: str, text: str) -> Any:
+    if isinstance(Sampling.model_fields[name].default, tuple):
+        return _list_if_json(text)
+    text = text.strip()
+    is_fraction = Sampling.model_fields[name].annotation is float
+    if _GROUPED_DIGITS.fullmatch(text) and not (is_fraction and "," not in text):
+        raise StagelineError(f"{name}={text!r} is ambiguous. Write it with no thousands separator.")
+    return text.replace(",", ".") if is_fraction and _DECIMAL_COMMA.fullmatch(text) else text
