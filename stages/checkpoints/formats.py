@@ -2,6 +2,7 @@
 
 import re
 
+from stages.checkpoints.adapters import refuse_adapter_folder, refuse_gguf_adapter_beside
 from stages.checkpoints.files import Files, locate
 from stages.checkpoints.gguf_file import MAGIC
 from stages.checkpoints.gguf_model import open_gguf
@@ -30,6 +31,10 @@ def open_model(
     files, name, tag = locate(model, revision)
     if random_weights is not None:
         return open_random(files, name, random_weights)
+    if tag is None:
+        refuse_adapter_folder(files, name)
+    if name is None and tag is None:
+        refuse_gguf_adapter_beside(files)
     name = name or choose_file(files, tag)
     start = _start(files, name)
     if start and not start.startswith(MAGIC):

@@ -4,6 +4,7 @@ import logging
 import re
 from dataclasses import replace
 
+from stages.checkpoints.adapters import refuse_gguf_adapter
 from stages.checkpoints.checkpoint import Checkpoint, assemble
 from stages.checkpoints.fields import Fields
 from stages.checkpoints.files import Files
@@ -22,6 +23,7 @@ logger = logging.getLogger("stageline")
 
 def open_gguf(files: Files, file: str) -> ModelSource:
     label, gguf = f"{files.label}/{file}", read_parts(files, file)
+    refuse_gguf_adapter(label, gguf)
     family, config = translate_header(label, gguf)
     spec = read_spec(family, config)
     naming = naming_of(spec, gguf.tensors, config.count("num_blocks"))

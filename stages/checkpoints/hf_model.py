@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from stages.checkpoints.adapters import refuse_adapter_tensors
 from stages.checkpoints.checkpoint import assemble
 from stages.checkpoints.files import Files, read_fields
 from stages.checkpoints.generation import read_hf_generation
@@ -19,6 +20,8 @@ _INDEX = "model.safetensors.index.json"
 
 def open_safetensors(files: Files, named: str) -> ModelSource:
     if "config.json" not in files.names:
+        if named.endswith(".safetensors"):
+            refuse_adapter_tensors(files, read_header(*files.peek(named)))
         raise StagelineError(
             f"{files.label} has no config.json beside {named}. Download the whole model."
         )
@@ -27,7 +30,9 @@ def open_safetensors(files: Files, named: str) -> ModelSource:
     family, config = find_family(whole)
     refuse_unsupported(files.label, whole)
     spec = read_spec(family, config)
-    found, tensors = [], join_scales(whole, _read_headers(files, named))
+    stored = _read_headers(files, named)
+    refuse_adapter_tensors(files, stored)
+    found, tensors = [], join_scales(whole, stored)
     for name, file_name, tensor in naming_of(family).translate(files.label, spec, tensors):
         if tensor.type not in TYPE_NUMBERS:
             raise StagelineError(
