@@ -13,8 +13,9 @@ from huggingface_hub.utils import build_hf_headers
 from stages.caches import HUB, recall, remember
 from stages.checkpoints.digests import Stamp
 from stages.checkpoints.hub_commit import TIMEOUT_S, explain, find_commit, pinned_commit
-from stages.checkpoints.hub_file import HubFile, NoRangesError, cached_file, key_of
+from stages.checkpoints.hub_file import HubFile, NoRangesError, cached_file, key_of, repo_folder
 from stages.checkpoints.tensor import Ensure, already_there
+from stages.errors import StagelineError
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -25,24 +26,19 @@ class HubRepo:
     def __init__(self, repo_id: str, revision: str | None) -> None:
         found = find_commit(repo_id, revision)
         self.label, self.names, self._failure = repo_id, found.names, found.failure
-        self._commit = found.id
+        self.commit = found.id
         self.stamps: dict[str, Stamp] = {}
         self._given: dict[str, HubFile] = {}
-
-    @property
-    def commit(self) -> str:
-        return self._commit
 
     def fetch(self, name: str) -> Path:
         if whole := cached_file(self.label, self.commit, name):
             return whole
-        action = f"download {name} of"
         if self._failure:
-            raise explain(self.label, self._failure, action)
+            raise self._refusal(name, self._failure)
         try:
             path = huggingface_hub.hf_hub_download(self.label, name, revision=self.commit)
         except Exception as error:
-            raise explain(self.label, error, action) from None
+            raise self._refusal(name, error) from None
         return Path(path).absolute()
 
     def peek(self, name: str) -> tuple[Path, Ensure]:
@@ -60,6 +56,13 @@ class HubRepo:
 
     def on_hub(self, path: str) -> HubFile | None:
         return self._given.get(path)
+
+    def _refusal(self, name: str, error: Exception) -> StagelineError:
+        """An update that was cut short leaves the name on a commit that is not all there."""
+        commits = sorted(path.name for path in repo_folder(self.label).glob("snapshots/*"))
+        having = [commit for commit in commits if cached_file(self.label, commit, name)]
+        other = f" Or set revision to a cached commit: {', '.join(having[:3])}." if having else ""
+        return StagelineError(f"{explain(self.label, error, f'download {name} of')}{other}")
 
     def _file(self, name: str) -> HubFile:
         url = huggingface_hub.hf_hub_url(self.label, name, revision=self.commit)

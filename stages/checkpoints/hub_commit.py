@@ -19,6 +19,7 @@ logger = logging.getLogger("stageline")
 
 TIMEOUT_S = 30
 _TIMEOUT_WITH_CACHE_S = 5
+_PINNED = "stageline-listing.json"
 _WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin")
 
 
@@ -30,11 +31,9 @@ class Commit:
 
 
 def find_commit(repo_id: str, revision: str | None) -> Commit:
-    if revision and (names := recall(HUB, key_of(repo_id, revision))):  # a commit never changes
-        return Commit(revision, names)
     cached = _cached_commit(repo_id, revision)
     try:
-        commit = _look_up(repo_id, revision, _TIMEOUT_WITH_CACHE_S if cached else TIMEOUT_S)
+        return _look_up(repo_id, revision, _TIMEOUT_WITH_CACHE_S if cached else TIMEOUT_S)
     except Exception as error:
         if cached is None or isinstance(error, errors.RevisionNotFoundError):
             raise explain(repo_id, error, "find") from None
@@ -44,14 +43,12 @@ def find_commit(repo_id: str, revision: str | None) -> Commit:
                 *(repo_id, first_line(error), cached.id),
             )
         return Commit(cached.id, cached.names, error)
-    remember(HUB, key_of(repo_id, commit.id), commit.names)
-    return commit
 
 
 def pinned_commit(repo_id: str) -> Commit | None:
     """The one that version 0.1.0 kept to. It wrote this file, and no ref."""
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        listing = json.loads((repo_folder(repo_id) / "stageline-listing.json").read_bytes())
+        listing = json.loads((repo_folder(repo_id) / _PINNED).read_bytes())
         return Commit(listing["commit"], listing["files"])
     return None
 
@@ -80,26 +77,33 @@ def explain(repo_id: str, error: Exception, action: str) -> StagelineError:
 
 
 def _look_up(repo_id: str, revision: str | None, timeout_s: float) -> Commit:
-    """On a thread of its own, because the library's timeouts do not cover a silent name server."""
+    """On a thread of its own, because the library waits for a silent Hub without a limit."""
+    if huggingface_hub.is_offline_mode():
+        raise errors.OfflineModeIsEnabled
     answer: Future[Commit] = Future()
 
     def ask() -> None:
         try:
-            info = huggingface_hub.model_info(repo_id, revision=revision, timeout=timeout_s)
-            names = sorted(file.rfilename for file in info.siblings or [])
-            answer.set_result(Commit(str(info.sha), names))
+            commit = huggingface_hub.resolve_revision(repo_id, revision=revision).resolved
+            answer.set_result(Commit(commit, _list_files(repo_id, commit)))
         except Exception as error:
-            answer.set_exception(error)
+            is_wrapped = isinstance(error, errors.RevisionResolutionError)
+            answer.set_exception((is_wrapped and error.__cause__) or error)
 
     threading.Thread(target=ask, daemon=True).start()
     try:
-        commit = answer.result(timeout_s)
+        return answer.result(timeout_s)
     except TimeoutError:
         raise TimeoutError(f"no answer within {timeout_s} s") from None
-    if commit.id != _read_ref(repo_id, revision):
-        with contextlib.suppress(OSError):  # the cache may be read-only
-            _write_ref(repo_id, revision, commit.id)
-    return commit
+
+
+def _list_files(repo_id: str, commit: str) -> list[str]:
+    """Asked for once, since a commit never changes."""
+    if not (names := recall(HUB, key_of(repo_id, commit))):
+        info = huggingface_hub.model_info(repo_id, revision=commit, timeout=TIMEOUT_S)
+        names = sorted(file.rfilename for file in info.siblings or [])
+        remember(HUB, key_of(repo_id, commit), names)
+    return names
 
 
 def _read_ref(repo_id: str, revision: str | None) -> str | None:
@@ -109,15 +113,6 @@ def _read_ref(repo_id: str, revision: str | None) -> str | None:
     return None
 
 
-def _write_ref(repo_id: str, revision: str | None, commit: str) -> None:
-    """`resolve_revision` would, but only by asking the Hub again, with no timeout."""
-    path = repo_folder(repo_id) / "refs" / (revision or "main")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{threading.get_native_id()}")
-    draft.write_text(commit)
-    draft.replace(path)
-
-
 def _cached_commit(repo_id: str, revision: str | None) -> Commit | None:
     """What any program left in the cache."""
     ref, pinned = _read_ref(repo_id, revision), pinned_commit(repo_id)
@@ -125,9 +120,16 @@ def _cached_commit(repo_id: str, revision: str | None) -> Commit | None:
         return Commit(ref, names)
     names = _files_in(repo_folder(repo_id) / "snapshots" / ref) if ref else []
     has_weights = any(name.endswith(_WEIGHT_SUFFIXES) for name in names)
-    if pinned and (pinned.id == ref or (revision in (None, "main") and not has_weights)):
+    if pinned and pinned.id == ref:
+        return pinned
+    if pinned and revision in (None, "main") and not (has_weights and _is_ref_newer(repo_id)):
         return pinned
     return Commit(ref, names) if ref and names else None
+
+
+def _is_ref_newer(repo_id: str) -> bool:
+    ref, listing = (repo_folder(repo_id) / name for name in ("refs/main", _PINNED))
+    return ref.stat().st_mtime >= listing.stat().st_mtime
 
 
 def _files_in(folder: Path) -> list[str]:

@@ -96,3 +96,23 @@ def serving(server):
     with server:
         yield server
         server.shutdown()
+
+
+@contextlib.contextmanager
+def hub_in_process(folder, monkeypatch):
+    """This process uses a new Hub, and new caches, all under the folder."""
+    from huggingface_hub import constants
+
+    (folder / "hub").mkdir()
+    with serving(make_server(folder / "hub")) as server:
+        template = f"{server.url}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(folder / "hf"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(folder / "token"))
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setenv("STAGELINE_CACHE", str(folder / "cache"))
+        yield server
