@@ -130,6 +130,9 @@ class Crew:
             report()
         self.gather(stages, [stage.call("load", make_stage) for stage in stages], report)
         report()
+        for stage, paths in zip(stages, self.call_all("differing_files", stages=stages)):
+            for path in paths:
+                logger.warning("%s has another %s, so it uses the coordinator's.", stage.name, path)
         for post, config in changed.items():
             post.loaded = config
 

@@ -12,6 +12,7 @@ from tests.support.checks import seeded
 from tests.support.fake_hub import TOKEN, make_server, serving
 from tests.support.gguf_writer import write_gguf
 from tests.support.hosts import ROOT, joined_hosts, need_namespaces, start_cluster
+from tests.support.nodes import change_one_weight
 
 HEAD, *WORKERS = (f"10.77.0.{i}" for i in range(1, 5))
 PRELUDE = """
@@ -225,3 +226,21 @@ def test_coordinators_that_start_at_once_all_get_going(hosts, model):
         print(json.dumps(ray.get([rival.remote() for _ in range(2)])))
     """  # noqa: E501
     assert [result["logprobs"] for result in hosts[0].python(script)] == [alone(model)] * 2
+
+
+def test_a_node_whose_own_copy_differs_is_sent_the_coordinators_weights(hosts, model, tmp_path):
+    other = shutil.copytree(model, tmp_path / "other")
+    change_one_weight(other)
+    path = on_disk(hosts[0], model, "tuned")
+    on_disk(hosts[1], other, "tuned")
+    on_disk(hosts[2], model, "tuned")
+    script = f"""{PRELUDE}
+        import io, logging
+        logging.getLogger("stageline").addHandler(logging.StreamHandler(log := io.StringIO()))
+        result = sample({str(path)!r}, address="auto", nodes={WORKERS[:2]!r}, layers=[3, 4])
+        print(json.dumps([result["logprobs"], log.getvalue()]))
+    """
+    logprobs, log = hosts[0].python(script)
+    assert logprobs == alone(model) != alone(other)
+    (line,) = (line for line in log.splitlines() if f"another {path}/model.safetensors" in line)
+    assert WORKERS[0] in line
