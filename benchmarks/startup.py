@@ -1,33 +1,104 @@
-"""Seconds from the command to its first token, with the model already downloaded."""
+"""Seconds from the command to its first token, and what hashing the weights adds to them.
 
+A first start hashes every byte, and a second finds the hashes remembered. The baseline is the same
+start with hashing taken out. The model is already downloaded.
+"""
+
+import os
+import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from stages.caches import DIGESTS
+from stages.checkpoints.formats import open_model
+from stages.checkpoints.tensor import pieces_by_path
 
-def first_token_s(model: str, stages: int) -> float:
-    command = [sys.executable, "-m", "stageline", "run", model, "Name three rivers."]
-    command += ["--max-tokens", "2", "--stages", str(stages)]
+BASELINE, FIRST, SECOND = STARTS = ("no hashing", "first start", "second start")
+_MOST_RATIO = 1.1  # of a first start to the baseline
+_LAUNCHER = f"""
+import runpy, sys
+from stages.checkpoints.model_files import ModelFiles
+assert ModelFiles._hash
+if sys.argv.pop(1) == {BASELINE!r}:
+    ModelFiles._hash = lambda *args: None
+runpy.run_module("stageline", run_name="__main__")
+"""
+
+
+def first_token_s(model: str, stages: int, start: str, cache: Path) -> float:
+    if start == FIRST:
+        shutil.rmtree(cache / DIGESTS, ignore_errors=True)
+    arguments = ["run", model, "Name three rivers.", "--max-tokens", "2", "--stages", str(stages)]
     began_s = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", _LAUNCHER, start, *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"STAGELINE_CACHE": str(cache)},
+    ) as process:
         assert process.stdout is not None
         process.stdout.read(1)
         elapsed_s = time.perf_counter() - began_s
         process.stdout.read()
     if process.returncode:
-        sys.exit(f"{' '.join(command)} failed")
+        sys.exit(f"stageline {' '.join(arguments)} failed")
     return elapsed_s
 
 
-def main(model: str, rounds: int = 5) -> None:
-    times = [(first_token_s(model, 1), first_token_s(model, 2)) for _ in range(rounds)]
-    for name, seconds in zip(("inline", "2 Ray stages"), zip(*times)):
-        print(
-            f"{name}: {statistics.median(seconds):.1f} s ({min(seconds):.1f} to {max(seconds):.1f})"
-        )
+def drop_from_page_cache(model: str) -> None:
+    for path in pieces_by_path(open_model(model).checkpoint.tensors.values()):
+        with open(path, "rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def measure(model: str, stages: int, rounds: int, is_cold: bool) -> dict[str, list[float]]:
+    """The three starts take turns to go first, after one to warm up."""
+    seconds: dict[str, list[float]] = {start: [] for start in STARTS}
+    with tempfile.TemporaryDirectory() as cache:
+        first_token_s(model, stages, FIRST, Path(cache))
+        for index in range(rounds):
+            for start in STARTS[index % 3 :] + STARTS[: index % 3]:
+                if is_cold:
+                    drop_from_page_cache(model)
+                seconds[start].append(first_token_s(model, stages, start, Path(cache)))
+    return seconds
+
+
+def judge(start: str, ratios: list[float]) -> str:
+    """A second start adds nothing if it is as fast as the baseline in some round."""
+    if start == FIRST:
+        goal, is_met = f"under {_MOST_RATIO}x", statistics.median(ratios) < _MOST_RATIO
+    else:
+        goal, is_met = "1x within the range", min(ratios) <= 1
+    return f"{goal}: {'met' if is_met else 'MISSED'}"
+
+
+def main(
+    model: str,
+    rounds: int = 6,
+    stages: Annotated[list[int] | None, typer.Option(help="1 and 2, unless given.")] = None,
+    cold: Annotated[bool, typer.Option(help="Read the weights from the disk each time.")] = False,
+) -> None:
+    print("| stages | start | s | without hashing | ratio | range of ratios | target |")
+    print("|---|---|---|---|---|---|---|")
+    for count in stages or (1, 2):
+        seconds = measure(model, count, rounds, cold)
+        for start in (FIRST, SECOND):
+            ratios = [ours / other for ours, other in zip(seconds[start], seconds[BASELINE])]
+            print(
+                f"| {'inline' if count == 1 else f'{count} on Ray'} | {start} "
+                f"| {statistics.median(seconds[start]):.2f} "
+                f"| {statistics.median(seconds[BASELINE]):.2f} | {statistics.median(ratios):.2f}x "
+                f"| {min(ratios):.2f} to {max(ratios):.2f} | {judge(start, ratios)} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":
