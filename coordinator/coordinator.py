@@ -13,6 +13,7 @@ from cluster.pipeline import StageFactory
 from coordinator.intake import Prompt
 from coordinator.job import Job
 from coordinator.maintenance import move
+from coordinator.prefixes import Prefixes
 from coordinator.progress import Progress
 from coordinator.reporting import report
 from coordinator.results import Completion, Status, StepRecord
@@ -130,23 +131,30 @@ class Coordinator:
         completions = await self.agenerate_batch(prompts, _SCORING)
         return [done.prompt_logprobs or [] for done in completions]
 
-    async def asave_prefix(self, prompt: Prompt, path: str | os.PathLike[str]) -> int:
-        return await asyncio.to_thread(self.save_prefix, prompt, path)
+    async def asave_prefix(
+        self, prompt: Prompt, path: str | os.PathLike[str], *, note: str = "", cache_salt: str = ""
+    ) -> int:
+        return await asyncio.to_thread(
+            self.save_prefix, prompt, path, note=note, cache_salt=cache_salt
+        )
 
-    async def aload_prefix(self, path: str | os.PathLike[str]) -> int:
-        return await asyncio.to_thread(self.load_prefix, path)
+    async def aload_prefix(self, path: str | os.PathLike[str], *, cache_salt: str = "") -> int:
+        return await asyncio.to_thread(self.load_prefix, path, cache_salt=cache_salt)
 
-    def save_prefix(self, prompt: Prompt, path: str | os.PathLike[str], *, note: str = "") -> int:
+    def save_prefix(
+        self, prompt: Prompt, path: str | os.PathLike[str], *, note: str = "", cache_salt: str = ""
+    ) -> int:
         """Write the KV of a prompt's whole blocks of 16 tokens. Returns how many tokens that is.
 
-        The note is stored with it, as text.
+        The note is stored with it, as text. With a salt, it loads only under the same one.
         """
-        request = self._intake.job(prompt, Sampling(max_tokens=0)).request
-        return self._started.prefixes.save(request, path, {"note": str(note)})
+        sampling = Sampling(max_tokens=0, cache_salt=cache_salt)
+        token_ids = self._intake.job(prompt, sampling).request.token_ids
+        return self._started.prefixes.save(token_ids, path, str(note), sampling.cache_salt)
 
-    def load_prefix(self, path: str | os.PathLike[str]) -> int:
-        """Put a saved prefix into the prefix cache. Returns its length in tokens."""
-        return self._started.prefixes.load(path)
+    def load_prefix(self, path: str | os.PathLike[str], *, cache_salt: str = "") -> int:
+        """Cache a saved prefix for requests with this salt. Returns its length in tokens."""
+        return self._started.prefixes.load(path, Sampling(cache_salt=cache_salt).cache_salt)
 
     def status(self) -> Status:
         return report(self._model, self._started.source, self._engine, self._started.handoff)
@@ -214,3 +222,8 @@ class Coordinator:
             for job in jobs:
                 self._engine.cancel(job)
             raise
+
+
+def prefixes_of(llm: Coordinator) -> Prefixes:
+    """For --prompt-cache, which needs more than the public methods."""
+    return llm._started.prefixes

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from coordinator.events import Events
 
+# It rises with any change to the bits of any kernels' KV. Stored KV is then computed again.
+ARITHMETIC_VERSION = 1
+
 
 class Way(NamedTuple):
     """Stages that agree in this give the same bits, if their kernels are exact."""
@@ -23,7 +26,7 @@ class Exactness:
 
     @property
     def computed_by(self) -> str:
-        """As saved prefixes store it. Empty if the KV might differ from one run to the next."""
+        """The arithmetic class. Empty if the KV might differ from one run to the next."""
         way = min(self._ways)
         return f"{way.kernels} {way.device_name}" if self.is_kept else ""
 
@@ -34,10 +37,8 @@ class Exactness:
             return
         if is_start:
             self.is_kept = False
-        places = sorted({f"{way.device_name} with the {way.kernels} kernels" for way in seen})
-        self.end(f"Layers have run on {' and on '.join(places)}")
-
-    def end(self, reason: str) -> None:
         if self.is_kept:
             self.is_kept = False
+            places = sorted({f"{way.device_name} with the {way.kernels} kernels" for way in seen})
+            reason = f"Layers have run on {' and on '.join(places)}"
             self._events.add("inexact", f"{reason}, so output is no longer exact.")

@@ -1,84 +1,59 @@
-"""A saved prefix on disk. It is a safetensors file, whose layout docs/prefill.md gives."""
+"""Reads a saved prefix. Each of its segments adds tokens with their KV, or messages."""
 
 import contextlib
 import json
-import math
 import os
-import secrets
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO
 
-import numpy as np
-
+from coordinator.prefix_segment import CutShortError, DamagedError, Segment, read_segment
 from stages.errors import StagelineError
 
-FORMAT, VERSION = "stageline-prefix", 1
-_TYPES = {"F16": "<f2", "F32": "<f4", "I32": "<i4", "U32": "<u4"}
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_REMEDY = "Delete it, or use another path."
-
-
-class Entry(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    offset: int = 0  # after the header
-
-    @property
-    def row_bytes(self) -> int:
-        return np.dtype(_TYPES[self.dtype]).itemsize * math.prod(self.shape[1:])
+Messages = list[dict[str, str]]
 
 
 class PrefixFile:
-    """Each tensor is read or written in order, in slices of rows, and is checksummed on the way."""
+    """An empty file, as mktemp leaves it, has no segments."""
 
-    def __init__(
-        self, path: Path, file: BinaryIO, metadata: dict[str, str], entries: dict[str, Entry]
-    ) -> None:
-        self.path, self.metadata, self.entries = path, metadata, entries
-        self._file, self._start = file, file.tell()
-        seed = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
-        self._checksums = {name: seed for name in sorted(entries) if name != "checksums"}
-        self._num_done = dict.fromkeys(entries, 0)
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self.file = path, file
+        self.segments: list[Segment] = []
 
-    def read(self, name: str, count: int | None = None) -> np.ndarray:
-        """The next so many rows, or all."""
-        entry = self.entries[name]
-        rows = np.empty((count or entry.shape[0], *entry.shape[1:]), _TYPES[entry.dtype])
-        self._seek(name)
-        if rows.size and self._file.readinto(rows.data) != rows.nbytes:  # type: ignore[attr-defined]
-            raise self.damaged("it is cut short")
-        return self._note(name, rows)
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The first segment speaks for all."""
+        return self.segments[0].metadata if self.segments else {}
 
-    def write(self, name: str, rows: np.ndarray) -> None:
-        self._seek(name)
-        rows = np.ascontiguousarray(rows, _TYPES[self.entries[name].dtype])
-        if rows.size:
-            self._file.write(self._note(name, rows).data)
+    @property
+    def size(self) -> int:
+        """In bytes, without a save that was not finished."""
+        return self.segments[-1].stop if self.segments else 0
 
-    def verify(self) -> None:
-        """Once everything has been read."""
-        if self.read("checksums").tolist() != [*self._checksums.values()]:
-            raise self.damaged("its checksums do not match")
+    @property
+    def token_ids(self) -> list[int]:
+        return [token_id for segment in self.segments for token_id in segment.token_ids]
 
-    def seal(self) -> None:
-        self.write("checksums", np.array([*self._checksums.values()]))
+    @property
+    def rope_variant(self) -> int:
+        return int(self.metadata.get("rope_variant") == "1")
 
-    def damaged(self, reason: str) -> StagelineError:
-        return _damaged(self.path, reason)
+    @property
+    def messages(self) -> Messages:
+        return [message for segment in self.segments for message in _messages_of(segment)]
 
-    def _seek(self, name: str) -> None:
-        entry = self.entries[name]
-        self._file.seek(self._start + entry.offset + self._num_done[name] * entry.row_bytes)
-
-    def _note(self, name: str, rows: np.ndarray) -> np.ndarray:
-        """A CRC of every byte would take longer than the read, so pages are summed first."""
-        self._num_done[name] += len(rows)
-        if name in self._checksums and rows.size:
-            words = rows if rows.ndim == 1 else rows.view("<u8").sum(axis=-1, dtype="<u8")
-            self._checksums[name] = zlib.crc32(words.data, self._checksums[name])
-        return rows
+    def read_on(self) -> None:
+        """Take in the segments that it has not seen yet."""
+        size = os.fstat(self.file.fileno()).st_size
+        while self.size < size:
+            try:
+                self.segments.append(read_segment(self.path, self.file, self.size, size))
+            except StagelineError as error:
+                if not self.segments:
+                    raise
+                if isinstance(error, CutShortError):
+                    return
+                raise DamagedError(self.path, "a later save cannot be read", self.size) from None
 
 
 def locate(path: object) -> Path:
@@ -88,93 +63,41 @@ def locate(path: object) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def holds_anything(path: Path) -> bool:
-    """An empty file, as mktemp leaves it, holds nothing."""
+def exists(path: Path) -> bool:
+    """Refuses a folder, a device or a pipe."""
     try:
-        return path.stat().st_size > 0 or not path.is_file()
+        path.stat()
     except FileNotFoundError:
         return False
     except OSError as error:
         raise StagelineError(f"Cannot use {path}: {error.strerror}. Check the path.") from None
+    if not path.is_file():
+        raise StagelineError(f"{path} is not a file. Use another path.")
+    return True
 
 
 @contextlib.contextmanager
-def opened(path: Path, fingerprint: str | None) -> Iterator[PrefixFile]:
-    """Refuses whatever is not a whole file of a known version, or is of another model."""
+def opened(path: Path) -> Iterator[PrefixFile]:
+    """It needs no lock, since a segment that is whole never changes."""
+    exists(path)
+    with reading(path), path.open("rb", buffering=0) as file:
+        saved = PrefixFile(path, file)
+        saved.read_on()
+        yield saved
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
     try:
-        if path.exists() and not path.is_file():
-            raise StagelineError(f"{path} is not a file. Use another path.")
-        with path.open("rb") as file:
-            metadata, entries = _read_header(path, file)
-            if fingerprint not in (None, metadata.get("fingerprint")):
-                raise StagelineError(
-                    f"{path} was saved from another model, or with another quantize or dtype: "
-                    f"{metadata.get('model')!r:.120}. Load it into that one, or use another path."
-                )
-            yield PrefixFile(path, file, metadata, entries)
+        yield
     except OSError as error:
         raise StagelineError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
 
 
-@contextlib.contextmanager
-def created(path: Path, notes: Mapping[str, str], shapes: dict[str, Entry]) -> Iterator[PrefixFile]:
-    """It takes its name only when it is whole. It holds a prompt, so only its owner can read it."""
-    metadata = {"format": FORMAT, "version": str(VERSION), **notes}
-    header: dict[str, Any] = {"__metadata__": metadata}
-    entries, offset = {}, 0
-    for name, entry in (shapes | {"checksums": Entry("U32", (len(shapes),))}).items():
-        entries[name], stop = (
-            entry._replace(offset=offset),
-            offset + entry.shape[0] * entry.row_bytes,
-        )
-        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": [offset, stop]}
-        offset = stop
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    draft = path.with_name(f".{secrets.token_hex(8)}.partial")
+def _messages_of(segment: Segment) -> Messages:
+    """Version 1 has them in its note, which may also be any text of a user's."""
+    text = segment.metadata.get("note" if segment.metadata["version"] == "1" else "conversation")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            yield (prefix := PrefixFile(path, file, metadata, entries))
-            prefix.seal()
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise StagelineError(
-            f"Cannot write {path}: {error.strerror}. Check its folder and the free space."
-        ) from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-
-
-def _read_header(path: Path, file: BinaryIO) -> tuple[dict[str, str], dict[str, Entry]]:
-    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
-    try:
-        header = json.loads(file.read(length if length <= _MAX_HEADER_BYTES else 0))
-        metadata = header.pop("__metadata__", {})
-        if metadata.get("format") != FORMAT:
-            raise StagelineError(f"{path} is not a saved prefix. Use another path.")
-        if int(metadata["version"]) > VERSION:
-            raise StagelineError(
-                f"{path} has format version {metadata['version']:.20}, and this Stageline reads up "
-                f"to {VERSION}. Upgrade Stageline, or use another path."
-            )
-        entries = {
-            n: Entry(e["dtype"], (*e["shape"],), e["data_offsets"][0]) for n, e in header.items()
-        }
-        for entry in (entries["token_ids"], entries["checksums"], *entries.values()):
-            if not all(
-                type(number) is int and number >= 0 for number in (entry.offset, *entry.shape)
-            ):
-                raise ValueError
-            if 8 + length + entry.offset + entry.shape[0] * entry.row_bytes > size:
-                raise _damaged(path, "it is cut short")
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
-        raise _damaged(path, "its header is not that of a saved prefix") from None
-    return metadata, entries
-
-
-def _damaged(path: Path, reason: str) -> StagelineError:
-    return StagelineError(f"{path} is damaged: {reason}. {_REMEDY}")
+        return [dict(message) for message in json.loads(text)["messages"]] if text else []
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return []

@@ -99,7 +99,7 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
         intake = Intake(
             tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch, source.generation
         )
-        prefixes = Prefixes(model, engine, partial(fingerprint, files, checkpoint))
+        prefixes = Prefixes(model, engine, partial(fingerprint, files, checkpoint), tokenizer)
         return Started(source, engine, handoff, intake, prefixes, cleanup.pop_all())
 
 

@@ -1,25 +1,26 @@
 """KV that outlives the process."""
 
+import asyncio
 import hashlib
 import json
 import os
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from coordinator.fingerprint import describe_arithmetic
-from coordinator.prefix_file import PrefixFile
+from coordinator.prefix_segment import Segment
 from stageline import Coordinator
 from stages.checkpoints.formats import open_model
 from tests.support import tiny
 from tests.support.checks import assert_idle, bits, cli, close_to, greedy, refused, seeded
+from tests.support.prefixes import STORED
 from tests.support.stand_ins import NanFilled, start_with
 from tests.support.tiny import token_ids
 
 PROMPT = token_ids(100)
-STORED = Path(__file__).with_name("stored")
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def saved(llm, tmp_path):
 def test_a_prefix_loads_under_another_split_and_gives_the_same_bits(
     variant_folder, tmp_path, name, monkeypatch
 ):
-    monkeypatch.setattr("coordinator.prefixes._SLICE_BYTES", 100_000)
+    monkeypatch.setattr("coordinator.prefix_kv._SLICE_BYTES", 100_000)
     model, path = variant_folder(name), tmp_path / "p"
     with Coordinator(model, stages=2, runtime="inline") as llm:
         assert llm.save_prefix(PROMPT, path) == 96
@@ -63,7 +64,7 @@ def test_it_goes_through_ray_stages_both_ways(model, llm, saved, tmp_path, share
 
 def test_the_safetensors_library_reads_it_and_other_kernels_load_it(model, llm, saved):
     with safe_open(saved, "np") as file:
-        assert (file.metadata()["format"], file.metadata()["version"]) == ("stageline-prefix", "1")
+        assert (file.metadata()["format"], file.metadata()["version"]) == ("stageline-prefix", "2")
         assert file.get_tensor("token_ids").tolist() == PROMPT[:96]
     assert saved.stat().st_mode & 0o077 == 0
     with Coordinator(model, kernels="reference") as other:
@@ -71,19 +72,41 @@ def test_the_safetensors_library_reads_it_and_other_kernels_load_it(model, llm, 
         done, expected = other.generate(PROMPT, greedy(3)), llm.generate(PROMPT, greedy(3))
         assert (done.cached_tokens, done.logprobs) == (96, close_to(expected.logprobs))
         other.save_prefix(PROMPT, saved)
-    with Coordinator(model, exact=True) as exact, refused("exact=True"):
-        exact.load_prefix(saved)
-    with Coordinator(model) as lenient:
-        lenient.load_prefix(saved)
-        assert not lenient.status().exact and lenient.status().events[0].kind == "inexact"
+    with Coordinator(model) as exact:
+        assert exact.load_prefix(saved) == 96
+        done = exact.generate(PROMPT, greedy(3))
+        assert (bits(done), done.cached_tokens, exact.status().exact) == (bits(expected), 96, True)
 
 
-def test_a_file_of_version_1_still_loads():
-    with Coordinator(STORED / "model") as llm:
-        assert llm.load_prefix(STORED / "prefix-v1.safetensors") == 32
-        done = llm.generate([*range(33)], greedy(1))
-        assert done.cached_tokens == 32
-        assert done.logprobs == close_to(llm.score([*range(33), *done.token_ids])[-1:])
+def test_salted_kv_is_reached_with_its_salt_and_with_no_other(model, llm, saved, tmp_path):
+    def cached(llm):
+        salts = ("", "ours", "theirs")
+        return [llm.generate(PROMPT, greedy(1, cache_salt=salt)).cached_tokens for salt in salts]
+
+    salted = tmp_path / "salted"
+    with Coordinator(model) as saver:
+        asyncio.run(saver.asave_prefix(PROMPT, salted, cache_salt="ours"))
+        assert cached(saver) == [0, 96, 0]
+    assert b"ours" not in salted.read_bytes()
+    for path in (salted, saved):
+        with Coordinator(model) as loader:
+            for salt in ("", "theirs"):
+                with refused("cache_salt"):
+                    loader.load_prefix(salted, cache_salt=salt)
+            asyncio.run(loader.aload_prefix(path, cache_salt="ours"))
+            assert cached(loader) == [0, 96, 0]
+    with refused("cache_salt"):
+        llm.load_prefix(saved, cache_salt=7)
+
+
+def test_threads_may_save_to_one_file_whatever_its_note_says(llm, saved):
+    note = json.dumps({"messages": [{"role": "user", "content": "not a chat's"}]})
+    with ThreadPoolExecutor(4) as pool:
+        counts = pool.map(lambda n: llm.save_prefix(PROMPT[:n], saved, note=note), [32, 64] * 4)
+        assert [*counts] == [32, 64] * 4
+    assert llm.load_prefix(saved) in (32, 64) and os.listdir(saved.parent) == [saved.name]
+    with safe_open(saved, "np") as file:
+        assert file.metadata()["note"] == note
 
 
 def flipped(data, at):
@@ -93,9 +116,10 @@ def flipped(data, at):
 @pytest.mark.parametrize(
     ("change", "fragment"),
     [
-        (lambda data: data.replace(b'"version": "1"', b'"version": "2"'), "version 2"),
+        (lambda data: data.replace(b'"version": "2"', b'"version": "3"'), "version 3"),
         (lambda data: data.replace(b'"rope_variant": "0"', b'"rope_variant": "1"'), "checksums"),
-        (lambda data: data.replace(b"[6, 2, 2,", b"[5, 2, 2,", 1), "shapes"),
+        (lambda data: data.replace(b"[6, 2, 2,", b"[5, 2, 2,", 1), "header"),
+        (lambda data: data.replace(b"[6, 2, 2,", b"[6, 4, 1,", 1), "shapes"),
         (lambda data: data.replace(b"layers.3", b"layers.x"), "shapes"),
         (lambda data: flipped(data, len(data) // 2), "checksums"),
         (lambda data: flipped(data, len(data) - 100), "checksums"),  # a token
@@ -156,7 +180,7 @@ def test_what_else_cannot_be_done_is_named(
         raise OSError(28, "No space left on device")
 
     before = saved.read_bytes()
-    monkeypatch.setattr(PrefixFile, "seal", fill_disk)
+    monkeypatch.setattr(Segment, "seal", fill_disk)
     with refused("No space"):
         llm.save_prefix(token_ids(50, 3), saved)
     assert (os.listdir(tmp_path), saved.read_bytes()) == ([saved.name], before)

@@ -7,14 +7,18 @@ from typing import Annotated
 
 import typer
 
+from coordinator.coordinator import Coordinator
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
-from stageline.cli.prompt_cache import CachePath, PromptCache
+from stageline.cli.prompt_cache import NEXT_MESSAGE, CachePath, ChatCache
 from stageline.cli.reply import stream_reply
 from stageline.terminal import note
 from stages.errors import StagelineError
+
+_HELP = "/clear forgets the conversation. /exit or Ctrl-D leaves. Ctrl-C stops a reply."
+_NOT_SAVED = "The file is brought up to date after the next reply."
 
 
 @with_flags("echo", "logprobs", "top_logprobs")
@@ -31,33 +35,44 @@ def chat(
 ) -> None:
     """Talk with a model, one message on each line. Each turn continues on the cached KV."""
     opening = [] if system is None else [{"role": "system", "content": system}]
-    cache = PromptCache(prompt_cache, resume)
-    history = cache.messages or opening
-    if history[: len(opening)] != opening:
-        raise StagelineError("The saved conversation has another system message; drop --system.")
-    with open_coordinator(model, settings) as llm:
-        cache.load(llm)
-        llm.chat_prompt([*opening, {"role": "user", "content": "Hello"}])  # can it chat at all?
-        if sys.stdin.isatty():
-            note("/clear forgets the conversation. /exit or Ctrl-D leaves. Ctrl-C stops a reply.")
-        for line in _read_lines():
-            if line == "/clear":
-                history = opening
-                cache.save_conversation(llm, [], [])
-                continue
-            messages = [*history, {"role": "user", "content": line}]
-            try:
-                reply = stream_reply(llm, prompt := llm.chat_prompt(messages), sampling)
-                history = [*messages, {"role": "assistant", "content": reply.text}]
-                cache.save_conversation(llm, [*prompt, *reply.token_ids[:-1]], history)
-            except KeyboardInterrupt:
-                if not sys.stdin.isatty():
-                    raise
-                note("Stopped. That turn is forgotten.")
-            except StagelineError as error:
-                if llm.status().error is not None or not sys.stdin.isatty():
-                    raise
-                note(f"error: {error} /clear starts a new conversation.")
+    with contextlib.closing(ChatCache(prompt_cache, resume, sampling.cache_salt)) as cache:
+        history = cache.messages or opening
+        if history[: len(opening)] != opening:
+            raise StagelineError(
+                "The saved conversation has another system message; drop --system."
+            )
+        with open_coordinator(model, settings) as llm:
+            llm.chat_prompt([*opening, NEXT_MESSAGE])  # can it chat at all?
+            cache.load(llm)
+            if sys.stdin.isatty():
+                note(_HELP)
+            for line in _read_lines():
+                if line == "/clear":
+                    history = opening
+                    with _survived(llm, _NOT_SAVED):
+                        cache.save(llm, [], [])
+                    continue
+                messages = [*history, {"role": "user", "content": line}]
+                with _survived(llm, "That turn is forgotten. /clear starts a new conversation."):
+                    reply = stream_reply(llm, prompt := llm.chat_prompt(messages), sampling)
+                    history = [*messages, {"role": "assistant", "content": reply.text}]
+                    with _survived(llm, _NOT_SAVED):
+                        cache.save(llm, history, [*prompt, *reply.token_ids[:-1]])
+
+
+@contextlib.contextmanager
+def _survived(llm: Coordinator, outcome: str) -> Iterator[None]:
+    """At a terminal, neither Ctrl-C nor an error ends a chat whose pipeline still runs."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        note(f"Stopped. {outcome}")
+    except StagelineError as error:
+        if llm.status().error is not None or not sys.stdin.isatty():
+            raise
+        note(f"error: {error} {outcome}")
 
 
 def _read_lines() -> Iterator[str]:

@@ -1,14 +1,22 @@
-"""--prompt-cache, which run and chat share."""
+"""--prompt-cache, for run and for chat. Without a path, neither class does anything.
 
-import json
-from collections.abc import Sequence
+What can be refused without the model is refused as they are made. A model or a place that cannot be
+saved to is refused by `load`, and not after a reply.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from itertools import takewhile
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from coordinator import prefix_file
-from coordinator.coordinator import Coordinator
+from coordinator.coordinator import Coordinator, prefixes_of
 from coordinator.intake import Prompt
+from coordinator.prefix_file import Messages, PrefixFile
+from coordinator.prefix_writer import PrefixWriter, TakenError, remove_drafts
 from coordinator.results import Completion
 from stageline.terminal import note, plural
 from stages.errors import StagelineError
@@ -18,52 +26,122 @@ CachePath = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Load KV from this file if it is there, and save to it."),
 ]
-Messages = list[dict[str, str]]
+NEXT_MESSAGE = {"role": "user", "content": "Hello"}  # stands for one that is not known yet
+_LATER_TURNS = [NEXT_MESSAGE, {"role": "assistant", "content": "Hello"}] * 16
 
 
-class PromptCache:
-    """KV can be computed again and a conversation cannot, so only --resume replaces one."""
+class RunCache:
+    """It never writes to a chat's file."""
 
-    def __init__(self, path: str | None, resumes: bool = False) -> None:
-        """What can be refused without the model is refused here."""
-        self.messages: Messages = []
-        self._path, self._exists, self._may_save = path, False, path is not None
-        if path is None:
-            if resumes:
-                raise StagelineError("--resume needs a file; add --prompt-cache FILE.")
-            return
-        file = prefix_file.locate(path)
-        self._exists = prefix_file.holds_anything(file)
-        if self._exists:
-            with prefix_file.opened(file, None) as prefix:
-                stored = _read_messages(str(prefix.metadata.get("note")))
-            self.messages, self._may_save = stored * resumes, resumes or not stored
-        elif not file.parent.is_dir():
-            raise StagelineError(f"There is no folder for --prompt-cache {path}. Make it first.")
+    def __init__(self, path: str | None, salt: str) -> None:
+        self._path, self._salt = None if path is None else _prepare(path), salt
+        if self._path:
+            _read_messages(self._path)  # refuses what is not a saved prefix
 
     def load(self, llm: Coordinator) -> None:
-        """A model that cannot save a prefix is refused now, and not after its reply."""
-        if self._path is not None and self._exists:
-            note(f"loaded {plural(llm.load_prefix(self._path), 'token')} from {self._path}")
-            if not self._may_save:
-                note("It holds a conversation and is left as it is. chat --resume goes on with it.")
-        elif self._path is not None:
-            llm.save_prefix([0], self._path)
+        if (path := self._path) is None:
+            return
+        if not prefix_file.exists(path) or not path.stat().st_size:
+            with _unless(TakenError):
+                llm.save_prefix([0], path, cache_salt=self._salt)
+            return
+        with prefix_file.opened(path) as saved, contextlib.closing(PrefixWriter(path)) as writer:
+            if saved.messages:
+                self._path = None
+            _load(llm, saved, writer if self._path else None, self._salt)
 
-    def save_prompt(self, llm: Coordinator, prompt: Prompt, done: Completion) -> None:
-        if done.prompt_tokens - done.cached_tokens > BLOCK_SIZE:  # else the file has all of it
-            self._save(llm, prompt, "")
-
-    def save_conversation(self, llm: Coordinator, known: Sequence[int], messages: Messages) -> None:
-        self._save(llm, known or [0], json.dumps({"messages": messages}))
-
-    def _save(self, llm: Coordinator, prompt: Prompt, text: str) -> None:
-        if self._path is not None and self._may_save:
-            note(f"saved {plural(llm.save_prefix(prompt, self._path, note=text), 'token')}")
+    def save(self, llm: Coordinator, prompt: Prompt, done: Completion) -> None:
+        adds_anything = done.prompt_tokens - done.cached_tokens > BLOCK_SIZE
+        if self._path and adds_anything:
+            with _unless(TakenError):
+                count = llm.save_prefix(prompt, self._path, cache_salt=self._salt)
+                note(f"saved {plural(count, 'token')}")
 
 
-def _read_messages(text: str) -> Messages:
-    try:
-        return [dict(message) for message in json.loads(text)["messages"]]
-    except (ValueError, LookupError, TypeError, RecursionError):
+class ChatCache:
+    """It has the file until `close`. Without --resume, one with a conversation is only read."""
+
+    def __init__(self, path: str | None, resumes: bool, salt: str) -> None:
+        if resumes and path is None:
+            raise StagelineError("--resume needs a file; add --prompt-cache FILE.")
+        self._path, self._salt = None if path is None else _prepare(path), salt
+        self._writer: PrefixWriter | None = None
+        self.messages: Messages = []
+        if self._path and (resumes or not _read_messages(self._path)):
+            self._writer = PrefixWriter(self._path)
+            self.messages = self._writer.claim(None if resumes else []).messages
+
+    def load(self, llm: Coordinator) -> None:
+        if writer := self._writer:
+            prefixes_of(llm).check_pipeline()
+            if (saved := writer.claim(self.messages)).segments:
+                _load(llm, saved, writer, self._salt)
+            else:
+                prefixes_of(llm).save_messages(writer, self.messages, self._salt)
+        elif self._path:
+            with prefix_file.opened(self._path) as saved:
+                _load(llm, saved, None, self._salt)
+
+    def save(self, llm: Coordinator, messages: Messages, computed: list[int]) -> None:
+        """The messages first. Then, of the tokens just computed, those that later prompts keep.
+
+        A template may rewrite the last few turns, and KV for them would only have to be replaced.
+        So it is tried on the next prompt, and on one that comes many turns later.
+        """
+        if self._writer is None:
+            return
+        prefixes, soon, later = prefixes_of(llm), [], []
+        prefixes.save_messages(self._writer, messages, self._salt)
+        with contextlib.suppress(StagelineError):  # the next turn will say why
+            soon = llm.chat_prompt([*messages, NEXT_MESSAGE])
+            later = llm.chat_prompt([*messages, *_LATER_TURNS, NEXT_MESSAGE])
+        kept = takewhile(lambda ids: len({*ids}) == 1, zip(computed, soon, later))
+        if count := len([*kept]) // BLOCK_SIZE:
+            prefixes.save_kv(self._writer, messages, soon, count, self._salt)
+        note(f"saved {plural(count * BLOCK_SIZE, 'token')}")
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+
+
+def _prepare(path: str) -> Path:
+    file = prefix_file.locate(path)
+    if not prefix_file.exists(file) and not file.parent.is_dir():
+        raise StagelineError(f"There is no folder for --prompt-cache {path}. Make it first.")
+    remove_drafts(file.parent)
+    return file
+
+
+def _read_messages(path: Path) -> Messages:
+    if not prefix_file.exists(path):
         return []
+    with prefix_file.opened(path) as saved:
+        return saved.messages
+
+
+def _load(llm: Coordinator, saved: PrefixFile, writer: PrefixWriter | None, salt: str) -> None:
+    """KV that is out of date is computed again only where it can be kept, and so only once."""
+    prefixes, count = prefixes_of(llm), plural(len(saved.token_ids), "token")
+    prefixes.check_pipeline()
+    if prefixes.load_kv(saved, salt):
+        note(f"loaded {count} from {saved.path}")
+    elif writer:
+        prefixes.compute_kv(saved, salt)
+        note(f"loaded {count} from {saved.path}, and computed their KV again")
+        with _unless(StagelineError):  # the file may be one that can only be read
+            prefixes.renew(writer, saved, salt)
+    if writer is None:
+        note(
+            f"{saved.path} holds a conversation and is left as it is. "
+            "chat --resume goes on with it."
+        )
+
+
+@contextlib.contextmanager
+def _unless(kind: type[StagelineError]) -> Iterator[None]:
+    """A cache that cannot be saved does not fail the command."""
+    try:
+        yield
+    except kind as error:
+        note(f"not saved: {error}")

@@ -13,7 +13,7 @@ from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
-from stageline.cli.prompt_cache import CachePath, PromptCache
+from stageline.cli.prompt_cache import CachePath, RunCache
 from stageline.cli.reply import report_speed, stream_reply
 from stageline.terminal import show
 from stages.checkpoints.small_files import decode_text
@@ -40,7 +40,7 @@ def run(
     if system is not None and (raw or ids):
         raise StagelineError("--system needs the chat template; drop --raw and --ids.")
     given: Prompt = _parse_ids(text) if ids else text
-    cache = PromptCache(prompt_cache)
+    cache = RunCache(prompt_cache, sampling.cache_salt)
     with open_coordinator(model, settings) as llm:
         cache.load(llm)
         if isinstance(given, str) and not raw:
@@ -51,7 +51,7 @@ def run(
             report_speed(completion)
         else:
             completion = stream_reply(llm, given, sampling)
-        cache.save_prompt(llm, given, completion)
+        cache.save(llm, given, completion)
 
 
 def _apply_template(llm: Coordinator, text: str, system: str | None) -> Prompt:

@@ -1,0 +1,180 @@
+"""One segment of a saved prefix. It is laid out as a safetensors file: see docs/prefill.md."""
+
+import contextlib
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from stages.errors import StagelineError
+from stages.step import BLOCK_SIZE
+
+FORMAT, VERSION = "stageline-prefix", 2
+_TYPES = {"F16": "<f2", "F32": "<f4", "I32": "<i4", "U32": "<u4"}
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+
+
+class DamagedError(StagelineError):
+    def __init__(self, path: Path, reason: str, whole_bytes: int = 0) -> None:
+        remedy = "Restore it from a copy, or use another path."
+        if whole_bytes:
+            remedy = f"What was saved earlier is whole: head -c {whole_bytes} copies it."
+        super().__init__(f"{path} is damaged: {reason}. {remedy}")
+
+
+class CutShortError(DamagedError):
+    """The file ends inside a segment, as it does after a save that was killed."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, "it is cut short")
+
+
+class Entry(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int = 0  # after the header
+
+    @property
+    def row_bytes(self) -> int:
+        return np.dtype(_TYPES[self.dtype]).itemsize * math.prod(self.shape[1:])
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.shape[0] * self.row_bytes
+
+
+class Segment:
+    """Each tensor is read or written in order, in slices of rows, and is checksummed on the way."""
+
+    def __init__(
+        self, path: Path, file: BinaryIO, metadata: dict[str, str], entries: dict[str, Entry]
+    ) -> None:
+        """The file is at the end of the header."""
+        self.path, self.metadata, self.entries = path, metadata, entries
+        self.layers = {name: e for name, e in entries.items() if name.startswith("layers.")}
+        self.num_blocks = entries["token_ids"].shape[0] // BLOCK_SIZE
+        self.token_ids: list[int] = []  # once it has been read
+        self._file, self._start = file, file.tell()
+        self.stop = self._start + max(entry.stop for entry in entries.values())
+        self._seed = zlib.crc32(json.dumps(metadata, sort_keys=True).encode())
+        self._expected: dict[str, int] = {}
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._checksums = dict.fromkeys(sorted(self.entries.keys() - {"checksums"}), self._seed)
+        self._num_done = dict.fromkeys(self.entries, 0)
+
+    def read_tokens(self) -> None:
+        """Their checksum also vouches for the metadata."""
+        self._expected = dict(zip(self._checksums, self.read("checksums").tolist()))
+        self.token_ids = self.read("token_ids").tolist()
+
+    def read(self, name: str, count: int | None = None) -> np.ndarray:
+        """The next so many rows, or all. A tensor is verified as its last row is read."""
+        entry = self.entries[name]
+        rows = np.empty((count or entry.shape[0], *entry.shape[1:]), _TYPES[entry.dtype])
+        self._seek(name)
+        if rows.size and self._file.readinto(rows.data) != rows.nbytes:  # type: ignore[attr-defined]
+            raise CutShortError(self.path)
+        self._note(name, rows)
+        is_whole = self._num_done[name] == entry.shape[0]
+        if is_whole and self._checksums.get(name) != self._expected.get(name):
+            raise DamagedError(self.path, "its checksums do not match")
+        return rows
+
+    def write(self, name: str, rows: np.ndarray) -> None:
+        self._seek(name)
+        rows = np.ascontiguousarray(rows, _TYPES[self.entries[name].dtype])
+        if rows.size:
+            self._note(name, rows)
+            self._file.write(rows.data)
+
+    def seal(self) -> None:
+        """The checksums end the segment, so until now the file was too short to hold it."""
+        self.write("checksums", np.array([*self._checksums.values()]))
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def _seek(self, name: str) -> None:
+        entry = self.entries[name]
+        self._file.seek(self._start + entry.offset + self._num_done[name] * entry.row_bytes)
+
+    def _note(self, name: str, rows: np.ndarray) -> None:
+        """A CRC of every byte would take longer than the read, so pages are summed first."""
+        self._num_done[name] += len(rows)
+        if name in self._checksums and rows.size:
+            words = rows if rows.ndim == 1 else rows.view("<u8").sum(axis=-1, dtype="<u8")
+            self._checksums[name] = zlib.crc32(words.data, self._checksums[name])
+
+
+@contextlib.contextmanager
+def written(
+    path: Path,
+    file: BinaryIO,
+    notes: Mapping[str, str],
+    token_ids: list[int],
+    layers: Mapping[str, Entry],
+) -> Iterator[Segment]:
+    """A segment that begins where the file is. The caller writes its layers."""
+    metadata = {"format": FORMAT, "version": str(VERSION), **notes}
+    shapes = {**layers, "token_ids": Entry("I32", (len(token_ids),))}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    entries, offset = {}, 0
+    for name, shape in (shapes | {"checksums": Entry("U32", (len(shapes),))}).items():
+        entry = entries[name] = shape._replace(offset=offset)
+        span = [offset, offset := entry.stop]
+        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    file.write(len(text).to_bytes(8, "little") + text)
+    yield (segment := Segment(path, file, metadata, entries))
+    segment.write("token_ids", np.array(token_ids))
+    segment.seal()
+
+
+def read_segment(path: Path, file: BinaryIO, start: int, size: int) -> Segment:
+    """The one at `start` in a file of `size` bytes, with all but its KV verified."""
+    file.seek(start)
+    length = int.from_bytes(file.read(8), "little")
+    text = file.read(length if length <= _MAX_HEADER_BYTES else 0)
+    if start and (size < start + 8 or (text.isascii() and len(text) < length <= _MAX_HEADER_BYTES)):
+        raise CutShortError(path)  # a length that is merely wrong would take in tensors too
+    try:
+        segment = Segment(path, file, *_parse_header(path, text))
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise DamagedError(path, "its header is not that of a saved prefix") from None
+    if segment.stop > size:
+        raise CutShortError(path)
+    segment.read_tokens()
+    return segment
+
+
+def _parse_header(path: Path, text: bytes) -> tuple[dict[str, str], dict[str, Entry]]:
+    header = json.loads(text)
+    metadata = header.pop("__metadata__", {})
+    if metadata.get("format") != FORMAT:
+        raise StagelineError(f"{path} is not a saved prefix. Use another path.")
+    if int(metadata["version"]) > VERSION:
+        raise StagelineError(
+            f"{path} has format version {metadata['version']:.20}, and this Stageline reads up "
+            f"to {VERSION}. Upgrade Stageline, or use another path."
+        )
+    entries = {}
+    for name, fields in header.items():
+        offset, stop = fields["data_offsets"]
+        entry = entries[name] = Entry(fields["dtype"], (*fields["shape"],), offset)
+        if not all(type(n) is int and n >= 0 for n in (offset, *entry.shape)) or entry.stop != stop:
+            raise ValueError
+    tokens, checksums = entries["token_ids"], entries["checksums"]
+    if (
+        tokens[:2] != ("I32", (tokens.shape[0] // BLOCK_SIZE * BLOCK_SIZE,))
+        or checksums[:2] != ("U32", (len(entries) - 1,))
+        or not all(isinstance(value, str) for value in metadata.values())
+    ):
+        raise ValueError
+    return metadata, entries
