@@ -19,6 +19,7 @@ from stages.errors import StagelineError, first_line
 
 MAX_BYTES = 1 << 16
 _EXAMPLE = "Write one setting on each line, as in `stages: 2`."
+_PASTED_SPACE = re.compile(r"^(\w[\w -]*:) *\xa0[ \xa0]*", re.MULTILINE)  # as web pages have it
 _NULL = "tag:yaml.org,2002:null"
 Model = TypeVar("Model", bound=Validated)
 
@@ -48,6 +49,7 @@ def read_config(
 
 def _entries(path: str | os.PathLike[str]) -> list[tuple[yaml.Node, yaml.Node]]:
     text = decode_text(read_bytes(Path(os.path.expanduser(path)), MAX_BYTES), path)
+    text = _PASTED_SPACE.sub(r"\1 ", text).removesuffix("\x1a")  # DOS ends a file with Ctrl-Z
     try:
         documents = [d for d in yaml.compose_all(text, yaml.SafeLoader) if d.tag != _NULL]
     except yaml.MarkedYAMLError as error:
@@ -66,7 +68,7 @@ def _entries(path: str | os.PathLike[str]) -> list[tuple[yaml.Node, yaml.Node]]:
         if index:
             raise StagelineError(f"{where}: A second YAML document begins. Remove the `---`.")
         if not isinstance(document, yaml.MappingNode):
-            raise StagelineError(f"{where}: Expected `name: value`, with a plain space. {_EXAMPLE}")
+            raise StagelineError(f"{where}: Expected `name: value`, with the space. {_EXAMPLE}")
     return documents[0].value if documents else []
 
 

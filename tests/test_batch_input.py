@@ -124,6 +124,13 @@ def test_a_row_with_too_many_cells_is_an_error_and_a_quote_within_text_is_text(r
     assert "3 cells" in bad and good == 'a 5" nail'
 
 
+def test_a_row_with_an_empty_prompt_cell_is_an_error(rows_of):
+    assert prompts(rows_of("id,prompt\na,\nb,ok")) == [
+        "The row's prompt is empty. Fill it in.",
+        "ok",
+    ]
+
+
 def test_a_template_only_looks_up_columns(rows_of):
     data = '{"a": "{b}", "b": [true], "a.x": null}\n{"a": 1}'
     assert prompts(rows_of(data, "in.jsonl", "{A}{b}{a.x}")) == [

@@ -43,6 +43,7 @@ def test_a_mistake_is_named_with_its_line(tmp_path, line, cause):
         ('chat_template: "{{ x }}:\xa0 "', {"chat_template": "{{ x }}:\xa0 "}),
         ("memory: 1.5GiB,2GiB", {"memory": (3 << 29, 2 << 30)}),
         ("layers: 100,200", {"layers": (100, 200)}),
+        ("chunk:\xa08\r\ndtype:\xa0float32\r\n\x1a", {"chunk": 8, "dtype": "float32"}),
         ("revision: 0123", {"revision": "0123"}),
         ("stage_timeout_s: 2.500", {"stage_timeout_s": 2.5}),
     ],

@@ -54,6 +54,8 @@ class Columns:
             if "prompt" in row.fields and "messages" in row.fields:
                 raise StagelineError("The row has both 'prompt' and 'messages'. Keep one.")
             if PROMPT_FIELDS.isdisjoint(row.fields):
+                if not row.is_openai and self.make_a_prompt(row.cells):
+                    raise StagelineError("The row's prompt is empty. Fill it in.")
                 raise StagelineError(
                     "The row has neither 'prompt' nor 'messages'. Give one, or a --template."
                 )
