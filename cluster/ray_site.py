@@ -1,6 +1,7 @@
 """A Ray, local or a cluster: what its nodes have, and starting a pipeline on them."""
 
 import contextlib
+import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,6 +21,8 @@ from cluster.worker import Worker
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.shared_file import SharedFile
 from stages.errors import StagelineError
+
+logger = logging.getLogger("stageline")
 
 _SPARE_S = 20
 
@@ -76,11 +79,15 @@ class RaySite:
             nodes = [node for node in map(self._count, list_nodes()) if is_wanted(node)]
             nodes = [node for node in nodes if node_health(node) == Health.WELL]
             try:
-                return [n for n in self._inspect(nodes, False, _SPARE_S).values() if not n.problem]
+                found = self._inspect(nodes, False, _SPARE_S).values()
             except StagelineError:
                 return []
             finally:
                 self._dismiss_scouts()
+        for node in found:
+            if node.problem:
+                logger.warning("Node %s cannot be a spare: %s", node.address, node.problem)
+        return [node for node in found if not node.problem]
 
     def addresses(self) -> set[str]:
         with self._open():

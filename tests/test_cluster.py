@@ -6,13 +6,13 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
-from stageline import Coordinator
+from stageline import Coordinator, __version__
 from tests.support import tiny
 from tests.support.checks import seeded
 from tests.support.fake_hub import TOKEN, make_server, serving
 from tests.support.gguf_writer import write_gguf
-from tests.support.hosts import ROOT, joined_hosts, need_namespaces, start_cluster
 from tests.support.nodes import change_one_weight
+from tests.support.hosts import joined_hosts, need_namespaces, start_cluster
 
 HEAD, *WORKERS = (f"10.77.0.{i}" for i in range(1, 5))
 PRELUDE = """
@@ -129,7 +129,7 @@ def test_a_prefill_side_hands_its_kv_to_two_other_hosts(hosts, model):
     assert [stage["node"] for stage in result["stages"]] == WORKERS[1:]
 
 
-def test_doctor_shows_every_node_and_names_a_different_file_and_version(hosts, model, tmp_path):
+def test_doctor_shows_every_node_and_names_a_different_file_and_code(hosts, model, tmp_path):
     path = on_disk(hosts[0], model, "shared")
     on_disk(hosts[1], model, "shared")
     result = stageline(hosts[0], "doctor", path, "--address", "auto", "--layers", "3,4")
@@ -143,16 +143,16 @@ def test_doctor_shows_every_node_and_names_a_different_file_and_version(hosts, m
     tensors["model.layers.3.self_attn.q_proj.weight"] *= 2
     save_file(tensors, other / "model.safetensors", {"format": "pt"})
     on_disk(hosts[2], other, "shared")
-    (tmp_path / "older" / "stageline").mkdir(parents=True)
-    (tmp_path / "older" / "stageline" / "__init__.py").write_text("__version__ = '0.0.1'")
-    hosts[3].sh(f"mount --bind {tmp_path}/older/stageline {ROOT}/stageline")
-    try:
+    with hosts[3].with_other_code("step.py"):
         result = stageline(hosts[0], "run", path, "ok", "--address", "auto")
-    finally:
-        hosts[3].sh(f"umount {ROOT}/stageline")
     (line,) = result.stderr.splitlines()
     assert f"Node {WORKERS[1]}: {path}/model.safetensors is not the same file" in line
-    assert f"Node {WORKERS[2]}: Stageline is version 0.0.1" in line
+    assert f"Node {WORKERS[2]}: Stageline is version {__version__} with the code" in line
+
+    with hosts[3].with_other_code("kernels/cpu/csrc/attention.h"):
+        result = stageline(hosts[0], "doctor", model, "--address", "auto")
+    assert result.returncode == 1 and "Install the same commit" in result.stderr
+    assert [address for address in WORKERS if address in result.stderr] == WORKERS[2:]
 
 
 def test_what_cannot_be_had_is_named_and_nothing_stays_reserved(hosts, model):

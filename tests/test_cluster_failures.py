@@ -102,9 +102,23 @@ def test_a_link_that_is_cut_for_20_s(driver):
     assert column(driver.settle(), "pid")[::2] == column(before, "pid")[::2]
 
 
-def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver):
+@pytest.fixture(scope="module")
+def spare(driver):
     head, spare = driver.machines[0], driver.machines[4]
     spare.start_ray(f"--address {head.address}:6379", "--num-cpus 1")
+    return spare
+
+
+def test_a_spare_with_other_code_is_given_no_layers(driver, spare):
+    before = driver.stages()
+    with spare.with_other_code("step.py"):
+        driver.ask(f"llm.drain({before[2]['node']!r})")
+        assert column(driver.settle(), "node") == column(before[:2], "node")
+        driver.ask(f"llm.restore({before[2]['node']!r})")
+        assert sorted(column(driver.settle(), "node")) == sorted(column(before, "node"))
+
+
+def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver, spare):
     before = driver.stages()
     driver.ask("set_node_timeout(0)")
     driver.host_of(before[0]).end()

@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import stages
 from tests.support.checks import wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -120,6 +121,17 @@ class Host:
         log = self.home / "ray-start.log"
         line = f"ray start --node-ip-address {self.address} {small} {' '.join(flags)} >{log} 2>&1"
         assert self.run("sh", "-c", line).returncode == 0, log.read_text()
+
+    @contextlib.contextmanager
+    def with_other_code(self, file):
+        """As on another commit of the same version: one file of `stages` differs on this host."""
+        installed, copy = Path(stages.__file__).parent / file, self.home / "other_code"
+        copy.write_text(installed.read_text() + "\n")
+        self.sh(f"mount --bind {copy} {installed}")
+        try:
+            yield
+        finally:
+            self.sh(f"umount {installed}")
 
     def inside(self, function):
         """Call a function on this host's network. A socket that it makes stays there."""
