@@ -129,7 +129,7 @@ def test_a_prefill_side_hands_its_kv_to_two_other_hosts(hosts, model):
     assert [stage["node"] for stage in result["stages"]] == WORKERS[1:]
 
 
-def test_doctor_shows_every_node_and_names_a_different_file_and_code(hosts, model, tmp_path):
+def test_doctor_shows_every_node(hosts, model):
     path = on_disk(hosts[0], model, "shared")
     on_disk(hosts[1], model, "shared")
     result = stageline(hosts[0], "doctor", path, "--address", "auto", "--layers", "3,4")
@@ -138,17 +138,25 @@ def test_doctor_shows_every_node_and_names_a_different_file_and_code(hosts, mode
     assert "own copy" in rows[WORKERS[0]] and "coordinator" in rows[WORKERS[1]]
     assert all(" ms, " in row and "GiB" in row and "stageline 0." in row for row in rows.values())
 
+
+def test_a_node_whose_own_copy_differs_is_sent_the_right_bytes(hosts, model, tmp_path):
+    path = on_disk(hosts[0], model, "tuned")
     other = tiny.copy_with(model, tmp_path / "other")
     tensors = load_file(other / "model.safetensors")
-    tensors["model.layers.3.self_attn.q_proj.weight"] *= 2
+    tensors["model.layers.3.self_attn.q_proj.weight"][1] *= 2
     save_file(tensors, other / "model.safetensors", {"format": "pt"})
-    on_disk(hosts[2], other, "shared")
-    with hosts[3].with_other_code("step.py"):
-        result = stageline(hosts[0], "run", path, "ok", "--address", "auto")
-    (line,) = result.stderr.splitlines()
-    assert f"Node {WORKERS[1]}: {path}/model.safetensors is not the same file" in line
-    assert f"Node {WORKERS[2]}: Stageline is version {__version__} with the code" in line
+    on_disk(hosts[2], other, "tuned")
+    script = f"""{PRELUDE}
+        print(json.dumps(sample({str(path)!r}, address="auto", layers=[2, 3, 2])))
+    """
+    assert hosts[0].python(script)["logprobs"] == alone(model) != alone(other)
 
+
+def test_a_node_with_other_code_of_the_same_version_is_named(hosts, model):
+    with hosts[3].with_other_code("step.py"):
+        result = stageline(hosts[0], "run", model, "ok", "--address", "auto")
+    (line,) = result.stderr.splitlines()
+    assert f"Node {WORKERS[2]}: Stageline is version {__version__} with the code" in line
     with hosts[3].with_other_code("kernels/cpu/csrc/attention.h"):
         result = stageline(hosts[0], "doctor", model, "--address", "auto")
     assert result.returncode == 1 and "Install the same commit" in result.stderr
