@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import psutil
 import ray
@@ -147,7 +148,8 @@ def _start_local_ray(folder: str, num_workers: int) -> None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     if "RAY_AUTH_MODE" not in os.environ:  # only newer Rays ask for the token by default
         os.environ["RAY_AUTH_MODE"] = "token"
-        ray._raylet.Config.initialize("")  # it has read the environment already
+        core: Any = ray._raylet
+        core.Config.initialize("")  # it has read the environment already
     constants = ray._private.ray_constants
     saved, could_cluster = (
         {name: os.environ.get(name) for name in environment},

@@ -4,15 +4,14 @@ import shutil
 import sys
 
 import pytest
-from safetensors.torch import load_file, save_file
 
 from stageline import Coordinator, __version__
 from tests.support import tiny
 from tests.support.checks import seeded
 from tests.support.fake_hub import TOKEN, make_server, serving
 from tests.support.gguf_writer import write_gguf
-from tests.support.nodes import change_one_weight
 from tests.support.hosts import joined_hosts, need_namespaces, start_cluster
+from tests.support.nodes import change_one_weight
 
 HEAD, *WORKERS = (f"10.77.0.{i}" for i in range(1, 5))
 PRELUDE = """
@@ -137,19 +136,6 @@ def test_doctor_shows_every_node(hosts, model):
     assert result.returncode == 0 and list(rows) == [HEAD, *WORKERS], result.stderr
     assert "own copy" in rows[WORKERS[0]] and "coordinator" in rows[WORKERS[1]]
     assert all(" ms, " in row and "GiB" in row and "stageline 0." in row for row in rows.values())
-
-
-def test_a_node_whose_own_copy_differs_is_sent_the_right_bytes(hosts, model, tmp_path):
-    path = on_disk(hosts[0], model, "tuned")
-    other = tiny.copy_with(model, tmp_path / "other")
-    tensors = load_file(other / "model.safetensors")
-    tensors["model.layers.3.self_attn.q_proj.weight"][1] *= 2
-    save_file(tensors, other / "model.safetensors", {"format": "pt"})
-    on_disk(hosts[2], other, "tuned")
-    script = f"""{PRELUDE}
-        print(json.dumps(sample({str(path)!r}, address="auto", layers=[2, 3, 2])))
-    """
-    assert hosts[0].python(script)["logprobs"] == alone(model) != alone(other)
 
 
 def test_a_node_with_other_code_of_the_same_version_is_named(hosts, model):

@@ -29,7 +29,8 @@ class MaskedBackend:
             for i in masked_ids
             if self._model.id_to_token(i) == added[i].content and not self._is_unknown(i)
         }
-        self._ids_for |= {twin.token_to_id(name): [i] for i, name in names.items()}
+        twin_ids = {token.content: i for i, token in twin.get_added_tokens_decoder().items()}
+        self._ids_for |= {twin_ids[name]: [i] for i, name in names.items()}
 
     def name(self, token_id: int) -> str:
         """What to write in a text, to get this masked marker."""

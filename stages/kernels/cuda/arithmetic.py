@@ -45,6 +45,12 @@ def narrow(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def only_if(condition, mask):
+    """A scalar & a mask, which Triton 3.9's interpreter would give the type of an integer."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def dot(a, b, total):
     """total + a @ b. Float32 operands stay float32: no TF32."""
     if IS_INTERPRETED:

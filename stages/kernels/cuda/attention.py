@@ -13,7 +13,15 @@ import triton
 import triton.language as tl
 from torch import Tensor as Array
 
-from stages.kernels.cuda.arithmetic import UNFUSED, ceil_div, dot, narrow, power_of_two, soft_cap
+from stages.kernels.cuda.arithmetic import (
+    UNFUSED,
+    ceil_div,
+    dot,
+    narrow,
+    only_if,
+    power_of_two,
+    soft_cap,
+)
 from stages.kernels.cuda.batch import LADDER, CudaBatch
 from stages.model.spec import Attention
 from stages.step import BLOCK_SIZE
@@ -180,7 +188,7 @@ def _merge_parts(
     top, weight, total = _empty(SOME_HEADS, COLUMNS)
     for part in tl.static_range(MAX_PARTS):  # unrolled, so that the loads do not wait in turn
         state = (item * HEADS + head) * num_parts + part
-        is_part = (head < HEADS) & (part < num_parts)
+        is_part = only_if(part < num_parts, head < HEADS)
         part_top = tl.load(weights + 2 * state, is_part, other=_NO_SCORE)
         part_weight = tl.load(weights + 2 * state + 1, is_part, other=0.0)
         is_there = is_part[:, None] & (columns < SIZE)

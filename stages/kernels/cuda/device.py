@@ -44,7 +44,7 @@ class Gpu(Device):
 
     def __init__(self, name: str) -> None:
         index = torch.device(name).index or 0
-        card = torch.cuda.get_device_properties(index)
+        card: Any = torch.cuda.get_device_properties(index)  # torch's stub lacks some fields
         super().__init__(f"cuda:{index}", card.shared_memory_per_block_optin)
         self._main, self._inward, self._outward = (torch.cuda.Stream(index) for _ in range(3))
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor as Array
 
-from stages.kernels.cuda.arithmetic import UNFUSED, ceil_div, power_of_two
+from stages.kernels.cuda.arithmetic import UNFUSED, ceil_div, only_if, power_of_two
 from stages.kernels.cuda.batch import CudaBatch
 from stages.kernels.cuda.device import Device
 from stages.model.spec import Recurrence
@@ -100,7 +100,7 @@ def _convolve(
         )
 
     back = tl.arange(0, TAIL_ROWS)[:, None] + (1 - TAPS)
-    is_kept = (back < 0) & is_channel & (count > 0)
+    is_kept = only_if(count > 0, (back < 0) & is_channel)
     kept = _inputs(x, tail, count + back, is_kept, X_WIDTH, WIDTH)
     tl.debug_barrier()  # other threads may still be reading the old tail
     tl.store(tail + back * WIDTH, kept, is_kept)
@@ -134,7 +134,7 @@ def _delta(
     is_value, is_column = values < VALUE_SIZE, columns < SIZE
     values += head * VALUE_SIZE
     state += TAIL_SIZE + values * SIZE + columns
-    is_held = is_value & is_column & (count > 0)
+    is_held = only_if(count > 0, is_value & is_column)
     matrix, rate = tl.load(state, is_held, other=0.0), tl.load(rates + head)
 
     KEY_WIDTH: tl.constexpr = KEY_HEADS * SIZE

@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from stages.kernels.cuda.arithmetic import UNFUSED, power_of_two
+from stages.kernels.cuda.arithmetic import UNFUSED, only_if, power_of_two
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
 from stages.kernels.interface import LEAST_UNIFORM
@@ -156,7 +156,8 @@ def _top(logits, SIZE: tl.constexpr, TILE: tl.constexpr, IS_MASKED: tl.constexpr
 @triton.jit
 def _weights(logits, order, is_ordered, top, temperature, min_p, kept, places):
     is_kept = places < kept
-    ids = tl.where(is_ordered, tl.load(order + places, is_kept & is_ordered, other=0), places)
+    ordered = tl.load(order + places, only_if(is_ordered, is_kept), other=0)
+    ids = tl.where(is_ordered, ordered, places)
     weights = tl.exp((tl.load(logits + ids, is_kept, other=0.0) - top) / temperature)
     return tl.where(is_kept & (weights >= min_p), weights, 0.0).to(tl.float64)
 
