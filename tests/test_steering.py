@@ -1,5 +1,6 @@
 """Penalties, bias and JSON schemas, in the samplers and through the Python API."""
 
+import dataclasses
 import json
 from collections import Counter
 from typing import Literal
@@ -11,6 +12,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from typing_extensions import TypedDict
 
 from coordinator.text.sentencepiece import build_sentencepiece
 from stageline import Coordinator, Sampling
@@ -94,6 +96,34 @@ def test_200_sampled_replies_fit_their_schema(llm):
         assert done.finish_reason == "stop"
         jsonschema.validate(json.loads(done.text), Trip.model_json_schema())
     assert len({done.text for done in replies}) > 190
+
+
+@dataclasses.dataclass
+class River:
+    is_wide: bool
+
+
+class Mayor(TypedDict):
+    is_new: bool
+
+
+class City(pydantic.BaseModel):
+    river: River
+    mayor: Mayor
+
+
+def test_a_pydantic_class_gives_its_own_fields_and_ends(llm):
+    commas = {llm.tokenizer.encode(",")[0]: 100}  # it goes on wherever it may
+    reply = llm.generate("ok", Sampling(max_tokens=900, json_schema=City, logit_bias=commas))
+    assert json.loads(reply.text) == City.model_validate_json(reply.text).model_dump()
+
+
+def test_a_class_that_allows_extras_a_map_and_a_written_schema_stay_open():
+    class Open(pydantic.BaseModel, extra="allow"):
+        counts: dict[str, int]
+
+    assert Sampling(json_schema=Open).reply_schema == Open.model_json_schema()
+    assert Sampling(json_schema=City.model_json_schema()).reply_schema == City.model_json_schema()
 
 
 def test_a_json_object_is_an_object(llm):

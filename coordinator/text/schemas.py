@@ -3,12 +3,34 @@
 import json
 from typing import Any
 
+from pydantic.json_schema import GenerateJsonSchema
+
 from stages.errors import StagelineError, first_line
 
 MAX_SCHEMA_CHARS = 1 << 20
 MAX_SCHEMA_DEPTH = 100  # objects and arrays inside one another
 
 Schema = dict[str, Any]
+
+
+class _OwnFieldsOnly(GenerateJsonSchema):
+    """Pydantic leaves a class open to keys that it would ignore, and a model invents them."""
+
+    def model_schema(self, schema: Any) -> Schema:
+        return _closed(super().model_schema(schema))
+
+    def dataclass_schema(self, schema: Any) -> Schema:
+        return _closed(super().dataclass_schema(schema))
+
+    def typed_dict_schema(self, schema: Any) -> Schema:
+        return _closed(super().typed_dict_schema(schema))
+
+
+def _closed(schema: Schema) -> Schema:
+    """A class that allows extras has said so already."""
+    if "properties" in schema:
+        schema.setdefault("additionalProperties", False)
+    return schema
 
 
 def is_deeper(value: Any, most: int) -> bool:
@@ -25,7 +47,9 @@ def is_deeper(value: Any, most: int) -> bool:
 def schema_text(schema: Any, label: str) -> str:
     """The JSON of a schema that is given as a dict, as JSON or as a pydantic model."""
     if hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
+        schema = schema.model_json_schema(schema_generator=_OwnFieldsOnly)
+    if isinstance(schema, str):
+        _check_length(schema, label)
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
         text = json.dumps(schema, allow_nan=False)
@@ -33,14 +57,18 @@ def schema_text(schema: Any, label: str) -> str:
         raise StagelineError(f"{label} is not valid JSON: {first_line(error)}.") from None
     if not isinstance(schema, dict):
         raise StagelineError(f'{label} is {text:.80}; give a schema such as {{"type": "object"}}.')
+    _check_length(text, label)
+    if is_deeper(schema, MAX_SCHEMA_DEPTH):
+        raise StagelineError(f"{label} nests over {MAX_SCHEMA_DEPTH} deep. Flatten it with $ref.")
+    return text
+
+
+def _check_length(text: str, label: str) -> None:
     if len(text) > MAX_SCHEMA_CHARS:
         raise StagelineError(
             f"{label} has {len(text):,} characters, and the limit is {MAX_SCHEMA_CHARS:,}. "
             "Shorten it."
         )
-    if is_deeper(schema, MAX_SCHEMA_DEPTH):
-        raise StagelineError(f"{label} nests over {MAX_SCHEMA_DEPTH} deep. Flatten it with $ref.")
-    return text
 
 
 def read_response_format(given: Any) -> dict[str, Any]:
