@@ -90,6 +90,7 @@ class ModelDrafter:
             pick=request.pick._replace(logprobs=True, num_top=0),
             uniform_at=request.uniform_at,
             rope_switch=intake.rope_switch,
+            cache_salt=request.cache_salt,
         )
         job = Job(own, Sampling(logprobs=True), None)
         run = self._runs[request] = _Run(job, len(request.token_ids), guesses)

@@ -10,6 +10,7 @@ from coordinator.circuit import Circuit, StepFailedError
 from coordinator.deployment import Deployment
 from coordinator.errands import Errands
 from coordinator.job import Job
+from coordinator.masks import Masks
 from coordinator.meter import Meter
 from coordinator.pace import Pace
 from coordinator.recovery import Recovery
@@ -44,6 +45,7 @@ class Engine:
         self._pipeline, self._clock = deployment.pipeline, deployment.clock
         self._pace, self._name = pace, name
         self._jobs: dict[Request, Job] = {}
+        self._masks = Masks(self.wake)
         self._cancelled: deque[Job] = deque()
         self._circuit: Circuit | None = None
         self._must_renew = self._is_stalled = False
@@ -154,6 +156,7 @@ class Engine:
 
     def _send_work(self, circuit: Circuit) -> None:
         self.drop_cancelled()
+        self._masks.collect()
         if self.is_serving:
             self.scheduler.isolate(self.recovery.suspects.next_alone(self._jobs))
             while work := self.scheduler.plan():
@@ -169,6 +172,7 @@ class Engine:
         """The next Steps leave before tokens are turned into text."""
         assert self._circuit is not None
         flight, news = self.scheduler.flights[0], self.scheduler.record(step.samples)
+        self._masks.order(news)
         self._send_work(self._circuit)
         self._observe(step, flight, sent_s)
         now_s = self._clock()
@@ -189,6 +193,7 @@ class Engine:
 
     def _drop(self, request: Request) -> Job | None:
         self.scheduler.remove(request)
+        self._masks.drop(request)
         return self._jobs.pop(request, None)
 
     def _recover(self, error: StagelineError) -> None:

@@ -1,18 +1,22 @@
 """Checks a prompt and its sampling, in the caller's thread, and makes a Job of them."""
 
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from math import inf
+from typing import Any, NamedTuple
 
 from coordinator.chat_reply import chat_readers
-from coordinator.grammars import Grammars
+from coordinator.grammars.matcher import Matcher
+from coordinator.grammars.pool import Grammar, Grammars, check_wanted
 from coordinator.job import Job
 from coordinator.planning.planner import Plan
 from coordinator.request import Request
+from coordinator.request_cost import RequestCost
 from coordinator.sampling import Sampling
-from coordinator.steering import Steerer, suppressing
+from coordinator.steering import Bias, Steerer
 from coordinator.text.conversation import ChatPrompt, encode_chat
 from coordinator.text.formats.format import Turn
 from coordinator.text.lark import Rules
@@ -21,9 +25,19 @@ from coordinator.text.template import Message
 from coordinator.text.tokenizer import Tokenizer
 from stages.checkpoints.generation import GenerationConfig
 from stages.errors import StagelineError
-from stages.step import Steering
 
 Prompt = str | Sequence[int]
+
+
+class _Shared(NamedTuple):
+    """What the replies with one Sampling have in common, whatever their prompts and seeds."""
+
+    stop_token_ids: frozenset[int]
+    bias: Bias
+    make_matcher: Callable[[], Matcher] | None
+
+
+_Known = dict[tuple[int, int | None], _Shared]  # by the ids of a Sampling and of a grammar's Turn
 
 
 @dataclass(frozen=True)
@@ -37,36 +51,30 @@ class Intake:
     _grammars: Grammars = field(default_factory=Grammars, init=False, repr=False, compare=False)
 
     def job(self, prompt: Prompt, sampling: Sampling | None) -> Job:
-        sampling = Sampling() if sampling is None else sampling
-        if not isinstance(sampling, Sampling):
-            raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
-        if self.generation.sampler and not sampling.sets_sampler:
-            sampling = sampling.model_copy(update=self.generation.sampler)
-        if sampling.stop:
-            self._need_tokenizer("Stop strings")
-        given = self._tokens(prompt)
-        self._check_length(len(given), sampling.max_tokens != 0 and not sampling.overhang)
-        token_ids = self._checked(given)  # only now, because millions would take seconds
-        limit = self.plan.longest_sequence + sampling.overhang
-        max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
-        stop_token_ids = frozenset(self._checked(sampling.stop_token_ids))
-        turn = prompt.turn if isinstance(prompt, ChatPrompt) else None
-        request = Request(
-            token_ids,
-            max_length=min(len(token_ids) + max_tokens, limit),
-            pick=sampling.pick(self.vocab_size)._replace(steering=self._suppression),
-            uniform_at=sampling.uniforms(),
-            stop_token_ids=stop_token_ids.union(() if sampling.ignore_eos else self.stop_token_ids),
-            scores_prompt=sampling.echo and sampling.wants_logprobs,
-            rope_switch=self.rope_switch,
-            steer=self._steerer(token_ids, sampling, turn),
-            cache_salt=sampling.cache_salt.encode(errors="surrogatepass"),
-        )
-        if self.tokenizer is None:
-            return Job(request, sampling, None)
-        if turn is None or sampling.echo:
-            return Job(request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop))
-        return Job(request, sampling, *chat_readers(self.tokenizer, token_ids, sampling, turn))
+        return self._checked_job(prompt, sampling, {})
+
+    def choices(
+        self, prompts: Sequence[Prompt], choices: Sequence[Sampling], abandoned: threading.Event
+    ) -> list[Job]:
+        """Each prompt with each of `Sampling.choices`, within the limit on one request's cost.
+
+        The prompts are all plain, or there is one. Only a prompt's first choice scores it.
+        """
+        first, given = choices[0], []
+        cost = RequestCost(len(choices), first, self._longest(first))
+        for prompt in prompts:
+            check_wanted(abandoned)
+            given.append(self._tokens(prompt, first))
+            cost.add_prompt(len(given[-1]))
+        turn, jobs = _turn_of(prompts[0]), []
+        choices = [own.model_copy(update={"max_tokens": cost.max_tokens}) for own in choices]
+        given = [*map(self._checked, given)]
+        shared = self._share(first, turn, abandoned)
+        for token_ids in given:
+            for index, own in enumerate(choices):
+                check_wanted(abandoned)
+                jobs.append(self._job(token_ids[:], own, turn, shared, may_score=index == 0))
+        return jobs
 
     def jobs(
         self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
@@ -82,10 +90,10 @@ class Intake:
                 f"There are {len(prompts)} prompts and {len(each)} Sampling objects; "
                 "give one for all or one for each."
             )
-        jobs = []
+        jobs, known = [], _Known()
         for index, (prompt, own) in enumerate(zip(prompts, each)):
             try:
-                jobs.append(self.job(prompt, own))
+                jobs.append(self._checked_job(prompt, own, known))
             except StagelineError as error:
                 raise StagelineError(f"Prompt {index}: {error}") from None
         return jobs
@@ -99,37 +107,103 @@ class Intake:
             )
         return encode_chat(tokenizer, messages, variables, self.plan.context)
 
-    def _steerer(self, prompt: list[int], sampling: Sampling, turn: Turn | None) -> Steerer | None:
-        self._checked(sampling.logit_bias or ())
-        schema, matcher = sampling.reply_schema, None
-        if schema is not None or (turn is not None and turn.tools.needs_grammar):
-            tokenizer = self._need_tokenizer("JSON replies")
-            if sampling.ignore_eos:
-                raise StagelineError("A tool call has to end, so it cannot go with ignore_eos.")
-            markers = tokenizer.marker_ids(() if turn is None else turn.format.markers)
-            rules = Rules(markers)
-            answer = None if schema is None else rules.json(schema)
-            source = rules.source(answer or "" if turn is None else turn.grammar(rules, answer))
-            vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, (*markers.values(),))
-            matcher = self._grammars.matcher(source, *vocabulary)
-        return Steerer.if_needed(prompt, sampling, matcher, self._suppressed)
+    def close(self) -> None:
+        """Ends the processes of its grammars."""
+        self._grammars.close()
+
+    def _checked_job(self, prompt: Prompt, given: Sampling | None, known: _Known) -> Job:
+        sampling = Sampling() if given is None else given
+        if not isinstance(sampling, Sampling):
+            raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
+        token_ids, turn = self._checked(self._tokens(prompt, sampling)), _turn_of(prompt)
+        key = (id(given), id(turn) if turn and _needs_grammar(sampling, turn) else None)
+        if key not in known:
+            known[key] = self._share(sampling, turn, None)
+        return self._job(token_ids, sampling, turn, known[key])
+
+    def _job(
+        self,
+        token_ids: list[int],
+        sampling: Sampling,
+        turn: Turn | None,
+        shared: _Shared,
+        may_score: bool = True,
+    ) -> Job:
+        if self.generation.sampler and not sampling.sets_sampler:
+            sampling = sampling.model_copy(update=self.generation.sampler)
+        limit, steerer = self._longest(sampling), None
+        max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
+        if shared.make_matcher or sampling.logit_bias or sampling.has_penalties:
+            matcher = shared.make_matcher() if shared.make_matcher else None
+            steerer = Steerer(len(token_ids), sampling, shared.bias, matcher)
+        # Without a Steerer it is the same at every position, which allows drafts.
+        steering = shared.bias.steering if shared.bias.offsets else None
+        request = Request(
+            token_ids,
+            max_length=min(len(token_ids) + max_tokens, limit),
+            pick=sampling.pick(self.vocab_size)._replace(steering=None if steerer else steering),
+            uniform_at=sampling.uniforms(),
+            stop_token_ids=shared.stop_token_ids,
+            scores_prompt=may_score and sampling.echo and sampling.wants_logprobs,
+            rope_switch=self.rope_switch,
+            steer=steerer,
+            cache_salt=sampling.cache_salt.encode(errors="surrogatepass"),
+        )
+        if self.tokenizer is None:
+            return Job(request, sampling, None)
+        if turn is None or sampling.echo:
+            return Job(request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop))
+        return Job(request, sampling, *chat_readers(self.tokenizer, token_ids, sampling, turn))
+
+    def _share(
+        self, sampling: Sampling, turn: Turn | None, abandoned: threading.Event | None
+    ) -> _Shared:
+        if sampling.stop:
+            self._need_tokenizer("Stop strings")
+        stop_ids = frozenset(self._checked(sampling.stop_token_ids))
+        stop_ids = stop_ids.union(() if sampling.ignore_eos else self.stop_token_ids)
+        bias = self._suppression
+        if sampling.logit_bias:
+            self._checked(sampling.logit_bias)
+            bias = Bias({**sampling.logit_bias, **bias.offsets})
+        if not _needs_grammar(sampling, turn):
+            return _Shared(stop_ids, bias, None)
+        grammar = self._grammar(sampling, turn)
+        first_mask = self._grammars.compile(grammar, "schema", abandoned)
+        return _Shared(stop_ids, bias, partial(Matcher, self._grammars, grammar, first_mask))
+
+    def _grammar(self, sampling: Sampling, turn: Turn | None) -> Grammar:
+        tokenizer, schema = self._need_tokenizer("JSON replies"), sampling.reply_schema
+        if sampling.ignore_eos:
+            raise StagelineError("A tool call has to end, so it cannot go with ignore_eos.")
+        markers = tokenizer.marker_ids(() if turn is None else turn.format.markers)
+        rules = Rules(markers)
+        answer = None if schema is None else rules.json(schema)
+        source = rules.source(answer or "" if turn is None else turn.grammar(rules, answer))
+        vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, (*markers.values(),))
+        launcher = self._grammars.for_tokens(*vocabulary)
+        return Grammar(launcher, (("lark", source),), sampling.cache_salt)
 
     @cached_property
-    def _suppressed(self) -> list[int]:
-        return sorted(i for i in self.generation.suppress_tokens if 0 <= i < self.vocab_size)
+    def _suppression(self) -> Bias:
+        token_ids = (i for i in self.generation.suppress_tokens if 0 <= i < self.vocab_size)
+        return Bias(dict.fromkeys(token_ids, -inf))
 
-    @cached_property
-    def _suppression(self) -> Steering | None:
-        return suppressing(self._suppressed)
+    def _longest(self, sampling: Sampling) -> int:
+        return self.plan.longest_sequence + sampling.overhang
 
-    def _tokens(self, prompt: Prompt) -> list[Any]:
+    def _tokens(self, prompt: Prompt, sampling: Sampling) -> list[Any]:
+        """Its length is checked, but not yet its items, because millions would take seconds."""
         if isinstance(prompt, str):
             tokenizer = self._need_tokenizer("Text prompts")
             tokenizer.refuse_huge(prompt, self.plan.context)
-            return tokenizer.encode_prompt(prompt)
-        if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            given = tokenizer.encode_prompt(prompt)
+        elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
             raise StagelineError(f"The prompt is {prompt!r:.80}; give text or a list of token ids.")
-        return list(prompt)
+        else:
+            given = list(prompt)
+        self._check_length(len(given), sampling.max_tokens != 0 and not sampling.overhang)
+        return given
 
     def _checked(self, items: Iterable[Any]) -> list[int]:
         token_ids = []
@@ -165,3 +239,12 @@ class Intake:
                 "ids, or name a tokenizer.json or GGUF file with the tokenizer setting."
             )
         return self.tokenizer
+
+
+def _turn_of(prompt: Prompt) -> Turn | None:
+    return prompt.turn if isinstance(prompt, ChatPrompt) else None
+
+
+def _needs_grammar(sampling: Sampling, turn: Turn | None) -> bool:
+    is_json = sampling.json_object or sampling.json_schema is not None
+    return is_json or (turn is not None and turn.tools.needs_grammar)

@@ -40,7 +40,7 @@ class Job:
     def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> bool:
         """Returns whether it has ended. Tokens are read one by one, however many came at once."""
         if finish_reason == "error":
-            self.fail(StagelineError(self._explain_error()))
+            self.fail(self._explain_error())
             return True
         if len(samples) == 1 and self._token_ids:  # the usual case
             finish_reason = self._take(samples[0], finish_reason)
@@ -66,9 +66,9 @@ class Job:
                 return reason
         return self._take(new[-1] if new else None, ending) if new or ending else None
 
-    def _explain_error(self) -> str:
+    def _explain_error(self) -> StagelineError:
         steer = self.request.steer
-        return (isinstance(steer, Steerer) and steer.error) or (
+        return (isinstance(steer, Steerer) and steer.error) or StagelineError(
             f"The logits after {len(self.request.token_ids)} tokens are not finite. "
             "Check that the model file is intact, or try dtype='float32'."
         )

@@ -50,6 +50,7 @@ class Request:
     steer: Callable[[list[int]], Steering | None] | None = None
     is_for_kv: bool = False  # it is computed although it asks for no token
     cache_salt: bytes = b""  # it shares cached KV only with requests that have the same
+    awaits_mask: bool = False  # its grammar's next mask is being computed, so it is passed over
 
     # The rest belongs to the scheduler.
     num_prompt: int = field(init=False)

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
@@ -46,7 +46,7 @@ class Sampling(Validated):
         default=(), max_length=256, description="Text that ends the reply and is left out of it."
     )
     stop_token_ids: tuple[int, ...] = Field(
-        default=(), description="More tokens that end the reply."
+        default=(), max_length=_MAX_LISTED_TOKENS, description="More tokens that end the reply."
     )
     ignore_eos: bool = Field(default=False, description="Go on past the model's own stop tokens.")
     echo: bool = Field(default=False, description="Begin the text with the prompt.")
@@ -69,7 +69,9 @@ class Sampling(Validated):
         description="Shrinks the logit of each token in the prompt or the reply. 1 is off.",
     )
     logit_bias: dict[int, _Bias] | None = Field(
-        default=None, description='Added to the logits of these token ids: {"17": -100}.'
+        default=None,
+        max_length=_MAX_LISTED_TOKENS,
+        description='Added to the logits of these token ids: {"17": -100}.',
     )
     json_object: bool = Field(default=False, description="Reply with a JSON object.")
     json_schema: Any = Field(  # a dict, its JSON or a pydantic model; it is kept as JSON
@@ -87,11 +89,11 @@ class Sampling(Validated):
     @field_validator("logit_bias", "stop_token_ids", mode="before")
     @classmethod
     def _read_tokens(cls, value: Any) -> Any:
-        if isinstance(value, str) and value.count("{") == 1 and "[" not in value:
-            value = json.loads(value)  # as a flag or a cell has it
-        if isinstance(value, Sized) and len(value) > _MAX_LISTED_TOKENS:
+        if not (isinstance(value, str) and value.count("{") == 1 and "[" not in value):
+            return value
+        if value.count(",") >= _MAX_LISTED_TOKENS:
             raise ValueError(f"it should name at most {_MAX_LISTED_TOKENS:,} tokens")
-        return value
+        return json.loads(value)  # as a flag or a cell has it
 
     @field_validator("json_schema")
     @classmethod
@@ -117,7 +119,13 @@ class Sampling(Validated):
         """Settings for n different replies to one prompt. The first is these settings."""
         if self.seed is None:
             return [self] * n
-        return [self.replace(seed=_mix(self.seed, f"choice {i}")) if i else self for i in range(n)]
+        seeds = [_mix(self.seed, f"choice {i}") if i else self.seed for i in range(n)]
+        return [self.model_copy(update={"seed": seed}) for seed in seeds]  # they share the rest
+
+    @property
+    def has_penalties(self) -> bool:
+        fines = (self.presence_penalty, self.frequency_penalty)
+        return any(fines) or self.repetition_penalty != 1
 
     @property
     def wants_logprobs(self) -> bool:

@@ -188,7 +188,8 @@ class Scheduler:
         num_groups, num_streams = self.pace.num_groups, len(self.running) - len(self._readers)
         if self._num_groups_out >= num_groups:
             return {}
-        chosen = list(islice(self._ready, -(-num_streams // num_groups)))
+        free = (request for request in self._ready if not request.awaits_mask)
+        chosen = list(islice(free, -(-num_streams // num_groups)))
         for request in chosen:
             if request.num_sent % BLOCK_SIZE == 0:
                 self._grow(request)
@@ -246,7 +247,7 @@ class Scheduler:
 
     def _prompts(self) -> Iterator[Request]:
         """Running requests with a prompt to read, then new ones, admitted only when asked for."""
-        yield from [*self._readers]
+        yield from [request for request in self._readers if not request.awaits_mask]
         while self.waiting and len(self.running) < self.limits.max_running:
             request = self._isolated or next(iter(self.waiting))
             if request not in self.waiting or not self.memory.admit(request, len(self.running)):
@@ -255,7 +256,8 @@ class Scheduler:
             self.running[request] = self._readers[request] = None
             if request.started_s is None:
                 request.started_s = self._clock()
-            yield request
+            if not request.awaits_mask:
+                yield request
 
     def _send_back(self, request: Request) -> None:
         self._release(request)

@@ -99,6 +99,8 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
         intake = Intake(
             tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch, source.generation
         )
+        cleanup.callback(intake.close)
+        cleanup.callback(engine.stop, CLOSED)  # first, so that no reply sees its grammar fail
         prefixes = Prefixes(model, engine, partial(fingerprint, files, checkpoint), tokenizer)
         return Started(source, engine, handoff, intake, prefixes, cleanup.pop_all())
 

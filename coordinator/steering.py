@@ -1,85 +1,116 @@
 """One request's penalties, bias and grammar, turned into each position's Steering."""
 
 from array import array
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection
-from math import inf
+from collections.abc import Mapping
+from concurrent.futures import Future
 
-from coordinator.grammars import Matcher
+import numpy as np
+
+from coordinator.grammars.matcher import Matcher
 from coordinator.sampling import Sampling
+from stages.errors import StagelineError
 from stages.step import Steering
 
 
-class Steerer:
-    """It reads each token once, so being asked again after a replay changes nothing."""
+class ReplyGrammarError(StagelineError):
+    """A fault of the request's schema that showed only in the middle of the reply."""
 
-    def __init__(
-        self,
-        prompt: list[int],
-        sampling: Sampling,
-        matcher: Matcher | None,
-        suppressed: Collection[int] = (),
-    ) -> None:
-        self.error: str | None = None  # why the grammar allows no token
-        self._sampling, self._matcher = sampling, matcher
-        self._num_read = len(prompt)
+
+class Bias:
+    """What is added to some tokens' logits. Any number of replies may share it."""
+
+    def __init__(self, offsets: Mapping[int, float]) -> None:
+        token_ids = sorted(offsets)
+        self.offsets = offsets
+        self.steering = Steering(
+            bytes(array("i", token_ids)),
+            bytes(array("f", [1.0]) * len(token_ids)),
+            bytes(array("f", map(offsets.__getitem__, token_ids))),
+        )
+
+
+class _Penalties:
+    """The bias and the penalties of one reply, as the three arrays of a Steering."""
+
+    def __init__(self, prompt: list[int], sampling: Sampling, bias: Bias) -> None:
+        self._sampling, self._bias = sampling, bias.offsets
+        biased = np.frombuffer(bias.steering.token_ids, np.int32)
+        seen = np.array(prompt if sampling.repetition_penalty != 1 else [], np.int32)
+        token_ids = np.union1d(biased, seen)
+        penalties, offsets = np.ones_like(token_ids, "f"), np.zeros_like(token_ids, "f")
+        penalties[token_ids.searchsorted(seen)] = sampling.repetition_penalty
+        offsets[token_ids.searchsorted(biased)] = np.frombuffer(bias.steering.offsets, "f")
+        self._token_ids = array("i", token_ids.tobytes())
+        self._penalties, self._offsets = (array("f", own.tobytes()) for own in (penalties, offsets))
+        self._num_sorted = len(token_ids)
+        self._places: dict[int, int] = {}  # of the reply's tokens, in the arrays
         self._counts: Counter[int] = Counter()  # in the reply
-        self._places: dict[int, int] = {}  # of each token in the three arrays
-        self._token_ids, self._penalties, self._offsets = array("i"), array("f"), array("f")
-        self._bias = (sampling.logit_bias or {}) | dict.fromkeys(suppressed, -inf)
-        self._mask = b""
-        for token_id in self._bias:
-            self._place(token_id)
-        if sampling.repetition_penalty != 1:
-            for token_id in dict.fromkeys(prompt):
-                self._penalties[self._place(token_id)] = sampling.repetition_penalty
-        self._advance([])
 
-    @classmethod
-    def if_needed(
-        cls,
-        prompt: list[int],
-        sampling: Sampling,
-        matcher: Matcher | None,
-        suppressed: Collection[int] = (),
-    ) -> "Steerer | None":
-        is_needed = matcher is not None or sampling.logit_bias or _has_penalties(sampling)
-        return cls(prompt, sampling, matcher, suppressed) if is_needed else None
+    def add(self, token_id: int) -> None:
+        sampling, place = self._sampling, self._place(token_id)
+        self._counts[token_id] += 1
+        fine = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token_id]
+        self._penalties[place] = sampling.repetition_penalty
+        self._offsets[place] = self._bias.get(token_id, 0.0) - fine
 
-    def __call__(self, token_ids: list[int]) -> Steering:
-        new, self._num_read = token_ids[self._num_read :], len(token_ids)
-        if new:
-            self._advance(new)
-        changes = (bytes(self._token_ids), bytes(self._penalties), bytes(self._offsets))
-        return Steering(*changes, self._mask)
-
-    def _advance(self, new: list[int]) -> None:
-        sampling = self._sampling
-        for token_id in new if _has_penalties(sampling) else ():
-            self._counts[token_id] += 1
-            place = self._place(token_id)
-            fine = sampling.presence_penalty + sampling.frequency_penalty * self._counts[token_id]
-            self._penalties[place] = sampling.repetition_penalty
-            self._offsets[place] = self._bias.get(token_id, 0.0) - fine
-        if self._matcher is not None:
-            self._mask = self._matcher.advance(new)
-            if reason := self._matcher.error:  # the empty mask fails this request alone
-                self.error = f"The reply's grammar cannot go on: {reason}. Simplify the schema."
+    @property
+    def steering(self) -> Steering:
+        return Steering(bytes(self._token_ids), bytes(self._penalties), bytes(self._offsets))
 
     def _place(self, token_id: int) -> int:
         if token_id not in self._places:
-            self._places[token_id] = len(self._token_ids)
-            self._token_ids.append(token_id)
-            self._penalties.append(1.0)
-            self._offsets.append(self._bias.get(token_id, 0.0))
+            place = bisect_left(self._token_ids, token_id, hi=self._num_sorted)
+            if place == self._num_sorted or self._token_ids[place] != token_id:
+                place = len(self._token_ids)
+                self._token_ids.append(token_id)
+                self._penalties.append(1.0)
+                self._offsets.append(0.0)
+            self._places[token_id] = place
         return self._places[token_id]
 
 
-def suppressing(token_ids: Collection[int]) -> Steering | None:
-    """The same at every position, so unlike a Steerer it allows drafts."""
-    return Steerer([], Sampling(), None, token_ids)([]) if token_ids else None
+class Steerer:
+    """It reads each token once, so being asked again after a replay changes nothing.
 
+    It holds memory of its own only from the reply's first token until `close`.
+    """
 
-def _has_penalties(sampling: Sampling) -> bool:
-    fines = (sampling.presence_penalty, sampling.frequency_penalty)
-    return any(fines) or sampling.repetition_penalty != 1
+    def __init__(
+        self, num_prompt: int, sampling: Sampling, bias: Bias, matcher: Matcher | None
+    ) -> None:
+        self.matcher = matcher
+        self._sampling, self._bias = sampling, bias
+        self._num_read = num_prompt
+        self._penalties: _Penalties | None = None
+
+    @property
+    def error(self) -> ReplyGrammarError | None:
+        """Why the grammar allows no token. The empty mask fails this request alone."""
+        if self.matcher is None or (reason := self.matcher.error) is None:
+            return None
+        return ReplyGrammarError(
+            f"The reply's grammar cannot go on: {reason}. Simplify the schema."
+        )
+
+    def __call__(self, token_ids: list[int]) -> Steering:
+        """It waits for the mask, unless the future from `read` is done."""
+        self.read(token_ids)
+        steering = (self._penalties or self._bias).steering
+        return steering._replace(mask=self.matcher.mask()) if self.matcher else steering
+
+    def read(self, token_ids: list[int]) -> Future[bytes] | None:
+        """Takes in the tokens known. Returns the next mask, if one has now to be computed."""
+        if self._penalties is None and self._sampling.has_penalties:
+            self._penalties = _Penalties(token_ids[: self._num_read], self._sampling, self._bias)
+        new, self._num_read = token_ids[self._num_read :], len(token_ids)
+        if self._penalties is not None:
+            for token_id in new:
+                self._penalties.add(token_id)
+        return self.matcher.advance(new) if new and self.matcher else None
+
+    def close(self) -> None:
+        self._penalties = None
+        if self.matcher is not None:
+            self.matcher.close()

@@ -30,6 +30,11 @@ class _BaseStream:
         return future.result() if has_result else None
 
     @property
+    def has_ended(self) -> bool:
+        """Whether nothing more will be generated, though some of it may be unread."""
+        return self._job.future.done()
+
+    @property
     def prompt_ids(self) -> list[int]:
         return self._job.request.token_ids[: self._job.request.num_prompt]
 

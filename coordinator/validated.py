@@ -1,9 +1,11 @@
 """A frozen pydantic model whose complaints are one-line StagelineErrors."""
 
 import difflib
+from collections.abc import Collection
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from stages.errors import StagelineError
 
@@ -18,10 +20,13 @@ class Validated(BaseModel):
             close = difflib.get_close_matches(name, known, n=1)
             remedy = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(known)}."
             raise StagelineError(f"There is no option {name!r}. {remedy}")
+        for name, value in values.items():  # pydantic would first make an error for each item
+            if isinstance(value, Collection) and not isinstance(value, str):
+                _check_length(name, value, known[name])
         try:
             super().__init__(**{name: v for name, v in values.items() if v is not None})
         except ValidationError as error:
-            problem = error.errors()[0]
+            problem = error.errors(include_url=False, include_context=False)[0]
             name = str(problem["loc"][0])
             if values.get(name) is None:
                 raise StagelineError(f"{name} is missing; it is required.") from None
@@ -34,3 +39,11 @@ class Validated(BaseModel):
         """A checked copy with these changes. What was never set stays unset."""
         given = {name: getattr(self, name) for name in self.model_fields_set}
         return type(self)(**given | changes)
+
+
+def _check_length(name: str, items: Collection[Any], field: FieldInfo) -> None:
+    for rule in field.metadata:
+        if (most := getattr(rule, "max_length", None)) is not None and len(items) > most:
+            raise StagelineError(
+                f"{name}=... has {len(items):,} items, and the limit is {most:,}. Give fewer."
+            )

@@ -46,7 +46,7 @@ def test_lm_eval_gives_the_same_scores(model, tmp_path, monkeypatch):
 
     with (
         Coordinator(model, stages=2, runtime="inline") as llm,
-        serving(llm, api_key=None) as server,
+        serving(llm, api_keys=()) as server,
     ):
         address = {"model": str(model), "base_url": f"{server.url}/v1/completions"}
         scores, logprobs, greedy = evaluate("local-completions", **address, add_bos_token=True)

@@ -233,9 +233,9 @@ def test_harmony_gets_its_effort_and_gives_its_reasoning_on_each_api(model, tmp_
         def ask(path, **fields):
             """The reply, and the effort that the prompt began with."""
             llm.say(speaker.thought + speaker.answer_lead + "Wet.", end="<|return|>")
-            with mock.patch.object(llm, "astream", wraps=llm.astream) as astream:
+            with mock.patch.object(llm, "astream_choices", wraps=llm.astream_choices) as astream:
                 whole = server.json(path, fields)
-            return whole, llm.tokenizer.decode(astream.call_args.args[0]).partition("{")[0]
+            return whole, llm.tokenizer.decode(astream.call_args.args[0][0]).partition("{")[0]
 
         whole, effort = ask("/v1/chat/completions", messages=HELLO, reasoning_effort="high")
         message = whole["choices"][0]["message"]

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import os
+import secrets
 import signal
 from typing import Annotated
 
@@ -10,8 +11,9 @@ import typer
 
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
-from stageline.cli.options import ApiKey, Model, read_api_key, with_flags
+from stageline.cli.options import Model, read_api_key, with_flags
 from stageline.terminal import note
+from stages.errors import StagelineError
 
 
 @with_flags()
@@ -20,7 +22,21 @@ def serve(
     *,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: ApiKey = None,
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A key that clients need. Repeat it for more. Default: $STAGELINE_API_KEY."
+        ),
+    ] = None,
+    no_api_key: Annotated[
+        bool, typer.Option("--no-api-key", help="Need no key, even from other machines.")
+    ] = False,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="A site whose pages may call the server, or *.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(help="A further name by which a server with no key goes.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name in replies.")] = None,
     max_queue: Annotated[
         int, typer.Option(min=0, help="Replies beyond --max-running that may wait, before a 429.")
@@ -37,15 +53,19 @@ def serve(
     settings: Settings,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, metrics, and a page that shows the pipeline."""
+    from stageline.server.access import Access, read_host, read_origin
     from stageline.server.listening import Server, bind
     from stageline.server.service import Options
     from stageline.server.trace import open_trace
 
-    options = Options(name or model, read_api_key(api_key), max_queue, log_requests)
+    keys = _given_keys(api_key or [], no_api_key)
+    origins, hosts = (*map(read_origin, cors_origin or ()),), (*map(read_host, allow_host or ()),)
     with contextlib.ExitStack() as cleanup:
         bound = cleanup.enter_context(bind(host, port))
-        if options.api_key is None and not ipaddress.ip_address(bound.getsockname()[0]).is_loopback:
-            note("warning: Anyone who can reach this port can use the model. Set --api-key.")
+        is_local = ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+        made_key = None if keys or no_api_key or is_local else secrets.token_hex(24)
+        access = Access((made_key,) if made_key else keys, origins, hosts)
+        options = Options(name or model, access, max_queue, log_requests)
         watcher = None if trace is None else cleanup.enter_context(open_trace(trace))
         llm = cleanup.enter_context(open_coordinator(model, settings, says_ready=False))
         if watcher is not None:
@@ -55,6 +75,18 @@ def serve(
         def announce() -> None:
             # uvicorn raises the signal again after draining, and here that ends with status 0.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+            if made_key:
+                note("Other machines can reach this port, so clients need a key. Set your own")
+                note("with --api-key, or none with --no-api-key. Until the server stops, it is:")
+                note(f"STAGELINE_API_KEY={made_key}")
             note(f"ready at {server.url} (pid {os.getpid()})")
 
         server.serve_until_stopped(announce)
+
+
+def _given_keys(flags: list[str], wants_none: bool) -> tuple[str, ...]:
+    """Either flag wins over the environment."""
+    if flags and wants_none:
+        raise StagelineError("--api-key and --no-api-key contradict each other. Leave one out.")
+    given = [*map(read_api_key, flags)] if flags or wants_none else [read_api_key(None)]
+    return tuple(dict.fromkeys(filter(None, given)))

@@ -48,7 +48,15 @@ def _fetch(base: str, api_key: str | None) -> bytes:
             return response.read(_MAX_BYTES)
     except urllib.error.HTTPError as error:
         if error.code == 401:
-            raise StagelineError(f"{base} needs its API key. Give it with --api-key.") from None
+            raise StagelineError(
+                f"{base} needs its API key. Give it with --api-key; if you set none, `stageline "
+                "serve` printed one."
+            ) from None
+        if error.code == 403:
+            raise StagelineError(
+                f"{base} refuses to be called by that name. Give its address instead, or serve "
+                "with --allow-host."
+            ) from None
         raise _not_ours(base) from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)

@@ -4,12 +4,15 @@ The framework notices a closed connection only in streamed responses, and only w
 """
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from stageline.server.errors import error_response, json_response
+from stageline.server.encoding import json_pieces
+from stageline.server.errors import ApiError, error_response
 from stageline.server.exchange import Exchange
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
@@ -20,6 +23,13 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
+_WRITE_BYTES = 1 << 18
+
+T = TypeVar("T")
+
+
+class ClientGoneError(ApiError):
+    """Nobody hears of it, except the metrics."""
 
 
 class Answer(Response):
@@ -31,31 +41,42 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = self._stream(send) if self._exchange.stream else self._whole(scope, receive, send)
-        tasks = [asyncio.create_task(work), asyncio.create_task(_until_gone(receive))]
         try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            with contextlib.suppress(ClientGoneError):
+                await unless_gone(work, receive)
         finally:
-            for task in tasks:
-                task.cancel()
             self._on_end()
-        for task in done:
-            task.result()
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = json_response(await self._exchange.whole(self._generation))
+            value = await self._exchange.whole(self._generation)
         except StagelineError as error:
-            response = error_response(error)
-        await response(scope, receive, send)
+            await error_response(error)(scope, receive, send)
+            return
+        pieces, length = [bytearray()], 0
+        for piece in json_pieces(value):
+            if len(pieces[-1]) >= _WRITE_BYTES:
+                pieces.append(bytearray())
+                await asyncio.sleep(0)
+            pieces[-1] += piece
+            length += len(piece)
+        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        for data in pieces:
+            await _write(send, data)
+        await send({"type": "http.response.body"})
 
     async def _stream(self, send: Send) -> None:
-        async def write(text: str, has_more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": text.encode(), "more_body": has_more})
+        writing = asyncio.Lock()  # a long event takes several writes
+
+        async def write(data: bytes) -> None:
+            async with writing:
+                await _write(send, data)
 
         async def keep_alive() -> None:
             while True:
                 await asyncio.sleep(_KEEP_ALIVE_S)
-                await write(": waiting\n\n")
+                await write(b": waiting\n\n")
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         keeper = asyncio.create_task(keep_alive())
@@ -64,7 +85,27 @@ class Answer(Response):
                 await write(event)
         finally:
             keeper.cancel()
-        await write("", has_more=False)
+        await send({"type": "http.response.body"})
+
+
+async def unless_gone(work: Awaitable[T], receive: Receive) -> T:
+    """The work is cancelled if the client leaves first."""
+    task, watcher = asyncio.ensure_future(work), asyncio.create_task(_until_gone(receive))
+    try:
+        done, _ = await asyncio.wait([task, watcher], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        task.cancel()
+        watcher.cancel()
+    if task not in done:
+        raise ClientGoneError(499, "The client closed the connection.")
+    return task.result()
+
+
+async def _write(send: Send, data: bytes | bytearray) -> None:
+    """In slices, or the connection's buffer would take a copy of it all."""
+    for start in range(0, len(data), _WRITE_BYTES):
+        body = bytes(data[start : start + _WRITE_BYTES])
+        await send({"type": "http.response.body", "body": body, "more_body": True})
 
 
 async def _until_gone(receive: Receive) -> None:

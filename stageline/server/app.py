@@ -2,34 +2,43 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from datetime import datetime, timezone
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from coordinator.coordinator import Coordinator
 from stageline.server.chat import Chat
 from stageline.server.completions import Completions
 from stageline.server.errors import ApiError, error_response, json_response
-from stageline.server.gate import Gate
+from stageline.server.gate import Gate, client_of
 from stageline.server.messages import Messages
 from stageline.server.page import page_response
 from stageline.server.responses import Responses
-from stageline.server.service import Options, Service
+from stageline.server.service import Service
 from stageline.server.tokens import count_tokens, detokenize, tokenize
 from stages.errors import StagelineError
 
 _STEPS_SHOWN = 512
 
 
-def make_app(llm: Coordinator, options: Options) -> FastAPI:
+def make_app(service: Service) -> FastAPI:
     """Routes that are not async run on the framework's own threads, which no prompt can occupy."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # its documentation loads from a CDN
-    service, started = Service(llm, options), int(time.time())
-    app.add_middleware(Gate, api_key=options.api_key, metrics=service.metrics)
+    llm, options, started = service.llm, service.options, int(time.time())
+    app.add_middleware(Gate, access=options.access, metrics=service.metrics)
+    if options.access.cors_origins:  # outside the gate, since a browser asks first without the key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.access.cors_origins,
+            allow_methods=["GET", "HEAD", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
     app.add_exception_handler(StagelineError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)
     for path, handler in {
@@ -53,7 +62,7 @@ def make_app(llm: Coordinator, options: Options) -> FastAPI:
             "max_model_len": llm.status().context,
             "type": "model",
             "display_name": options.name,
-            "created_at": datetime.fromtimestamp(started, timezone.utc).isoformat(),
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
         }
 
     @app.get("/v1/models")
@@ -73,12 +82,15 @@ def make_app(llm: Coordinator, options: Options) -> FastAPI:
         return json_response({"status": state}, 200 if status.is_ready else 503)
 
     @app.get("/metrics")
-    def metrics() -> Response:
-        return Response(service.metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+    def metrics(request: Request) -> Response:
+        return Response(
+            service.metrics.exposition(client_of(request)), media_type=CONTENT_TYPE_LATEST
+        )
 
     @app.get("/status")
-    def status(steps: str | None = None) -> Response:
-        return json_response(service.metrics.overview(0 if steps is None else _STEPS_SHOWN))
+    def status(request: Request, steps: str | None = None) -> Response:
+        num_steps = 0 if steps is None else _STEPS_SHOWN
+        return json_response(service.metrics.overview(client_of(request), num_steps))
 
     app.api_route("/", methods=["GET", "HEAD"])(page_response)
     return app

@@ -1,6 +1,7 @@
 """Reads a request's body within the limits, and sorts its fields."""
 
 import asyncio
+import itertools
 import json
 import math
 from typing import Any, ClassVar, NoReturn, TypeVar
@@ -18,10 +19,12 @@ from stages.errors import StagelineError, first_line
 MAX_BODY_BYTES = 16 << 20
 MAX_DEPTH = 128
 MAX_ITEMS = 1 << 16  # messages in a conversation
-_MAX_CONTAINERS = 1 << 20  # brackets, counted before anything is parsed
+# No other thread runs while a list is parsed, or is quoted in a message. These keep that short.
+_MAX_CONTAINERS, _MAX_STRINGS, _MAX_COMMAS = 1 << 20, 1 << 19, 1 << 21
+_MAX_FRACTIONS, _MAX_DIGITS = 1 << 17, 400
 _SILENCE_S = 60
 _SAMPLING = frozenset({
-    "frequency_penalty", "ignore_eos", "logit_bias", "min_p", "presence_penalty",
+    "cache_salt", "frequency_penalty", "ignore_eos", "logit_bias", "min_p", "presence_penalty",
     "repetition_penalty", "seed", "stop", "stop_token_ids", "temperature", "top_k", "top_p",
 })  # fmt: skip
 
@@ -40,7 +43,7 @@ async def receive_body(request: Request) -> bytes:
             data += await asyncio.wait_for(anext(chunks), _SILENCE_S)
     except StopAsyncIteration:
         return bytes(data)
-    except (asyncio.TimeoutError, ClientDisconnect):
+    except (TimeoutError, ClientDisconnect):
         raise ApiError(
             408, f"The body broke off after {len(data):,} bytes. Send it again."
         ) from None
@@ -48,15 +51,24 @@ async def receive_body(request: Request) -> bytes:
 
 
 def parse_body(data: bytes) -> dict[str, Any]:
-    if data.count(b"[") + data.count(b"{") > _MAX_CONTAINERS:
-        raise StagelineError(f"The body has over {_MAX_CONTAINERS:,} opening brackets. Send less.")
+    unescaped = data.replace(b"\\\\", b"")
+    num_quotes = unescaped.count(b'"') - unescaped.count(b'\\"')
+    _check_count(data.count(b"[") + data.count(b"{"), _MAX_CONTAINERS, "opening brackets")
+    _check_count(num_quotes // 2, _MAX_STRINGS, "strings")
+    _check_count(data.count(b","), _MAX_COMMAS, "commas")
     too_deep = StagelineError(f"The body nests over {MAX_DEPTH} deep. Flatten it.")
+    fractions = itertools.count(1)
+
+    def read_fraction(text: str) -> float:
+        _check_count(next(fractions), _MAX_FRACTIONS, "numbers that are not whole")
+        return number if math.isfinite(number := float(text)) else _refuse_number(text)
+
     try:
         value = json.loads(  # other threads get a turn only while the parser calls Python code
             data,
             object_hook=lambda own: own,
-            parse_int=lambda text: int(text),
-            parse_float=_finite,
+            parse_int=_read_whole,
+            parse_float=read_fraction,
             parse_constant=_refuse_number,
         )
     except RecursionError:
@@ -74,8 +86,15 @@ def _refuse_number(text: str) -> NoReturn:
     raise ValueError(f"{text:.40} is not a finite number")
 
 
-def _finite(text: str) -> float:
-    return number if math.isfinite(number := float(text)) else _refuse_number(text)
+def _read_whole(text: str) -> int:
+    if len(text) > _MAX_DIGITS:
+        raise StagelineError(f"The body has a number of over {_MAX_DIGITS} digits. Correct it.")
+    return int(text)
+
+
+def _check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise StagelineError(f"The body has over {most:,} {what}. Send less.")
 
 
 class Body(Validated):

@@ -1,6 +1,6 @@
 """/v1/chat/completions, and the path to a prompt that the other chat APIs share."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -14,7 +14,8 @@ from coordinator.text.formats.history import joined
 from coordinator.text.schemas import read_response_format
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.body import MAX_ITEMS, Body, Json, member
-from stageline.server.choices import Choices, joined_logprobs, spell
+from stageline.server.choices import Choices, spell
+from stageline.server.encoding import Items
 from stageline.server.exchange import new_id
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
@@ -117,18 +118,17 @@ class Chat(Choices, Conversation):
                 reason = "tool_calls" if num_calls[index] and reason == "stop" else reason
                 yield {"index": index, "delta": {}, "logprobs": None, "finish_reason": reason}
 
-    def joined(self, pieces: list[Json]) -> Json:
-        deltas = [piece["delta"] for piece in pieces]
-        content, reasoning = ("".join(d.get(key, "") for d in deltas) for key in _KEY_OF.values())
-        calls = [call for delta in deltas for call in delta.get("tool_calls", ())]
-        for call in calls:
-            del call["index"]
+    def split(self, piece: Json) -> Iterator[tuple[str, Any]]:
+        yield from ((key, piece["delta"].get(key)) for key in _KEY_OF.values())
+        for call in piece["delta"].get("tool_calls", ()):
+            yield "tool_calls", {key: value for key, value in call.items() if key != "index"}
+
+    def joined(self, added: Mapping[str, list[Any]]) -> Json:
+        content, reasoning = ("".join(added[key]) for key in _KEY_OF.values())
+        calls = added["tool_calls"]
         message = {"role": "assistant", "content": content or (None if calls else "")}
         more = {"reasoning_content": reasoning, "tool_calls": calls}
-        return {
-            "message": message | {key: value for key, value in more.items() if value},
-            "logprobs": joined_logprobs(pieces),
-        }
+        return {"message": message | {key: value for key, value in more.items() if value}}
 
 
 def _logprobs(tokenizer: Tokenizer | None, delta: ChatDelta) -> Json:
@@ -137,9 +137,8 @@ def _logprobs(tokenizer: Tokenizer | None, delta: ChatDelta) -> Json:
         return {"token": name, "logprob": logprob, "bytes": list(data)}
 
     tops = delta.top_logprobs or [{}] * len(delta.token_ids)
-    return {
-        "content": [
-            entry(token_id, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
-            for token_id, logprob, top in zip(delta.token_ids, delta.logprobs or (), tops)
-        ]
-    }
+    content = Items()
+    for token_id, logprob, top in zip(delta.token_ids, delta.logprobs or (), tops):
+        others = [entry(*pair) for pair in top.items()]
+        content.add(entry(token_id, logprob) | {"top_logprobs": others})
+    return {"content": content}

@@ -1,13 +1,15 @@
 """What OpenAI's completions and chat completions share: n choices, in chunks or all at once."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.body import Json, member, only
+from stageline.server.encoding import Items, json_pieces
 from stageline.server.errors import describe_error
 from stageline.server.exchange import Exchange, data_event, new_id
 from stageline.server.generation import Generation
@@ -40,32 +42,46 @@ class Choices(Exchange):
 
     @abstractmethod
     def pieces(self, generation: Generation) -> AsyncIterator[Json]:
-        """The choice of each chunk."""
+        """The choice of each chunk. The columns of its log-probabilities are Items."""
 
     @abstractmethod
-    def joined(self, pieces: list[Json]) -> Json:
-        """One choice's pieces as the choice of a whole reply."""
+    def split(self, piece: Json) -> Iterator[tuple[str, Any]]:
+        """What a piece adds to its choice, each with its kind."""
+
+    @abstractmethod
+    def joined(self, added: Mapping[str, list[Any]]) -> Json:
+        """The choice of a whole reply, from all that was added of each kind."""
 
     async def whole(self, generation: Generation) -> Json:
-        by_choice: list[list[Json]] = [[] for _ in generation.streams]
+        added: list[dict[str, list[Any]]] = [defaultdict(list) for _ in generation.streams]
+        tables: list[dict[str, Items]] = [defaultdict(Items) for _ in generation.streams]
         async for piece in self.pieces(generation):
-            by_choice[piece["index"]].append(piece)
-        choices = [pieces[-1] | self.joined(pieces) for pieces in by_choice]
-        for choice in choices:
-            choice.pop("delta", None)
+            for kind, value in (*self.split(piece), ("finish_reason", piece["finish_reason"])):
+                added[piece["index"]][kind] += [value] if value else []
+            for name, column in (piece["logprobs"] or {}).items():
+                tables[piece["index"]][name] += column
+        choices = (
+            {"index": index, **self.joined(own), "logprobs": table or None}
+            | {"finish_reason": own["finish_reason"][0]}
+            for index, (own, table) in enumerate(zip(added, tables))
+        )
         return self._head(generation, 0) | {"choices": choices, "usage": _usage(generation)}
 
-    async def events(self, generation: Generation) -> AsyncIterator[str]:
+    async def events(self, generation: Generation) -> AsyncIterator[bytes]:
         has_usage = self.stream_options.get("include_usage")
         head = self._head(generation, 1) | ({"usage": None} if has_usage else {})
         try:
             async for piece in self.pieces(generation):
-                yield data_event(head | {"choices": [piece]})
+                if piece["logprobs"]:
+                    pieces = json_pieces(head | {"choices": iter([piece])})
+                    yield b"".join((b"data: ", *pieces, b"\n\n"))
+                else:
+                    yield data_event(head | {"choices": [piece]})
             if has_usage:
                 yield data_event(head | {"choices": [], "usage": _usage(generation)})
         except StagelineError as error:
             yield data_event(describe_error(error))
-        yield "data: [DONE]\n\n"
+        yield b"data: [DONE]\n\n"
 
     def _head(self, generation: Generation, kind: int) -> Json:
         return {
@@ -85,13 +101,6 @@ def _usage(generation: Generation) -> Json:
         "prompt_tokens_details": {"cached_tokens": cached},
         "completion_tokens_details": {"reasoning_tokens": reasoning},
     }
-
-
-def joined_logprobs(pieces: list[Json]) -> Json | None:
-    tables = [piece["logprobs"] for piece in pieces if piece["logprobs"]]
-    if not tables:
-        return None
-    return {key: [item for table in tables for item in table[key]] for key in tables[0]}
 
 
 def spell(tokenizer: Tokenizer | None, token_id: int, is_first: bool = False) -> tuple[str, bytes]:

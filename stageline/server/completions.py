@@ -1,7 +1,9 @@
 """/v1/completions"""
 
+import asyncio
 import codecs
-from collections.abc import AsyncIterator, Mapping
+import copy
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, ClassVar
 
 from pydantic import Field
@@ -14,13 +16,16 @@ from coordinator.streams import AsyncStream
 from coordinator.text.schemas import read_response_format
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.body import Json, unsupported
-from stageline.server.choices import Choices, joined_logprobs, spell
+from stageline.server.choices import Choices, spell
+from stageline.server.encoding import Items
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
 from stages.step import MAX_TOP
 
 MAX_REPLIES = 1024  # prompts times n
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_ROWS_AT_ONCE = 32  # and then other requests get a turn
 
 
 class Completions(Choices):
@@ -63,9 +68,18 @@ class Completions(Choices):
         return self.prompts, sampling.choices(self.n)
 
     async def pieces(self, generation: Generation) -> AsyncIterator[Json]:
-        tables = [_Table(generation.tokenizer, stream, self.echo) for stream in generation.streams]
+        tables: dict[int, _Table] = {}  # by choice
+        prompts: dict[int, _Table] = {}  # each as it is after its prompt's rows
         async for index, delta in generation.deltas():
-            logprobs = None if self.logprobs is None else tables[index].rows(delta)
+            logprobs = None
+            if self.logprobs is not None:
+                if (first := index - index % self.n) not in prompts:
+                    prompts[first] = _Table(generation.tokenizer)
+                    if self.echo:
+                        await prompts[first].add_prompt(generation.streams[first])
+                if index not in tables:
+                    tables[index] = prompts[first].copy()
+                logprobs = tables[index].take_rows(delta)
             if delta.text or logprobs or delta.finish_reason:
                 yield {
                     "index": index,
@@ -74,34 +88,45 @@ class Completions(Choices):
                     "finish_reason": delta.finish_reason,
                 }
 
-    def joined(self, pieces: list[Json]) -> Json:
-        text = "".join(piece["text"] for piece in pieces)
-        return {"text": text, "logprobs": joined_logprobs(pieces)}
+    def split(self, piece: Json) -> Iterator[tuple[str, Any]]:
+        yield "text", piece["text"]
+
+    def joined(self, added: Mapping[str, list[Any]]) -> Json:
+        return {"text": "".join(added["text"])}
 
 
 class _Table:
     """One choice's log-probabilities, with the place of each token in its text."""
 
-    def __init__(self, tokenizer: Tokenizer | None, stream: AsyncStream, echoes: bool) -> None:
-        self._tokenizer, self._stream, self._owes_prompt = tokenizer, stream, echoes
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._offset, self._is_first = 0, echoes
-        self._columns: dict[str, list[Any]] = {}
+        self._offset, self._is_first = 0, False
+        self._columns = {name: Items() for name in _COLUMNS}
 
-    def rows(self, delta: Delta) -> Json:
-        tokenizer = self._tokenizer
-        self._columns = {k: [] for k in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
-        if self._owes_prompt:
-            self._owes_prompt = False
-            first, *rest = self._stream.prompt_ids
-            is_bos = tokenizer is not None and tokenizer.adds_bos and first == tokenizer.bos_id
-            self._add(first, None, {}, is_shown=not is_bos)
-            for token_id, score in zip(rest, self._stream.prompt_scores):
-                self._add(token_id, score.logprob, dict(score.top), is_shown=True)
-        tops = delta.top_logprobs or [{}] * len(delta.token_ids)
+    def copy(self) -> "_Table":
+        other = copy.copy(self)
+        other._utf8 = copy.copy(self._utf8)
+        other._columns = {name: Items(column) for name, column in self._columns.items()}
+        return other
+
+    async def add_prompt(self, stream: AsyncStream) -> None:
+        tokenizer, (first, *rest) = self._tokenizer, stream.prompt_ids
+        is_bos = tokenizer is not None and tokenizer.adds_bos and first == tokenizer.bos_id
+        self._is_first = True
+        self._add(first, None, {}, is_shown=not is_bos)
+        for index, (token_id, score) in enumerate(zip(rest, stream.prompt_scores), 1):
+            self._add(token_id, score.logprob, dict(score.top), is_shown=True)
+            if index % _ROWS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+
+    def take_rows(self, delta: Delta) -> dict[str, Items]:
+        """Those of this delta, after any that have not been taken yet."""
+        tokenizer, tops = self._tokenizer, delta.top_logprobs or [{}] * len(delta.token_ids)
         for token_id, logprob, top in zip(delta.token_ids, delta.logprobs or (), tops):
-            self._add(token_id, logprob, top, not (tokenizer and token_id in tokenizer.special_ids))
-        return self._columns
+            self._add(token_id, logprob, top, not (tokenizer and token_id in tokenizer.framing_ids))
+        columns, self._columns = self._columns, {name: Items() for name in _COLUMNS}
+        return columns
 
     def _add(
         self, token_id: int, logprob: float | None, top: Mapping[int, float], is_shown: bool
@@ -114,7 +139,7 @@ class _Table:
         for column, item in zip(
             self._columns.values(), (name, logprob, named or None, self._offset)
         ):
-            column.append(item)
+            column.add(item)
         if is_shown:
             self._offset += len(self._utf8.decode(data))
             self._is_first = False

@@ -1,16 +1,17 @@
 """Errors as the clients expect them. One body serves both OpenAI's and Anthropic's."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from fastapi import Response
 
+from stageline.server.encoding import to_json
 from stages.errors import StagelineError
 
 _TYPE_OF = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
@@ -55,8 +56,3 @@ def json_response(
     value: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(to_json(value), status, headers, "application/json")
-
-
-def to_json(value: Any) -> str:
-    """In ASCII, so that no character can be taken for the end of a line, or fail to encode."""
-    return json.dumps(value, separators=(",", ":"))

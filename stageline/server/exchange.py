@@ -9,7 +9,7 @@ from coordinator.coordinator import Coordinator
 from coordinator.intake import Prompt
 from coordinator.sampling import Sampling
 from stageline.server.body import Body
-from stageline.server.errors import to_json
+from stageline.server.encoding import to_json
 from stageline.server.generation import Generation
 
 
@@ -24,12 +24,15 @@ class Exchange(Body):
     def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
         """Each prompt is continued once with each Sampling. This runs on a worker thread."""
 
-    @abstractmethod
-    async def whole(self, generation: Generation) -> dict[str, Any]:
-        """The response's body."""
+    def compile_checks(self, generation: Generation) -> None:
+        """Of what a reply is held to only afterwards. This runs on the same thread, next."""
 
     @abstractmethod
-    def events(self, generation: Generation) -> AsyncIterator[str]:
+    async def whole(self, generation: Generation) -> dict[str, Any]:
+        """The response's body, for `json_pieces`."""
+
+    @abstractmethod
+    def events(self, generation: Generation) -> AsyncIterator[bytes]:
         """Server-sent events. A failure on the way becomes the last of them."""
 
 
@@ -37,9 +40,9 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
-def data_event(value: Any) -> str:
-    return f"data: {to_json(value)}\n\n"
+def data_event(value: Any) -> bytes:
+    return f"data: {to_json(value)}\n\n".encode()
 
 
-def named_event(value: dict[str, Any]) -> str:
-    return f"event: {value['type']}\n{data_event(value)}"
+def named_event(value: dict[str, Any]) -> bytes:
+    return f"event: {value['type']}\n".encode() + data_event(value)

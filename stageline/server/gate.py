@@ -1,26 +1,30 @@
-"""What every request passes: the key is checked, a failure gets a body, the response is counted.
+"""What every request passes: access is checked, a failure gets a body, the response is counted.
 
 It is plain ASGI, because the framework's own kind of middleware hides a closed connection.
 """
 
 import asyncio
-import hmac
 import logging
 import traceback
 
+from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from stageline.server.access import Access, Client
 from stageline.server.errors import ApiError, error_response
 from stageline.server.metrics import Metrics
 
 logger = logging.getLogger("stageline")
-_OPEN_PATHS = ("/", "/health")
+
+
+def client_of(request: Request) -> Client:
+    return request.scope["stageline.client"]
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, api_key: str | None, metrics: Metrics) -> None:
-        self._app, self._api_key, self._metrics = app, api_key, metrics
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._metrics = app, access, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -35,10 +39,9 @@ class Gate:
                 self._metrics.saw_response(route, message["status"])
             await send(message)
 
-        if not self._is_allowed(scope):
-            refusal = ApiError(
-                401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
-            )
+        try:
+            scope["stageline.client"] = self._access.admit(scope["path"], Headers(scope=scope))
+        except ApiError as refusal:
             await error_response(refusal)(scope, receive, counted)
             return
         try:
@@ -55,14 +58,3 @@ class Gate:
             if not has_begun:
                 failure = ApiError(500, f"The server failed with {name}. Its log says where.")
                 await error_response(failure)(scope, receive, counted)
-
-    def _is_allowed(self, scope: Scope) -> bool:
-        if self._api_key is None or scope["path"] in _OPEN_PATHS:
-            return True
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        offered = (
-            token.strip() if scheme.lower() == "bearer" else "",
-            headers.get("x-api-key", ""),
-        )
-        return any(hmac.compare_digest(key.encode(), self._api_key.encode()) for key in offered)

@@ -1,66 +1,76 @@
 """The replies to one HTTP request, while they are generated."""
 
 import asyncio
+import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
 from coordinator.chat_reply import ChatDelta
 from coordinator.coordinator import Coordinator
+from coordinator.grammars.pool import Grammars
 from coordinator.intake import Prompt
 from coordinator.results import Delta
 from coordinator.sampling import Sampling
+from coordinator.steering import ReplyGrammarError
 from coordinator.streams import AsyncStream
 from coordinator.text.formats.reader import Part
+from stageline.server.access import Client
 from stageline.server.errors import ApiError
 from stageline.server.metrics import Metrics
 from stages.errors import StagelineError
 
-_MAX_PROMPT_TOKENS = 1 << 24  # of all its replies together
-
 
 class Generation:
-    def __init__(self, llm: Coordinator, model: str, metrics: Metrics, arrived_s: float) -> None:
+    def __init__(
+        self, llm: Coordinator, model: str, metrics: Metrics, grammars: Grammars, client: Client
+    ) -> None:
         self.model, self.tokenizer, self.created = model, llm.tokenizer, int(time.time())
+        self.grammars, self.client = grammars, client
         self.streams: list[AsyncStream] = []  # prompt by prompt, and within that choice by choice
-        self._llm, self._metrics, self._arrived_s = llm, metrics, arrived_s
-        self._num_choices = 1
+        self.abandoned = threading.Event()  # it tells the thread that prepares it to stop
+        self._llm, self._metrics, self._arrived_s = llm, metrics, time.monotonic()
+        self._num_choices, self._shares_scores = 1, False
         self._readers: list[asyncio.Task[None]] = []
 
-    def start(self, prompts: Sequence[Prompt], samplings: Sequence[Sampling]) -> None:
+    def start(self, prompts: Sequence[Prompt], choices: Sequence[Sampling]) -> None:
         """Checks and submits the replies. Call `close` afterwards, even if this fails."""
-        self._num_choices, num_tokens = len(samplings), 0
-        for prompt in prompts:
-            self.streams.append(self._llm.astream(prompt, samplings[0]))
-            token_ids = self.streams[-1].prompt_ids
-            num_tokens += len(token_ids) * len(samplings)
-            if num_tokens > _MAX_PROMPT_TOKENS:
-                raise StagelineError(
-                    f"The prompts times n come to over {_MAX_PROMPT_TOKENS:,} tokens. "
-                    "Send them in several requests."
-                )
-            again = token_ids if isinstance(prompt, str) else prompt
-            self.streams += [self._llm.astream(again, sampling) for sampling in samplings[1:]]
+        first = choices[0]
+        self._num_choices, self._shares_scores = len(choices), first.echo and first.wants_logprobs
+        salt = {"cache_salt": self.client.salt + first.cache_salt}
+        choices = [own.model_copy(update=salt) for own in choices]
+        self.streams = self._llm.astream_choices(prompts, choices, self.abandoned)
+        if self.abandoned.is_set():  # `close` may have missed them
+            self._close_streams()
 
     def close(self) -> None:
-        """Cancels whatever still runs, which frees its KV."""
-        for stream in self.streams:
-            stream.close()
+        """Cancels whatever is still being prepared or runs, which frees its KV."""
+        self.abandoned.set()
+        self._close_streams()
         for reader in self._readers:
             reader.cancel()
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        """Each with its stream's index, in the order that they come."""
+        """Each with its stream's index, in the order that they come.
+
+        The choice that scores a prompt is the first of that prompt's to be heard.
+        """
         if len(self.streams) == 1:
             async for delta in self._read(self.streams[0]):
                 yield 0, delta
+                await asyncio.sleep(0)
             return
         queue: asyncio.Queue[tuple[int, Delta] | Exception | None] = asyncio.Queue()
+        scored = [asyncio.Event() for _ in self.streams[:: self._num_choices]]
 
         async def forward(index: int) -> None:
+            prompt, choice = divmod(index, self._num_choices)
             try:
+                if choice and self._shares_scores:
+                    await scored[prompt].wait()
                 async for delta in self._read(self.streams[index]):
                     queue.put_nowait((index, delta))
+                    scored[prompt].set()
                 queue.put_nowait(None)
             except Exception as error:
                 queue.put_nowait(error)
@@ -71,15 +81,17 @@ class Generation:
                 if isinstance(item, Exception):
                     raise item
                 yield item
+                await asyncio.sleep(0)  # a backlog must not keep other requests waiting
 
     async def blocks(
-        self, convert: Callable[[Part], Part] = lambda part: part
+        self, convert: Callable[[Part], Awaitable[Part]] | None = None
     ) -> AsyncIterator[tuple[str, Part]]:
         """A chat reply as runs of a kind: "open", an "add" for each piece, and "close"."""
         run: list[Part] = []
         async for _, delta in self.deltas():
             assert isinstance(delta, ChatDelta)
-            for part in map(convert, delta.parts):
+            for given in delta.parts:
+                part = await convert(given) if convert else given
                 if run and run[0].kind != part.kind:
                     yield "close", _join(run)
                 if not run:
@@ -106,6 +118,10 @@ class Generation:
             sum(getattr(done, "reasoning_tokens", 0) for done in completions),
         )
 
+    def _close_streams(self) -> None:
+        for stream in self.streams:
+            stream.close()
+
     async def _read(self, stream: AsyncStream) -> AsyncIterator[Delta]:
         is_first = True
         try:
@@ -114,11 +130,13 @@ class Generation:
                     self._metrics.saw_first_token(time.monotonic() - self._arrived_s)
                 is_first = False
                 yield delta
+        except ReplyGrammarError:
+            raise
         except StagelineError as error:
             status = await asyncio.to_thread(self._llm.status)
             raise ApiError(500 if status.error is None else 503, str(error)) from None
         if stream.completion is not None:
-            self._metrics.saw_completion(stream.completion)
+            self._metrics.saw_completion(stream.completion, self.client)
 
 
 def _join(run: list[Part]) -> Part:

@@ -12,10 +12,11 @@ import uvicorn
 from coordinator.coordinator import Coordinator
 from coordinator.sampling import Sampling
 from stageline.server.app import make_app
-from stageline.server.service import Options
+from stageline.server.service import Options, Service
 from stages.errors import StagelineError
 
 _BACKLOG = 4096
+_UNREAD_S = 60  # after so long without taking a byte of what waits for it, a client is dropped
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -26,6 +27,7 @@ def bind(host: str, port: int) -> socket.socket:
             family, kind, protocol, _, address = min(found)  # IPv4, if the name has both
             bound = cleanup.enter_context(socket.socket(family, kind, protocol))
             bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(1000 * _UNREAD_S))
             bound.bind(address)
         except (OSError, UnicodeError) as error:
             raise _cannot_listen(host, port, error) from None
@@ -46,8 +48,9 @@ class Server(uvicorn.Server):
     def __init__(
         self, llm: Coordinator, options: Options, bound: socket.socket, drain_s: int | None = None
     ) -> None:
+        self._service = Service(llm, options)
         config = uvicorn.Config(
-            make_app(llm, options),
+            make_app(self._service),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -73,7 +76,8 @@ class Server(uvicorn.Server):
             raise _cannot_listen(host, port, error) from None
         logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         on_ready()
-        self.run([self._socket])
+        with contextlib.closing(self._service):
+            self.run([self._socket])
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

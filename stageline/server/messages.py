@@ -14,6 +14,7 @@ from coordinator.text.conversation import EFFORTS
 from coordinator.text.formats.reader import Part
 from coordinator.text.messages import text_of
 from coordinator.text.schemas import read_response_format
+from coordinator.text.tools import MAX_TOOLS
 from stageline.server.body import MAX_ITEMS, Json, member, only, unsupported
 from stageline.server.chat import add_reasoning, agent_prompt
 from stageline.server.errors import describe_error
@@ -35,9 +36,9 @@ class Messages(Exchange):
 
     messages: list[Any] = Field(min_length=1, max_length=MAX_ITEMS)
     system: Any = None
-    max_tokens: int | None = None
+    max_tokens: int | None = Field(default=None, ge=0)
     stop_sequences: Any = None
-    tools: list[Any] = Field(default_factory=list)
+    tools: list[Any] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Json = Field(default_factory=lambda: {"type": "auto"})
     thinking: Json = Field(default_factory=lambda: {"type": "disabled"})
     output_config: Json = Field(default_factory=dict)
@@ -80,7 +81,7 @@ class Messages(Exchange):
             _opening(generation) | ending["delta"] | {"content": blocks, "usage": ending["usage"]}
         )
 
-    async def events(self, generation: Generation) -> AsyncIterator[str]:
+    async def events(self, generation: Generation) -> AsyncIterator[bytes]:
         yield named_event({"type": "message_start", "message": _opening(generation)})
         index = 0
         try:

@@ -12,6 +12,7 @@ from prometheus_client.registry import Collector
 
 from coordinator.coordinator import Coordinator
 from coordinator.results import Completion
+from stageline.server.access import Client
 from stageline.server.timeline import BUSY_WINDOW_S, Timeline
 
 _BUCKETS_S = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
@@ -19,6 +20,7 @@ _FROM_STATUS = (
     "error", "exact", "context", "running", "waiting", "kv_tokens", "generated_tokens",
     "drafted_tokens", "accepted_tokens", "handoffs", "preemptions", "recoveries",
 )  # fmt: skip
+_BY_CLIENT = ("prompt_tokens", "cached_tokens")
 _GAUGES = {
     "ready": "1 while the pipeline can generate.",
     "running": "Replies that are being generated.",
@@ -44,19 +46,18 @@ _STAGE_FIGURES = {
 }
 
 
-class Metrics(Collector):
+class Metrics:
     """The event loop adds to it, and any thread may read."""
 
     def __init__(self, llm: Coordinator, model: str, capacity: int) -> None:
         self._llm, self._model, self._capacity = llm, model, capacity
         self._timeline = Timeline()
         llm.watch_steps(self._timeline.add)
-        self._prompt_tokens = self._cached_tokens = 0
+        self._counts: dict[Client, dict[str, int]] = {}
         self._latest: dict[str, deque[float]] = {
             name: deque(maxlen=100) for name in ("first_token_s", "token_s")
         }
         self._registry = CollectorRegistry()
-        self._registry.register(self)
         common: dict[str, Any] = {"namespace": "stageline", "registry": self._registry}
         self._requests = Counter("requests", "HTTP responses.", ("route", "status"), **common)
         common["buckets"] = _BUCKETS_S
@@ -74,35 +75,44 @@ class Metrics(Collector):
         self._first_token.observe(wait_s)
         self._latest["first_token_s"].append(wait_s)
 
-    def saw_completion(self, done: Completion) -> None:
-        self._prompt_tokens += done.prompt_tokens
-        self._cached_tokens += done.cached_tokens
+    def saw_completion(self, done: Completion, client: Client) -> None:
+        counts = self._counts.setdefault(client, dict.fromkeys(_BY_CLIENT, 0))
+        for name in _BY_CLIENT:
+            counts[name] += getattr(done, name)
         if len(done.token_ids) > 1:
             token_s = done.decode_s / (len(done.token_ids) - 1)
             self._token.observe(token_s)
             self._latest["token_s"].append(token_s)
 
-    def overview(self, num_steps: int = 0) -> dict[str, Any]:
-        """The two times are medians of the latest replies."""
-        status = self._llm.status()
+    def overview(self, client: Client, num_steps: int = 0) -> dict[str, Any]:
+        """The two times are medians of the latest replies.
+
+        Steps and events give the lengths of prompts, so they are for a client that sees all.
+        """
+        status, sees_all = self._llm.status(), client.sees_all
+        counts = [own for key, own in self._counts.copy().items() if sees_all or key == client]
         return {
             "model": self._model,
             "ready": status.is_ready,
             **{name: getattr(status, name) for name in _FROM_STATUS},
             "capacity": self._capacity,
             "used_kv_tokens": status.kv_tokens - status.free_kv_tokens,
-            "prompt_tokens": self._prompt_tokens,
-            "cached_tokens": self._cached_tokens,
+            **{name: sum(own[name] for own in counts) for name in _BY_CLIENT},
             **{k: statistics.median(v.copy()) if v else None for k, v in self._latest.items()},
-            "events": [asdict(event) for event in status.events],
-            "pipelines": self._timeline.describe(status, num_steps),
+            "events": [asdict(event) for event in status.events if sees_all],
+            "pipelines": self._timeline.describe(status, num_steps if sees_all else 0),
         }
 
-    def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+    def exposition(self, client: Client) -> bytes:
+        return generate_latest(_Figures(self.overview(client))) + generate_latest(self._registry)
+
+
+class _Figures(Collector):
+    def __init__(self, overview: dict[str, Any]) -> None:
+        self._overview = overview
 
     def collect(self) -> Iterator[Metric]:
-        overview = self.overview()
+        overview = self._overview
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"stageline_{name}", meaning, value=overview[name])
         for name, meaning in _COUNTERS.items():

@@ -1,7 +1,7 @@
 """/v1/responses, stateless: each request brings its whole conversation."""
 
 from collections.abc import AsyncIterator, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from typing import Any, ClassVar
 
@@ -14,8 +14,10 @@ from coordinator.text.conversation import EFFORTS
 from coordinator.text.formats.reader import Part
 from coordinator.text.messages import text_of
 from coordinator.text.schemas import read_response_format
+from coordinator.text.tools import MAX_TOOLS
 from stageline.server.body import MAX_ITEMS, Json, member, only, unsupported
 from stageline.server.chat import add_reasoning, agent_prompt
+from stageline.server.errors import ApiError
 from stageline.server.exchange import Exchange, named_event, new_id
 from stageline.server.generation import Generation
 from stageline.server.toolbox import Toolbox, earlier_call
@@ -37,7 +39,7 @@ class Responses(Exchange):
     input: Any
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[Any] = Field(default_factory=list)
+    tools: list[Any] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning: Json = Field(default_factory=dict)
@@ -78,21 +80,22 @@ class Responses(Exchange):
         reply_format = read_response_format(self.text.get("format"))
         return [prompt], [self.sampling(max_tokens=self.max_output_tokens, **reply_format)]
 
+    def compile_checks(self, generation: Generation) -> None:
+        self.toolbox.compile(generation)
+
     async def whole(self, generation: Generation) -> Json:
         async for event in self._events(generation, self._opening(generation)):
             last = event
         return last["response"]
 
-    async def events(self, generation: Generation) -> AsyncIterator[str]:
+    async def events(self, generation: Generation) -> AsyncIterator[bytes]:
         response, numbers = self._opening(generation), count()
         try:
             async for event in self._events(generation, response):
                 yield named_event(event | {"sequence_number": next(numbers)})
         except StagelineError as error:
-            response |= {
-                "status": "failed",
-                "error": {"code": "server_error", "message": str(error)},
-            }
+            code = "server_error" if isinstance(error, ApiError) else "invalid_prompt"
+            response |= {"status": "failed", "error": {"code": code, "message": str(error)}}
             event = {"type": "response.failed", "response": response}
             yield named_event(event | {"sequence_number": next(numbers)})
 
@@ -114,7 +117,7 @@ class Responses(Exchange):
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
         output, item_id = response["output"], ""
-        async for phase, part in generation.blocks(self.toolbox.checked):
+        async for phase, part in generation.blocks(partial(self.toolbox.checked, generation)):
             item_id = new_id(_PREFIX[part.kind]) if phase == "open" else item_id
             for kind, fields in _item_events(phase, part, item_id, self.toolbox):
                 yield {"type": f"response.{kind}", "output_index": len(output)} | fields

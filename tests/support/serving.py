@@ -9,6 +9,7 @@ import threading
 import anthropic
 import openai
 
+from stageline.server.access import Access
 from stageline.server.listening import Server, bind
 from stageline.server.service import Options
 
@@ -19,7 +20,8 @@ HELLO = [{"role": "user", "content": "Hello"}]
 class Client:
     """The official clients, which check each reply against their own types, and plain HTTP."""
 
-    def __init__(self, url, llm=None):
+    def __init__(self, url, llm=None, service=None):
+        self.service = service
         self.url, self.llm, self.port = url, llm, int(url.rpartition(":")[2])
         options = {"api_key": KEY, "max_retries": 0, "timeout": 120}
         self.openai = openai.OpenAI(base_url=f"{url}/v1", **options)
@@ -30,23 +32,23 @@ class Client:
             base_url=url, _strict_response_validation=True, **options
         )
 
-    def send(self, path, body=None, key=KEY):
+    def send(self, path, body=None, key=KEY, headers=(), method=None):
         """The connection, with the request on its way."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
         data = body if isinstance(body, bytes | None) else json.dumps(body)
-        headers = {} if key is None else {"Authorization": f"Bearer {key}"}
-        connection.request("GET" if body is None else "POST", path, data, headers)
+        headers = dict(headers) | ({} if key is None else {"Authorization": f"Bearer {key}"})
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
         return connection
 
-    def call(self, path, body=None, key=KEY):
+    def call(self, path, body=None, key=KEY, **more):
         """The response, with its `text` read."""
-        with contextlib.closing(self.send(path, body, key)) as connection:
+        with contextlib.closing(self.send(path, body, key, **more)) as connection:
             response = connection.getresponse()
             response.text = response.read().decode()
             return response
 
-    def json(self, path, body=None):
-        response = self.call(path, body)
+    def json(self, path, body=None, key=KEY):
+        response = self.call(path, body, key)
         assert response.status == 200, response.text
         return json.loads(response.text)
 
@@ -57,17 +59,16 @@ class Client:
 
 
 @contextlib.contextmanager
-def serving(llm, **options):
+def serving(llm, api_keys=(KEY,), cors_origins=(), hosts=(), **options):
+    options = {"name": "tiny", "access": Access(api_keys, cors_origins, hosts)} | options
     with bind("127.0.0.1", 0) as bound:
-        server = Server(
-            llm, Options(**{"name": "tiny", "api_key": KEY} | options), bound, drain_s=1
-        )
+        server = Server(llm, Options(**options), bound, drain_s=1)
         ready = threading.Event()
         thread = threading.Thread(target=server.serve_until_stopped, args=(ready.set,), daemon=True)
         thread.start()
         try:
             assert ready.wait(120)
-            yield Client(server.url, llm)
+            yield Client(server.url, llm, server._service)
         finally:
             server.should_exit = True
             thread.join()

@@ -21,7 +21,7 @@ function duration(seconds) {
 // Paths are relative, so that the page also works under a proxy's prefix.
 async function call(path, options = {}) {
   const key = sessionStorage.getItem("key");
-  const headers = { "Content-Type": "application/json" };
+  const headers = { "Content-Type": "application/json", "X-Stageline-Page": "1" };
   if (key) headers.Authorization = `Bearer ${key.replace(/[^!-~]/g, "?")}`;
   const response = await fetch(path, { ...options, headers });
   byId("unlock").hidden = response.status !== 401;

@@ -1,0 +1,114 @@
+"""Who may use the server: keys, the names that it goes by, and other sites' pages."""
+
+import hashlib
+import hmac
+import ipaddress
+import socket
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from starlette.datastructures import Headers
+
+from stageline.server.errors import ApiError
+from stages.errors import StagelineError
+
+_OPEN_PATHS = ("/", "/health")
+# The page sends it, since behind a proxy its origin can look foreign. A browser lets another
+# site's page send it only if that site is among the CORS origins.
+_PAGE_HEADER = "x-stageline-page"
+_DEFAULT_PORT_OF = {"http": ":80", "https": ":443"}
+
+
+class Client(NamedTuple):
+    """All who use one key."""
+
+    salt: str = ""  # it goes before a request's own cache_salt, and has one length for every key
+    sees_all: bool = True  # or only its own share of the figures that tell of prompts
+
+
+@dataclass(frozen=True)
+class Access:
+    api_keys: tuple[str, ...] = ()
+    cors_origins: tuple[str, ...] = ()  # as `read_origin` gives them
+    hosts: tuple[str, ...] = ()  # as `read_host` gives them
+
+    def admit(self, path: str, headers: Headers) -> Client:
+        """Another site cannot know a key, so a request that has one may come from anywhere."""
+        client = self._find_client(headers)
+        if client is None:
+            self._check_origin(headers)
+        if not self.api_keys and path != "/health":
+            self._check_host(headers)
+        if client is None and self.api_keys and path not in _OPEN_PATHS:
+            raise ApiError(
+                401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
+            )
+        return client or Client()
+
+    def _find_client(self, headers: Headers) -> Client | None:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        for offered in (bearer, headers.get("x-api-key", "")):
+            for key in self.api_keys:
+                if hmac.compare_digest(offered.encode(), key.encode()):
+                    salt = hashlib.sha256(key.encode()).hexdigest() * (len(self.api_keys) > 1)
+                    return Client(salt, sees_all=key == self.api_keys[0])
+        return None
+
+    def _check_origin(self, headers: Headers) -> None:
+        origin = headers.get("origin")
+        if origin is None or _PAGE_HEADER in headers or {origin, "*"} & {*self.cors_origins}:
+            return
+        if origin.partition("://")[2] != headers.get("host"):
+            raise ApiError(
+                403,
+                f"A page at {origin!r:.200} may not use this server. If it is yours, name it "
+                "with --cors-origin.",
+            )
+
+    def _check_host(self, headers: Headers) -> None:
+        """Another site can point its own name at this machine, but not an address or our name."""
+        name, own = _name_in(headers.get("host", "")), socket.gethostname().lower()
+        allowed = ("", "localhost", "*.localhost", own, *self.hosts)
+        if not (_is_address(name) or any(fnmatchcase(name, pattern) for pattern in allowed)):
+            raise ApiError(
+                403,
+                f"This server does not go by the name {name!r:.200}. If it should, name that "
+                "with --allow-host, or set --api-key.",
+            )
+
+
+def read_origin(given: str) -> str:
+    """As a browser writes it."""
+    scheme, _, place = given.lower().removesuffix("/").partition("://")
+    if given != "*" and (not (scheme and place) or {*"/*, "} & {*place}):
+        raise StagelineError(
+            f"--cors-origin {given!r:.80} is not an origin. Give one such as "
+            "http://localhost:3000, or * for every site."
+        )
+    place = place.removesuffix(_DEFAULT_PORT_OF.get(scheme, ""))
+    return given if given == "*" else f"{scheme}://{place}"
+
+
+def read_host(given: str) -> str:
+    if not given or {*"/, "} & {*given}:
+        raise StagelineError(
+            f"--allow-host {given!r:.80} is not a host's name. Give one such as llm.example.com "
+            "or *.example.com."
+        )
+    return _name_in(given)
+
+
+def _name_in(host: str) -> str:
+    """Without its port."""
+    name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+    return name.lower().removesuffix(".")
+
+
+def _is_address(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
