@@ -15,7 +15,7 @@ from unittest import mock
 
 import ray.cloudpickle
 
-from coordinator.load import Load
+from coordinator.scheduler.step_size import StepSize
 from stageline import Coordinator
 from stages.stage import Stage, StageConfig
 from stages.step import Sample, Step
@@ -23,7 +23,7 @@ from stages.step import Sample, Step
 ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 # Like a GPU: a token takes 1/200 of the time to read the weights, and twice that at 32,000.
-RATES = Load(steps=0.020, tokens=1e-4, pairs=1e-4 / 32_000, keys=0, picks=0)
+RATES = StepSize(steps=0.020, tokens=1e-4, pairs=1e-4 / 32_000, keys=0, picks=0)
 LINK_S = 0.002
 MAX_CHUNK = 1024  # as on GPUs
 VOCAB_SIZE = 49152
@@ -35,7 +35,7 @@ def token_at(position: int) -> int:
     return 1000 + position * 7919 % 40_000
 
 
-def seconds(load: Load) -> float:
+def seconds(load: StepSize) -> float:
     return sum(count * rate for count, rate in zip(load, RATES))
 
 
@@ -54,7 +54,7 @@ class ModelledStage(Stage):
         return super().process(step)
 
     def compute(self, step: Step) -> Step:
-        due_s = time.monotonic() + seconds(Load.of(step.spans, len(step.picks)))
+        due_s = time.monotonic() + seconds(StepSize.of(step.spans, len(step.picks)))
         if self.is_last:
             rows = [s.start + i for s in step.spans for i in range(len(s.token_ids))]
             samples = [Sample(token_at(rows[pick.row] + 1)) for pick in step.picks]
@@ -64,7 +64,7 @@ class ModelledStage(Stage):
 
 
 def _delay_sends(delay_s: float) -> None:
-    from cluster.links import Links
+    from cluster.transport.links import Links
 
     send, held = Links.send, queue.SimpleQueue[tuple[float, Links, Step]]()
 

@@ -14,10 +14,10 @@ import typer
 
 from benchmarks import charts
 from benchmarks.modelled import MAX_CHUNK, VOCAB_SIZE, modelled, seconds, token_at
-from coordinator.drafters import NgramDrafter
-from coordinator.load import Load
-from coordinator.request import Request
-from coordinator.speculation import HORIZON, Guess
+from coordinator.frontend.drafters import NgramDrafter
+from coordinator.scheduler.request import Request
+from coordinator.scheduler.speculation import HORIZON, Guess
+from coordinator.scheduler.step_size import StepSize
 from stageline import Coordinator, Sampling, StepRecord
 from stages.step import Span
 
@@ -58,7 +58,7 @@ def _sampling(count: int | None) -> Sampling:
 def _long_prompt(llm: Coordinator) -> float:
     """Against a stage that never waits, and reads the longest chunks."""
     chunks = [Span([0] * MAX_CHUNK, start, ()) for start in range(0, LONG_PROMPT, MAX_CHUNK)]
-    ideal_s = sum(seconds(Load.of([span], 0)) for span in chunks)
+    ideal_s = sum(seconds(StepSize.of([span], 0)) for span in chunks)
     return ideal_s / llm.generate([5] * LONG_PROMPT, _sampling(1)).prefill_s
 
 

@@ -18,13 +18,13 @@ import typer
 
 from stages.caches import DIGESTS
 from stages.checkpoints.formats import open_model
-from stages.checkpoints.tensor import pieces_by_path
+from stages.tensors.tensor import pieces_by_path
 
 BASELINE, FIRST, SECOND = STARTS = ("no hashing", "first start", "second start")
 _MOST_RATIO = 1.1  # of a first start to the baseline
 _LAUNCHER = f"""
 import runpy, sys
-from stages.checkpoints.model_files import ModelFiles
+from stages.checkpoints.storage.model_files import ModelFiles
 assert ModelFiles._hash
 if sys.argv.pop(1) == {BASELINE!r}:
     ModelFiles._hash = lambda *args: None

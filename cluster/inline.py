@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cluster.node import inspect_node, open_seat, time_seat
-from cluster.pipeline import Health, Host, LoadProgress, Node, Seat, StageFactory, Timeouts
+from cluster.node import inspect_node, open_placement, time_placement
+from cluster.pipeline import Health, Host, LoadProgress, Node, Placement, StageFactory, Timeouts
 from stages.caches import close_to_others
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.machine import count_cores, count_gpus, free_memory
@@ -34,7 +34,7 @@ class InlineSite:
         self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
     ) -> list[Node]:
         (node,) = nodes
-        speed = time_seat(Seat(node, device, node.cores, kernels), checkpoint)
+        speed = time_placement(Placement(node, device, node.cores, kernels), checkpoint)
         return [replace(node, speeds={**node.speeds, device: speed})]
 
     def wait_for(self, count: int, device: str, timeout_s: float) -> None:
@@ -46,8 +46,10 @@ class InlineSite:
     def addresses(self) -> set[str]:
         return {"local"}
 
-    def open(self, seats: Sequence[Seat], timeouts: Timeouts, title: str) -> "InlinePipeline":
-        return InlinePipeline(seats)
+    def open(
+        self, placements: Sequence[Placement], timeouts: Timeouts, title: str
+    ) -> "InlinePipeline":
+        return InlinePipeline(placements)
 
     def close(self) -> None:
         """It holds nothing."""
@@ -59,19 +61,22 @@ class InlinePipeline:
     num_parallel = 1
     can_break = False
 
-    def __init__(self, seats: Sequence[Seat]) -> None:
+    def __init__(self, placements: Sequence[Placement]) -> None:
         # Stages on one device share their kernels, and so one thread pool.
-        opened = {device: open_seat(seat) for device, seat in {s.device: s for s in seats}.items()}
-        self._kernels = [opened[seat.device] for seat in seats]
+        opened = {
+            device: open_placement(placement)
+            for device, placement in {s.device: s for s in placements}.items()
+        }
+        self._kernels = [opened[placement.device] for placement in placements]
         self.hosts: Sequence[Host] = [
-            Host(os.getpid(), seat.device, kernels.name, kernels.is_exact)
-            for seat, kernels in zip(seats, self._kernels)
+            Host(os.getpid(), placement.device, kernels.name, kernels.is_exact)
+            for placement, kernels in zip(placements, self._kernels)
         ]
         self._stages: list[Stage] = []
         self._sent: deque[Step] = deque()
         self._woken = threading.Event()
 
-    def reseat(self, seats: Sequence[Seat], origins: Sequence[int | None]) -> bool:
+    def place(self, placements: Sequence[Placement], origins: Sequence[int | None]) -> bool:
         return True
 
     def load(
@@ -92,7 +97,7 @@ class InlinePipeline:
         for stage in self._stages:
             stage.resize(capacity)
 
-    def open_docks(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
+    def open_kv_receivers(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
         for stage in self._stages:
             stage.shipping.staging = Staging(max_blocks)
         return [(stage.shipping.staging, None) for stage in self._stages]
@@ -124,7 +129,7 @@ class InlinePipeline:
     def condemn(self, stage: int) -> None:
         """It shares this process, so a new one would fare no better."""
 
-    def last_words(self) -> str:
+    def crash_log(self) -> str:
         return ""
 
     def close(self) -> None:

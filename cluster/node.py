@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from cluster.pipeline import Node, Seat
+from cluster.pipeline import Node, Placement
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.shared_file import SharedFile
+from stages.checkpoints.storage.shared_file import SharedFile
 from stages.errors import StagelineError
 from stages.kernels.choice import check_device, choose_kernels, open_kernels
 from stages.kernels.cpu.library import processor_kind
@@ -46,15 +46,17 @@ def inspect_node(node: Node, files: Sequence[SharedFile], asks_hub: bool) -> Nod
     )
 
 
-def open_seat(seat: Seat) -> Kernels:
-    name = choose_kernels(seat.kernels, seat.device, seat.exact)
-    return open_kernels(name, seat.device, seat.threads, seat.exact)
+def open_placement(placement: Placement) -> Kernels:
+    name = choose_kernels(placement.kernels, placement.device, placement.exact)
+    return open_kernels(name, placement.device, placement.threads, placement.exact)
 
 
-def time_seat(seat: Seat, checkpoint: Checkpoint) -> Speed:
+def time_placement(placement: Placement, checkpoint: Checkpoint) -> Speed:
     with captured_warnings():  # the stage itself will give them
-        kernels = open_seat(seat)
-    name = f"{seat.node.address} {seat.device} {seat.threads} {seat.node.gpu_name}"
+        kernels = open_placement(placement)
+    name = (
+        f"{placement.node.address} {placement.device} {placement.threads} {placement.node.gpu_name}"
+    )
     return measure_speed(checkpoint, kernels, name)
 
 

@@ -71,7 +71,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """Where one stage is to run, and on what."""
 
     node: Node
@@ -111,12 +111,12 @@ class Pipeline(Protocol):
     def num_parallel(self) -> int:
         """How many Steps it can compute at the same time."""
 
-    def reseat(self, seats: Sequence[Seat], origins: Sequence[int | None]) -> bool:
-        """End the epoch, and have a stage in each seat, with fresh links between them.
+    def place(self, placements: Sequence[Placement], origins: Sequence[int | None]) -> bool:
+        """End the epoch, and have a stage in each placement, on fresh links.
 
-        An origin is the present index of that seat, or None for a new one. Stages that are well
-        stay as they are. Returns False if another job holds a device. Even after an error, the
-        indices are the new ones.
+        An origin is the present index of that placement, or None for a new one. Stages that are
+        well stay as they are. Returns False if another job holds a device. Even after an error,
+        the indices are the new ones.
         """
 
     def load(
@@ -130,11 +130,11 @@ class Pipeline(Protocol):
     def resize(self, capacity: Capacity) -> None:
         """Give every stage a new, empty KV shard."""
 
-    def open_docks(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
+    def open_kv_receivers(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
         """Give each stage an empty staging area. Returns the address and the key of each."""
 
     def begin_epoch(self, epoch: int) -> None:
-        """Start passing Steps on, once after each `reseat`."""
+        """Start passing Steps on, once after each `place`."""
 
     def send(self, step: Step) -> None: ...
 
@@ -150,9 +150,9 @@ class Pipeline(Protocol):
         """How each stage is. From now on every long wait calls `on_wait`, which may raise."""
 
     def condemn(self, stage: int) -> None:
-        """Have the next `reseat` replace a stage that still answers."""
+        """Have the next `place` replace a stage that still answers."""
 
-    def last_words(self) -> str:
+    def crash_log(self) -> str:
         """The last error that a lost stage wrote, if any."""
 
     def close(self) -> None:
@@ -185,7 +185,9 @@ class Site(Protocol):
     def addresses(self) -> set[str]:
         """Of the live nodes."""
 
-    def open(self, seats: Sequence[Seat], timeouts: Timeouts, title: str) -> Pipeline | None:
+    def open(
+        self, placements: Sequence[Placement], timeouts: Timeouts, title: str
+    ) -> Pipeline | None:
         """Start the stages and check their links. None if another job took a device first.
 
         Messages call a stage by the title and its index.

@@ -8,15 +8,15 @@ from dataclasses import replace
 
 import zmq
 
-from cluster.dock import Courier, Dock
-from cluster.last_words import own_log
-from cluster.links import Links, LinkSetup
-from cluster.member import Member
-from cluster.node import captured_warnings, inspect_node, open_seat, time_seat
-from cluster.pipeline import Host, Seat, StageFactory
+from cluster.crash_log import own_log
+from cluster.node import captured_warnings, inspect_node, open_placement, time_placement
+from cluster.pipeline import Host, Placement, StageFactory
+from cluster.transport.kv_links import KVReceiver, KVSender
+from cluster.transport.links import Links, LinkSetup
+from cluster.transport.member import Member
 from stages.caches import close_to_others
-from stages.checkpoints.shared_file import SharedFile, Wanted
-from stages.checkpoints.stage_files import StageFiles
+from stages.checkpoints.storage.shared_file import SharedFile, Wanted
+from stages.checkpoints.storage.stage_files import StageFiles
 from stages.errors import StagelineError
 from stages.machine import free_memory
 from stages.stage import Stage, StageConfig
@@ -28,7 +28,7 @@ class Worker(Member):
     """Each method runs on a thread of the actor, so control calls are answered during `serve`."""
 
     inspect_node = staticmethod(inspect_node)
-    time_seat = staticmethod(time_seat)
+    time_placement = staticmethod(time_placement)
     _stage: Stage  # once it has loaded
 
     def __init__(self) -> None:
@@ -36,13 +36,13 @@ class Worker(Member):
         close_to_others()
         self._fetched_bytes = self._missing_bytes = self._loaded_bytes = 0
         self._is_working, self._since_s = False, 0.0
-        self._dock: Dock | None = None
+        self._kv_receiver: KVReceiver | None = None
 
-    def take_seat(self, seat: Seat) -> tuple[Host, list[str]]:
+    def take_placement(self, placement: Placement) -> tuple[Host, list[str]]:
         """With the host come the warnings for the coordinator to show."""
         with captured_warnings() as warnings:
-            self._kernels = open_seat(seat)
-        self._device = device = seat.device
+            self._kernels = open_placement(placement)
+        self._device = device = placement.device
         if device == "cuda":  # Ray shows the actor its own GPU alone; report which that is
             device = f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
         kernels = self._kernels
@@ -90,16 +90,16 @@ class Worker(Member):
     def resize(self, capacity: Capacity) -> None:
         self._stage.resize(capacity)
 
-    def open_dock(self, setup: LinkSetup, max_blocks: int) -> str:
+    def open_kv_receiver(self, setup: LinkSetup, max_blocks: int) -> str:
         """Begin with an empty staging area, and return its address."""
         with self._lock:
-            if self._dock is not None:
-                self._dock.close()
+            if self._kv_receiver is not None:
+                self._kv_receiver.close()
             self._stage.shipping.staging = Staging(max_blocks)
-            self._dock = Dock(setup, self._stage.shipping.staging)
-            return self._dock.address
+            self._kv_receiver = KVReceiver(setup, self._stage.shipping.staging)
+            return self._kv_receiver.address
 
-    def serve(self, epoch: int, address: str, courier_keys: tuple[bytes, bytes]) -> None:
+    def serve(self, epoch: int, address: str, kv_sender_keys: tuple[bytes, bytes]) -> None:
         """Pass Steps on from the inbox at this address, until the next `listen`.
 
         While idle it blocks and uses no CPU.
@@ -110,7 +110,7 @@ class Worker(Member):
                 return
             self._served = links
         self._stage.begin_epoch(epoch)
-        self._stage.shipping.courier = courier = Courier(courier_keys)
+        self._stage.shipping.kv_sender = kv_sender = KVSender(kv_sender_keys)
         try:
             if self._device != "cpu":
                 self._serve_overlapped(links)
@@ -119,7 +119,7 @@ class Worker(Member):
         except zmq.ContextTerminated:
             pass
         finally:
-            courier.close()
+            kv_sender.close()
             links.close_sockets()
 
     def idle_s(self) -> float:

@@ -7,8 +7,8 @@ from typing import Any
 
 from coordinator.results import Completion, Delta
 from coordinator.sampling import Sampling
-from coordinator.text.formats.format import Turn
-from coordinator.text.formats.reader import Part
+from coordinator.text.chat.formats.format import Turn
+from coordinator.text.chat.formats.reader import Part
 from coordinator.text.reply import ReplyText
 from coordinator.text.stops import Stops
 from coordinator.text.tokenizer import Tokenizer

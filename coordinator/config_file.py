@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import yaml
 
 from coordinator.validated import Validated
-from stages.checkpoints.small_files import decode_text, read_bytes
+from stages.checkpoints.storage.small_files import decode_text, read_bytes
 from stages.errors import StagelineError, first_line
 
 MAX_BYTES = 1 << 16

@@ -10,18 +10,18 @@ from concurrent.futures import Future
 from typing import Any
 
 from cluster.pipeline import StageFactory
-from coordinator.intake import Prompt
-from coordinator.job import Job
-from coordinator.maintenance import move
-from coordinator.prefixes import Prefixes
+from coordinator.deployment.drain import move
+from coordinator.deployment.startup import start
+from coordinator.engine.status import report
+from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.kv_transfer.prefixes import Prefixes
 from coordinator.progress import Progress
-from coordinator.reporting import report
 from coordinator.results import Completion, Status, StepRecord
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from coordinator.startup import start
 from coordinator.streams import AsyncStream, Stream
-from coordinator.text.template import Message
+from coordinator.text.chat.template import Message
 from stages.errors import StagelineError
 from stages.stage import Stage
 
@@ -49,26 +49,33 @@ class Coordinator:
         make_stage = type(self)._make_stage
         self._model, self._moving = os.fspath(model), threading.Lock()
         started = start(self._model, self.settings, make_stage, progress or Progress())
-        self._started, self._engine, self._intake = started, started.engine, started.intake
+        self._started, self._engine, self._input_processor = (
+            started,
+            started.engine,
+            started.input_processor,
+        )
         self._close = weakref.finalize(self, started.close)
-        self.tokenizer, self.vocab_size = self._intake.tokenizer, self._intake.vocab_size
+        self.tokenizer, self.vocab_size = (
+            self._input_processor.tokenizer,
+            self._input_processor.vocab_size,
+        )
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Continue text or token ids."""
-        return self._run([self._intake.job(prompt, sampling)])[0]
+        return self._run([self._input_processor.job(prompt, sampling)])[0]
 
     def generate_batch(
         self, prompts: Iterable[Prompt], sampling: Samplings = None
     ) -> list[Completion]:
         """Continue all the prompts together. A bad one is refused before any starts."""
-        return self._run(self._intake.jobs(prompts, sampling))
+        return self._run(self._input_processor.jobs(prompts, sampling))
 
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Future[Completion]:
         """Start a request without waiting for it. Cancelling the future cancels the request.
 
         The future's callbacks run on the engine's thread, and may call nothing here but `close`.
         """
-        job = self._intake.job(prompt, sampling)
+        job = self._input_processor.job(prompt, sampling)
         engine, find_job = self._engine, weakref.ref(job)  # a cycle would keep finished jobs
 
         def drop_if_cancelled(future: Future[Completion]) -> None:
@@ -82,7 +89,7 @@ class Coordinator:
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Stream:
         """Yield a Delta for each token. Closing the stream cancels the request."""
-        return Stream(self, self._engine, self._intake.job(prompt, sampling))
+        return Stream(self, self._engine, self._input_processor.job(prompt, sampling))
 
     def chat(
         self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
@@ -92,7 +99,7 @@ class Coordinator:
 
     def chat_prompt(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """A conversation's token ids, for `stream` or `generate_batch`."""
-        return self._intake.chat_prompt(messages, variables)
+        return self._input_processor.chat_prompt(messages, variables)
 
     def score(self, prompt: Prompt) -> list[float]:
         """The log-probability of each token after the first."""
@@ -102,21 +109,21 @@ class Coordinator:
         return [done.prompt_logprobs or [] for done in self.generate_batch(prompts, _SCORING)]
 
     async def agenerate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
-        return (await self._arun([self._intake.job(prompt, sampling)]))[0]
+        return (await self._arun([self._input_processor.job(prompt, sampling)]))[0]
 
     async def agenerate_batch(
         self, prompts: Iterable[Prompt], sampling: Samplings = None
     ) -> list[Completion]:
-        return await self._arun(self._intake.jobs(prompts, sampling))
+        return await self._arun(self._input_processor.jobs(prompts, sampling))
 
     def astream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncStream:
-        return AsyncStream(self, self._engine, self._intake.job(prompt, sampling))
+        return AsyncStream(self, self._engine, self._input_processor.job(prompt, sampling))
 
     def astream_choices(
         self, prompts: Sequence[Prompt], choices: Sequence[Sampling], abandoned: threading.Event
     ) -> list[AsyncStream]:
         """For the server: each prompt with each of `Sampling.choices`, as one request."""
-        jobs = self._intake.choices(prompts, choices, abandoned)
+        jobs = self._input_processor.choices(prompts, choices, abandoned)
         return [AsyncStream(self, self._engine, job) for job in jobs]
 
     async def achat(
@@ -149,7 +156,7 @@ class Coordinator:
         The note is stored with it, as text. With a salt, it loads only under the same one.
         """
         sampling = Sampling(max_tokens=0, cache_salt=cache_salt)
-        token_ids = self._intake.job(prompt, sampling).request.token_ids
+        token_ids = self._input_processor.job(prompt, sampling).request.token_ids
         return self._started.prefixes.save(token_ids, path, str(note), sampling.cache_salt)
 
     def load_prefix(self, path: str | os.PathLike[str], *, cache_salt: str = "") -> int:
@@ -204,16 +211,16 @@ class Coordinator:
         with self._moving:
             move(self._started.engines, node, is_drained)
 
-    def _run(self, jobs: list[Job]) -> list[Completion]:
+    def _run(self, jobs: list[OutputProcessor]) -> list[Completion]:
         with self._submitted(jobs):
             return [job.future.result() for job in jobs]
 
-    async def _arun(self, jobs: list[Job]) -> list[Completion]:
+    async def _arun(self, jobs: list[OutputProcessor]) -> list[Completion]:
         with self._submitted(jobs):
             return [await asyncio.wrap_future(job.future) for job in jobs]
 
     @contextlib.contextmanager
-    def _submitted(self, jobs: list[Job]) -> Iterator[None]:
+    def _submitted(self, jobs: list[OutputProcessor]) -> Iterator[None]:
         """An error or an interrupt cancels what is left, and the pipeline goes on."""
         try:
             self._engine.submit(jobs)

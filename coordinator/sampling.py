@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from coordinator.text.schemas import schema_text
+from coordinator.text.constraints.schemas import schema_text
 from coordinator.validated import Validated
-from stages.checkpoints.generation import SAMPLER_FIELDS
+from stages.checkpoints.config.generation import SAMPLER_FIELDS
 from stages.errors import StagelineError
 from stages.step import MAX_TOP, Pick
 

@@ -6,15 +6,19 @@ import queue
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from coordinator.engine import Engine
-from coordinator.job import Job
+from coordinator.engine.runner import Engine
+from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.results import Completion, Delta
 from stages.step import Sample
 
 
 class _BaseStream:
     def __init__(
-        self, owner: object, engine: Engine, job: Job, put: Callable[[Delta | None], None]
+        self,
+        owner: object,
+        engine: Engine,
+        job: OutputProcessor,
+        put: Callable[[Delta | None], None],
     ) -> None:
         self._owner = owner  # a Coordinator closes when nothing refers to it
         self._engine, self._job, self._is_over = engine, job, False
@@ -58,7 +62,7 @@ class _BaseStream:
 
 
 class Stream(_BaseStream):
-    def __init__(self, owner: object, engine: Engine, job: Job) -> None:
+    def __init__(self, owner: object, engine: Engine, job: OutputProcessor) -> None:
         self._queue: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()
         super().__init__(owner, engine, job, self._queue.put)
 
@@ -84,7 +88,7 @@ class Stream(_BaseStream):
 
 
 class AsyncStream(_BaseStream):
-    def __init__(self, owner: object, engine: Engine, job: Job) -> None:
+    def __init__(self, owner: object, engine: Engine, job: OutputProcessor) -> None:
         # The loop is known only at the first read: a stream can be made outside of one.
         self._waiters: list[asyncio.Future[None]] = []
         self._deltas: deque[Delta | None] = deque()

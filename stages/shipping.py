@@ -1,4 +1,4 @@
-"""Moves KV into and out of a stage's shard, as a Step's cargo says."""
+"""Moves KV into and out of a stage's shard, as a Step's KV operations say."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,50 +8,50 @@ import numpy as np
 from stages.kernels.interface import Kernels, KVCache
 from stages.model.spec import ModelSpec
 from stages.staging import Staging
-from stages.step import Awaited, Cargo, KVRange, Route, Step
+from stages.step import Awaited, KVOps, KVRange, Route, Step
 
-Courier = Callable[[Sequence[Route], Route, int, int, int, np.ndarray], None]
+KVSender = Callable[[Sequence[Route], Route, int, int, int, np.ndarray], None]
 
 
 def hand_over(
     routes: Sequence[Route], route: Route, number: int, layer: int, first: int, pages: np.ndarray
 ) -> None:
-    """The courier within one process, where an address is the staging area itself."""
+    """The KV sender within one process, where an address is the staging area itself."""
     route.address.put(number, layer, first, pages)
 
 
 class Shipping:
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         self.staging = Staging(0)
-        self.courier: Courier = hand_over
+        self.kv_sender: KVSender = hand_over
         self._spec, self._kernels = spec, kernels
 
-    def take_in(self, step: Step, cargo: Cargo, kv: Mapping[int, KVCache]) -> Step:
+    def take_in(self, step: Step, kv_ops: KVOps, kv: Mapping[int, KVCache]) -> Step:
         """Before the Step's tokens are computed."""
-        for number, kv_range in cargo.imports:
+        for number, kv_range in kv_ops.imports:
             staged = self.staging.take(number)
             for layer, cache in kv.items():
                 self._import(cache, staged.get(layer, {}), *self._part(kv_range, layer))
-        if cargo.load:
+        if kv_ops.load:
             for layer, cache in kv.items():
-                if blocks := self._part(cargo.load, layer)[1]:
+                if blocks := self._part(kv_ops.load, layer)[1]:
                     self._kernels.write_kv(cache, blocks, step.pages[layer])
             return replace(step, pages={i: p for i, p in step.pages.items() if i not in kv})
-        if cargo.newest is not None:
-            self.staging.keep(cargo.live, cargo.newest)
-            arrived = [a for a in cargo.awaited if all(self._has(a, layer) for layer in kv)]
-            return replace(step, cargo=cargo._replace(awaited=arrived))
+        if kv_ops.newest is not None:
+            self.staging.keep(kv_ops.live, kv_ops.newest)
+            arrived = [a for a in kv_ops.awaited if all(self._has(a, layer) for layer in kv)]
+            return replace(step, kv_ops=kv_ops._replace(awaited=arrived))
         return step
 
-    def send_out(self, step: Step, cargo: Cargo, kv: Mapping[int, KVCache]) -> Step:
+    def send_out(self, step: Step, kv_ops: KVOps, kv: Mapping[int, KVCache]) -> Step:
         """After them."""
-        for number, kv_range in cargo.exports:
+        for number, kv_range in kv_ops.exports:
             for layer, pages in self._read(kv_range, kv).items():
-                route = next(route for route in cargo.routes if layer < route.stop_layer)
+                route = next(route for route in kv_ops.routes if layer < route.stop_layer)
                 first = self._part(kv_range, layer)[0]
-                self.courier(cargo.routes, route, number, layer, first, pages)
-        if cargo.save:
-            return replace(step, pages={**step.pages, **self._read(cargo.save, kv)})
+                self.kv_sender(kv_ops.routes, route, number, layer, first, pages)
+        if kv_ops.save:
+            return replace(step, pages={**step.pages, **self._read(kv_ops.save, kv)})
         return step
 
     def _part(self, kv_range: KVRange, layer: int) -> tuple[int, Sequence[int]]:

@@ -13,11 +13,11 @@ import numpy as np
 from stages.caches import SPEEDS, recall, remember
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.random_weights import RandomTensor
-from stages.checkpoints.tensor import Tensor
 from stages.kernels.interface import Kernels
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
 from stages.step import Pick, Span, blocks_for
+from stages.tensors.tensor import Tensor
 
 _SAMPLE_BYTES = 64 << 20  # more than a processor's cache holds
 _WINDOW_S = 0.4  # long enough to feel a container's CPU quota

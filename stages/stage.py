@@ -87,11 +87,11 @@ class Stage:
             return Step(step.epoch, step.sequence, fault=Fault(message, True, self.index))
         began_s = time.monotonic()
         try:
-            if cargo := step.cargo:
-                step = self.shipping.take_in(step, cargo, self.decoder.kv)
+            if kv_ops := step.kv_ops:
+                step = self.shipping.take_in(step, kv_ops, self.decoder.kv)
             step = self.compute(step) if step.spans else step
-            if cargo:
-                step = self.shipping.send_out(step, cargo, self.decoder.kv)
+            if kv_ops:
+                step = self.shipping.send_out(step, kv_ops, self.decoder.kv)
         except Exception as error:
             logger.debug("Stage %d failed", self.index, exc_info=True)
             message = f"failed with {type(error).__name__}: {first_line(error)}"

@@ -70,7 +70,7 @@ class Awaited(NamedTuple):
     num_window_blocks: int
 
 
-class Cargo(NamedTuple):
+class KVOps(NamedTuple):
     """What a Step does with KV, besides computing it. A transfer is known by its number."""
 
     imports: Sequence[tuple[int, KVRange]] = ()  # from the staging area
@@ -85,7 +85,7 @@ class Cargo(NamedTuple):
     awaited: Sequence[Awaited] = ()
 
 
-class Steering(NamedTuple):
+class LogitsEdit(NamedTuple):
     """Changes to a row's logits before it is sampled. Log-probabilities are taken without them."""
 
     token_ids: bytes = b""  # int32, each at most once
@@ -106,7 +106,7 @@ class Pick(NamedTuple):
     min_p: float = 0.0
     logprobs: bool = False
     num_top: int = 0  # how many of the likeliest tokens to report
-    steering: Steering | None = None
+    logits_edit: LogitsEdit | None = None
 
 
 class Sample(NamedTuple):
@@ -144,13 +144,13 @@ class Step:
     samples: Sequence[Sample] = ()  # after the last stage: one for each pick
     timings: Sequence[Timing] = ()  # one for each stage so far
     fault: Fault | None = None
-    cargo: Cargo | None = None
+    kv_ops: KVOps | None = None
     pages: Mapping[int, Any] = field(default_factory=dict)  # by layer, as `read_kv` gives them
 
     @property
     def is_probe(self) -> bool:
         """It has no work, and only checks the order."""
-        return not (self.spans or self.cargo)
+        return not (self.spans or self.kv_ops)
 
 
 def block_table(blocks: Iterable[int] | bytes = b"") -> "array[int]":

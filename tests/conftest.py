@@ -73,7 +73,7 @@ def shared_ray():
     """One Ray for all tests. To a Coordinator it is a session that the caller started."""
     import ray
 
-    from cluster.ray_session import Session
+    from cluster.ray_runtime.session import Session
 
     session = Session(address=None, num_workers=2)
     try:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from coordinator.load import Load
-from coordinator.memory import most_window_blocks
+from coordinator.scheduler.kv_manager import most_window_blocks
+from coordinator.scheduler.step_size import StepSize
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.tensor import Tensor
 from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.sizes import held_bytes
 from stages.model.spec import Attention, ModelSpec, Recurrence
 from stages.step import BLOCK_SIZE, Capacity
+from stages.tensors.tensor import Tensor
 
 _QUANTISED_INPUT = 1.375  # bytes for each activation that meets quantised weights
 _WINDOWS_PER_CONTEXT = 3  # one to read, one to fill, and one for the prefix cache
@@ -80,7 +80,7 @@ class Needs:
         self.kv_bytes_per_token = per_block / BLOCK_SIZE + states / _TOKENS_PER_STATE
 
 
-def guess_rates(spec: ModelSpec, tokens_per_read: float) -> Load:
+def guess_rates(spec: ModelSpec, tokens_per_read: float) -> StepSize:
     """A Step's time before any has been timed, in the proportions of its multiplications.
 
     A device computes `tokens_per_read` tokens in the time that it takes to read its weights.
@@ -89,7 +89,7 @@ def guess_rates(spec: ModelSpec, tokens_per_read: float) -> Load:
     token = sum(map(spec.layer_work, layers))
     pair = sum(2 * a.q_width for a in spec.attention if isinstance(a, Attention) and not a.window)
     head = spec.vocab_size * spec.hidden_size
-    return Load(*(1e-11 * work for work in (token * tokens_per_read, token, pair, pair, head)))
+    return StepSize(*(1e-11 * work for work in (token * tokens_per_read, token, pair, pair, head)))
 
 
 def _between(amounts: Iterable[int]) -> np.ndarray:

@@ -10,9 +10,9 @@ from coordinator.planning.slots import Slot, cpu_places, find_places, make_slots
 from coordinator.planning.split import Split, best_split, fits, kv_room, layer_ranges
 from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.weight_types import Q4_0, Q8_0
 from stages.errors import StagelineError, describe_bytes
 from stages.step import BLOCK_SIZE, Capacity, blocks_for
+from stages.tensors.weight_types import Q4_0, Q8_0
 
 USUAL_KV_TOKENS = 32768
 _SMALL_CONTEXT = 4096  # GPUs that can hold this much get no help from CPUs
@@ -146,7 +146,7 @@ def with_free_memory(plan: Plan, free_bytes: Sequence[int]) -> Plan:
 
 
 def _chunk(slot: Slot, is_parallel: bool) -> int:
-    """The most that buffers are made for. Within it, `Pace` sizes each chunk."""
+    """The most that buffers are made for. Within it, `Budget` sizes each chunk."""
     if slot.kind == "cuda":
         return 1024 if is_parallel else 2048
     return 256
@@ -197,7 +197,7 @@ def _does_not_fit(
     needed += sum(slot.process_bytes for slot in slots)
     pools = {slot.pool: slot for slot in slots}.values()
     free = sum(slot.pool_bytes for slot in pools)
-    each = [f"{describe_bytes(s.pool_bytes)} on {s.seat.node.address} {s.kind}" for s in pools]
+    each = [f"{describe_bytes(s.pool_bytes)} on {s.placement.node.address} {s.kind}" for s in pools]
     short = (
         f"{describe_bytes(needed - free)} short" if needed > free else "no cut between layers fits"
     )
@@ -222,7 +222,7 @@ def _smaller_forms(checkpoint: Checkpoint, needs: Needs) -> str:
 def _link_notes(plan: Plan, hidden_size: int, settings: Settings) -> list[str]:
     token_s = max(plan.needs.layer_work[r.start, r.stop] * s.speed.prefill for s, r in plan.split)
     for (before, _), (after, _) in zip(plan.split, plan.split[1:]):
-        first, second = before.seat.node, after.seat.node
+        first, second = before.placement.node, after.placement.node
         if first.id != second.id and first.link and second.link and second.speeds:
             rate = min(first.link.bytes_per_s, second.link.bytes_per_s) / (4 * hidden_size)
             if rate * token_s < 1:

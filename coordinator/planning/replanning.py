@@ -59,7 +59,7 @@ def _offers(
     """New slots, from the fewest to the most: one for each vacancy, then all, then CPUs too."""
     slots = plan.slots
     model, kept = slots[min(lost, default=0)], [s for i, s in enumerate(slots) if i not in lost]
-    taken = {slot.seat.node.id for slot in kept if slot.kind == "cpu"}
+    taken = {slot.placement.node.id for slot in kept if slot.kind == "cpu"}
     cpus = cpu_places([node for node in spares if node.id not in taken])
     plain = settings.replace(memory=None, nodes=None, device=None, layers=None, stages=None)
     like = make_slots(gpu_places(spares) if model.kind == "cuda" else cpus, plain, "ray")
@@ -67,7 +67,7 @@ def _offers(
     if settings.exact:
         like = [slot for slot in like if slot.device_name == model.device_name]
     like.sort(key=lambda slot: (slot.device_name != model.device_name, -slot.pool_bytes))
-    idle = [slot for slot in like if slot.kind == "cuda" or not slot.seat.node.is_busy]
+    idle = [slot for slot in like if slot.kind == "cuda" or not slot.placement.node.is_busy]
     num_vacant = max(0, count - len(kept))
     yield (idle + [slot for slot in like if slot not in idle and lost])[:num_vacant]
     yield like
@@ -78,7 +78,9 @@ def _offers(
 
 def _like(slot: Slot, model: Slot) -> Slot:
     """A spare is not timed. It is taken to be as fast as the stage that it stands in for."""
-    speed = Speed(*(seconds * model.seat.threads / slot.seat.threads for seconds in model.speed))
+    speed = Speed(
+        *(seconds * model.placement.threads / slot.placement.threads for seconds in model.speed)
+    )
     slot = replace(slot, speed=speed, pool=(str(uuid.uuid4()), slot.pool[1]))  # unlike any in use
     if model.is_declared:
         return replace(slot, pool_bytes=min(slot.pool_bytes, model.pool_bytes), is_declared=True)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from cluster.pipeline import Node, Seat
+from cluster.pipeline import Node, Placement
 from coordinator.settings import Settings
 from stages.errors import StagelineError
 from stages.speed import Speed
@@ -17,7 +17,7 @@ _ACTOR_BYTES = 100 << 20  # a Ray actor with no weights
 
 @dataclass(frozen=True)
 class Slot:
-    seat: Seat
+    placement: Placement
     pool: tuple[str, int | None]  # the memory that it uses: a node's id, and a GPU's index
     pool_bytes: float
     num_sharers: int = 1
@@ -27,12 +27,14 @@ class Slot:
 
     @property
     def kind(self) -> str:
-        return self.seat.device.partition(":")[0]
+        return self.placement.device.partition(":")[0]
 
     @property
     def device_name(self) -> str:
         """Devices that agree in this give the same bits."""
-        return self.seat.node.gpu_name if self.kind == "cuda" else self.seat.node.processor
+        return (
+            self.placement.node.gpu_name if self.kind == "cuda" else self.placement.node.processor
+        )
 
 
 Place = tuple[Node, int | None]  # and a GPU's index among the node's free ones
@@ -75,23 +77,23 @@ def make_slots(places: Sequence[Place], settings: Settings, runtime: str) -> lis
         speed = node.speeds.get("cpu" if gpu is None else "cuda", Speed())
         if gpu is None:
             threads = settings.threads or max(1, node.cores // at_once)
-            seat = Seat(node, "cpu", threads, settings.kernels, settings.exact)
+            placement = Placement(node, "cpu", threads, settings.kernels, settings.exact)
             slowdown = max(at_once, node.cores / threads)
             free_bytes, process_bytes = node.free_bytes, _ACTOR_BYTES * (runtime == "ray")
         else:
             is_named = runtime == "inline" or ":" in _for_stage(settings.devices, index)
             device = f"cuda:{gpu}" if is_named else "cuda"
             share = 0 if is_named else math.floor(1000 / at_once) / 1000
-            seat = Seat(
+            placement = Placement(
                 node, device, settings.threads or 1, settings.kernels, settings.exact, share
             )
             free_bytes = node.gpus[gpu] if is_named else min(node.gpus)  # Ray picks any of them
             slowdown, process_bytes = at_once, 0
         speed = Speed(*(seconds * slowdown for seconds in speed))
-        slot = Slot(seat, pool, free_bytes, sharers[pool], process_bytes, speed=speed)
+        slot = Slot(placement, pool, free_bytes, sharers[pool], process_bytes, speed=speed)
         if settings.memory:
             budget = min(_for_stage(settings.memory, index), free_bytes / sharers[pool])
-            slot = Slot(seat, (f"stage {index}", gpu), budget, is_declared=True, speed=speed)
+            slot = Slot(placement, (f"stage {index}", gpu), budget, is_declared=True, speed=speed)
         slots.append(slot)
     return slots
 

@@ -92,7 +92,7 @@ def _throughput_cost(needs: Needs, slots: Sequence[Slot]) -> Callable[[Slot], np
 
 def _latency_cost(needs: Needs) -> Callable[[Slot], np.ndarray]:
     def cost(slot: Slot) -> np.ndarray:
-        link = slot.seat.node.link
+        link = slot.placement.node.link
         seconds = needs.layer_work * slot.speed.single + needs.head_work * slot.speed.head_single
         return seconds + (link.delay_s if link else 1e-4)
 
@@ -103,7 +103,7 @@ def _orders(slots: Sequence[Slot]) -> list[list[Slot]]:
     """Which node ends the row matters, because of the head. A node's slots stay together."""
     groups: dict[tuple[str, str], list[Slot]] = {}
     for slot in slots:
-        groups.setdefault((slot.seat.node.id, slot.kind), []).append(slot)
+        groups.setdefault((slot.placement.node.id, slot.kind), []).append(slot)
     given = list(groups.values())
     by_speed = sorted(given, key=lambda group: -group[0].speed.batch)
     by_memory = sorted(given, key=lambda group: round(2 * math.log2(1 + group[0].pool_bytes)))

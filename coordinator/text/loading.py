@@ -4,18 +4,18 @@ import logging
 import os
 from pathlib import Path
 
-from coordinator.text.gguf_tokenizer import read_gguf_tokenizer
-from coordinator.text.hf_tokenizer import hf_tokenizer_file, read_hf_tokenizer
-from coordinator.text.llama2c_tokenizer import Llama2cTokenizer, read_llama2c_tokenizer
-from coordinator.text.template import ChatTemplate
+from coordinator.text.chat.template import ChatTemplate
 from coordinator.text.tokenizer import Tokenizer
-from stages.checkpoints.files import Files, locate
+from coordinator.text.tokenizers.gguf import read_gguf_tokenizer
+from coordinator.text.tokenizers.hf import hf_tokenizer_file, read_hf_tokenizer
+from coordinator.text.tokenizers.llama2c import Llama2cTokenizer, read_llama2c_tokenizer
 from stages.checkpoints.formats import is_gguf
-from stages.checkpoints.gguf_file import read_gguf
-from stages.checkpoints.gguf_parts import choose_gguf, part_names
+from stages.checkpoints.gguf.header import read_gguf
+from stages.checkpoints.gguf.parts import choose_gguf, part_names
 from stages.checkpoints.llama2c import is_checkpoint
-from stages.checkpoints.small_files import read_text
 from stages.checkpoints.source import ModelSource
+from stages.checkpoints.storage.files import Files, locate
+from stages.checkpoints.storage.small_files import read_text
 from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")

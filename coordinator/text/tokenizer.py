@@ -7,9 +7,9 @@ from typing import Any
 
 import tokenizers
 
-from coordinator.text.control import ControlTokens
-from coordinator.text.masking import MaskedBackend, encode
-from coordinator.text.template import ChatTemplate, Message
+from coordinator.text.chat.template import ChatTemplate, Message
+from coordinator.text.tokenizers.control import ControlTokens
+from coordinator.text.tokenizers.masking import MaskedBackend, encode
 from stages.errors import StagelineError
 
 # These are often listed nowhere. Gemma 4 ends a turn of calls by opening the first result.

@@ -9,7 +9,7 @@ from coordinator.chat_reply import ChatCompletion
 from coordinator.coordinator import Coordinator
 from coordinator.results import Completion
 from stageline.batch.defaults import Defaults
-from stageline.batch.rows import Row
+from stageline.batch.input.rows import Row
 from stages.errors import StagelineError
 
 Answer = dict[str, Any]  # has either "text" or "error"

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from coordinator.coordinator import Coordinator
-from coordinator.intake import Prompt
+from coordinator.frontend.input_processor import Prompt
 from coordinator.sampling import Sampling, openai_fields, without_unset
-from coordinator.text.control import Allowance, Quoter
-from coordinator.text.conversation import chat_keywords
-from coordinator.text.schemas import read_response_format
+from coordinator.text.chat.conversation import chat_keywords
+from coordinator.text.constraints.schemas import read_response_format
 from coordinator.text.tokenizer import Tokenizer, check_unicode
-from stageline.batch.rows import CHAT_OPTIONS, Row
+from coordinator.text.tokenizers.control import Allowance, Quoter
+from stageline.batch.input.rows import CHAT_OPTIONS, Row
 from stages.errors import StagelineError
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions

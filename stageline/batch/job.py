@@ -10,17 +10,17 @@ from pathlib import Path
 from coordinator.coordinator import Coordinator
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from stageline.batch import migration
 from stageline.batch.answers import answer_rows
-from stageline.batch.columns import Columns
 from stageline.batch.defaults import Defaults
-from stageline.batch.identity import Model, describe_job
-from stageline.batch.input_file import InputFile, Reading, open_input
-from stageline.batch.output_file import OutputFile, open_output
-from stageline.batch.record import Record
+from stageline.batch.input.columns import Columns
+from stageline.batch.input.input_file import InputFile, Reading, open_input
+from stageline.batch.input.survey import Survey
+from stageline.batch.output import migration
+from stageline.batch.output.identity import Model, describe_job
+from stageline.batch.output.output_file import OutputFile, open_output
+from stageline.batch.output.record import Record
+from stageline.batch.output.resuming import Ledger, checked_output, earlier_record
 from stageline.batch.report import describe_input, describe_place, show_progress, temporary_warning
-from stageline.batch.resuming import Ledger, checked_output, earlier_record
-from stageline.batch.survey import Survey
 from stageline.terminal import note
 from stages.errors import StagelineError
 

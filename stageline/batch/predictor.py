@@ -7,10 +7,10 @@ from typing import Any
 from coordinator.coordinator import Coordinator
 from coordinator.sampling import Sampling
 from stageline.batch.answers import Answer, answer_rows
-from stageline.batch.columns import Columns, find_column
 from stageline.batch.defaults import Defaults, refuse_likely_data
-from stageline.batch.rows import KNOWN_FIELDS, PROMPT_FIELDS, Row, field_name
-from stageline.batch.table_values import plain_value
+from stageline.batch.input.columns import Columns, find_column
+from stageline.batch.input.rows import KNOWN_FIELDS, PROMPT_FIELDS, Row, field_name
+from stageline.batch.input.table_values import plain_value
 from stages.errors import StagelineError
 
 _COLUMN_TYPES = {

@@ -12,9 +12,9 @@ from pathlib import Path
 import rich.console
 import rich.progress
 
-from stageline.batch.input_file import InputFile
-from stageline.batch.output_file import OutputFile
-from stageline.batch.survey import Survey
+from stageline.batch.input.input_file import InputFile
+from stageline.batch.input.survey import Survey
+from stageline.batch.output.output_file import OutputFile
 from stageline.terminal import note, plural
 
 _LINE_EVERY_S = 10.0

@@ -6,9 +6,9 @@ import typer
 
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from stageline.batch.columns import Columns
 from stageline.batch.defaults import Defaults
-from stageline.batch.input_file import Reading
+from stageline.batch.input.columns import Columns
+from stageline.batch.input.input_file import Reading
 from stageline.batch.job import BatchJob
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags

@@ -13,8 +13,8 @@ from coordinator.coordinator import Coordinator
 from coordinator.results import Completion
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
-from coordinator.text.llama2c_tokenizer import BOS, EOS
 from coordinator.text.tokenizer import Tokenizer
+from coordinator.text.tokenizers.llama2c import BOS, EOS
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, with_flags
 from stageline.terminal import note, show

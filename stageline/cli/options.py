@@ -12,7 +12,7 @@ from pydantic.fields import FieldInfo
 
 from coordinator.sampling import CommandSampling, Sampling
 from coordinator.settings import Settings
-from stages.checkpoints.generation import SAMPLER_FIELDS
+from stages.checkpoints.config.generation import SAMPLER_FIELDS
 from stages.errors import StagelineError
 
 Model = Annotated[str, typer.Argument(help="A Hub id, a folder or a model file.")]

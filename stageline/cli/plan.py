@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from cluster.pipeline import Node
+from coordinator.deployment.preview import examine, preview_plans
 from coordinator.planning.planner import Plan
 from coordinator.planning.split import kv_room
-from coordinator.previewing import examine, preview_plans
 from coordinator.settings import Settings
 from stageline.cli.options import Model, with_flags
 from stageline.terminal import plural, show
@@ -39,7 +39,11 @@ def plan(
 
 def _plan_fields(made: Plan) -> dict[str, object]:
     stages = [
-        {"node": slot.seat.node.address, "device": slot.kind, "threads": slot.seat.threads}
+        {
+            "node": slot.placement.node.address,
+            "device": slot.kind,
+            "threads": slot.placement.threads,
+        }
         | {"layers": [layers.start, layers.stop]}
         | dict(zip(("weight_bytes", "kv_bytes", "working_bytes"), made.memory(index)))
         for index, (slot, layers) in enumerate(made.split)
@@ -79,12 +83,12 @@ def _plan_text(made: Plan) -> str:
     rows = [["stage", "node", "device", "layers", "weights", "KV", "working", "total", "available"]]
     for index, (slot, layers) in enumerate(made.split):
         device = (
-            f"cpu, {plural(slot.seat.threads, 'thread')}"
+            f"cpu, {plural(slot.placement.threads, 'thread')}"
             if slot.kind == "cpu"
-            else slot.seat.device
+            else slot.placement.device
         )
         sizes = (*made.memory(index), sum(made.memory(index)), slot.pool_bytes)
-        row = [str(index), slot.seat.node.address, device, f"{layers[0]}-{layers[-1]}"]
+        row = [str(index), slot.placement.node.address, device, f"{layers[0]}-{layers[-1]}"]
         rows.append([*row, *map(describe_bytes, sizes)])
         rows[-1][-1] += " (shared)" * (slot.num_sharers > 1)
     room, limiting = min(kv_room(made.needs, made.split).values())

@@ -12,11 +12,11 @@ from typing import Annotated
 
 import typer
 
-from coordinator import prefix_file
 from coordinator.coordinator import Coordinator, prefixes_of
-from coordinator.intake import Prompt
-from coordinator.prefix_file import Messages, PrefixFile
-from coordinator.prefix_writer import PrefixWriter, TakenError, remove_drafts
+from coordinator.frontend.input_processor import Prompt
+from coordinator.kv_transfer import prefix_file
+from coordinator.kv_transfer.prefix_file import Messages, PrefixFile
+from coordinator.kv_transfer.prefix_writer import PrefixWriter, TakenError, remove_drafts
 from coordinator.results import Completion
 from stageline.terminal import note, plural
 from stages.errors import StagelineError

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from coordinator.coordinator import Coordinator
-from coordinator.intake import Prompt
+from coordinator.frontend.input_processor import Prompt
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
@@ -16,7 +16,7 @@ from stageline.cli.options import Model, with_flags
 from stageline.cli.prompt_cache import CachePath, RunCache
 from stageline.cli.reply import report_speed, stream_reply
 from stageline.terminal import show
-from stages.checkpoints.small_files import decode_text
+from stages.checkpoints.storage.small_files import decode_text
 from stages.errors import StagelineError
 
 _MAX_STDIN_BYTES = 1 << 26

@@ -56,7 +56,7 @@ def serve(
     from stageline.server.access import Access, read_host, read_origin
     from stageline.server.listening import Server, bind
     from stageline.server.service import Options
-    from stageline.server.trace import open_trace
+    from stageline.server.telemetry.trace import open_trace
 
     keys = _given_keys(api_key or [], no_api_key)
     origins, hosts = (*map(read_origin, cors_origin or ()),), (*map(read_host, allow_host or ()),)

@@ -11,9 +11,9 @@ from typing import TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from stageline.server.apis.exchange import Exchange
 from stageline.server.encoding import json_pieces
 from stageline.server.errors import ApiError, error_response
-from stageline.server.exchange import Exchange
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
 

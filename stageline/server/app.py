@@ -11,15 +11,15 @@ from fastapi.middleware.cors import CORSMiddleware
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from stageline.server.chat import Chat
-from stageline.server.completions import Completions
+from stageline.server.apis.chat import Chat
+from stageline.server.apis.completions import Completions
+from stageline.server.apis.messages import Messages
+from stageline.server.apis.responses import Responses
+from stageline.server.apis.tokens import count_tokens, detokenize, tokenize
 from stageline.server.errors import ApiError, error_response, json_response
-from stageline.server.gate import Gate, client_of
-from stageline.server.messages import Messages
+from stageline.server.middleware import Middleware, client_of
 from stageline.server.page import page_response
-from stageline.server.responses import Responses
 from stageline.server.service import Service
-from stageline.server.tokens import count_tokens, detokenize, tokenize
 from stages.errors import StagelineError
 
 _STEPS_SHOWN = 512
@@ -29,7 +29,7 @@ def make_app(service: Service) -> FastAPI:
     """Routes that are not async run on the framework's own threads, which no prompt can occupy."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # its documentation loads from a CDN
     llm, options, started = service.llm, service.options, int(time.time())
-    app.add_middleware(Gate, access=options.access, metrics=service.metrics)
+    app.add_middleware(Middleware, access=options.access, metrics=service.metrics)
     if options.access.cors_origins:  # outside the gate, since a browser asks first without the key
         app.add_middleware(
             CORSMiddleware,

@@ -10,7 +10,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from coordinator.sampling import Sampling, openai_fields
-from coordinator.text.schemas import is_deeper
+from coordinator.text.constraints.schemas import is_deeper
 from coordinator.validated import Validated
 from stageline.labels import LABELS
 from stageline.server.errors import ApiError

@@ -8,16 +8,16 @@ from typing import Any
 
 from coordinator.chat_reply import ChatDelta
 from coordinator.coordinator import Coordinator
-from coordinator.grammars.pool import Grammars
-from coordinator.intake import Prompt
+from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.logits_processor import ReplyGrammarError
 from coordinator.results import Delta
 from coordinator.sampling import Sampling
-from coordinator.steering import ReplyGrammarError
 from coordinator.streams import AsyncStream
-from coordinator.text.formats.reader import Part
+from coordinator.text.chat.formats.reader import Part
+from coordinator.text.constraints.pool import Grammars
 from stageline.server.access import Client
 from stageline.server.errors import ApiError
-from stageline.server.metrics import Metrics
+from stageline.server.telemetry.metrics import Metrics
 from stages.errors import StagelineError
 
 

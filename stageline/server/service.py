@@ -11,16 +11,16 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 
 from coordinator.coordinator import Coordinator
-from coordinator.grammars.pool import Grammars
+from coordinator.text.constraints.pool import Grammars
 from stageline.server.access import Access
 from stageline.server.answer import Answer, unless_gone
+from stageline.server.apis.exchange import Exchange
 from stageline.server.body import Json, parse_body, receive_body
 from stageline.server.encoding import to_json
 from stageline.server.errors import ApiError, json_response
-from stageline.server.exchange import Exchange
-from stageline.server.gate import client_of
 from stageline.server.generation import Generation
-from stageline.server.metrics import Metrics
+from stageline.server.middleware import client_of
+from stageline.server.telemetry.metrics import Metrics
 from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")

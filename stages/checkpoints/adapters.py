@@ -4,8 +4,8 @@ import contextlib
 import re
 from collections.abc import Iterable
 
-from stages.checkpoints.files import Files, read_fields
-from stages.checkpoints.gguf_file import GgufFile, read_gguf
+from stages.checkpoints.gguf.header import GgufFile, read_gguf
+from stages.checkpoints.storage.files import Files, read_fields
 from stages.errors import StagelineError
 
 _CONFIG = "adapter_config.json"

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stages.checkpoints.names import unread_tensor
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import F16, F32, Q8_0, WeightType
 from stages.errors import StagelineError
 from stages.model.spec import ModelSpec, Recurrence
+from stages.tensors.tensor import Tensor
+from stages.tensors.weight_types import F16, F32, Q8_0, WeightType
 
 
 @dataclass(frozen=True)

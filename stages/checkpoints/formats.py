@@ -3,17 +3,17 @@
 import re
 
 from stages.checkpoints.adapters import refuse_adapter_folder, refuse_gguf_adapter_beside
-from stages.checkpoints.files import Files, locate
-from stages.checkpoints.gguf_file import MAGIC
-from stages.checkpoints.gguf_model import open_gguf
-from stages.checkpoints.gguf_parts import choose_gguf
-from stages.checkpoints.hf_model import open_safetensors
+from stages.checkpoints.gguf.header import MAGIC
+from stages.checkpoints.gguf.model import open_gguf
+from stages.checkpoints.gguf.parts import choose_gguf
+from stages.checkpoints.hf.model import open_safetensors
 from stages.checkpoints.llama2c import open_llama2c
 from stages.checkpoints.random_weights import open_random
-from stages.checkpoints.small_files import refuse_lfs_pointer
 from stages.checkpoints.source import ModelSource
-from stages.checkpoints.tensor import unreadable
+from stages.checkpoints.storage.files import Files, locate
+from stages.checkpoints.storage.small_files import refuse_lfs_pointer
 from stages.errors import StagelineError
+from stages.tensors.tensor import unreadable
 
 _START_BY_SUFFIX = {".gguf": MAGIC, ".safetensors": b"", ".json": b""}  # empty means safetensors
 _PICKLE_NAME = re.compile(r".*\.(pt|pth|ckpt|pkl)|(.*/)?pytorch_model.*\.bin")

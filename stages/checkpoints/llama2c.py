@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from stages.checkpoints.checkpoint import assemble
-from stages.checkpoints.fields import Fields
-from stages.checkpoints.files import Files
-from stages.checkpoints.hf_config import read_spec
+from stages.checkpoints.config.fields import Fields
+from stages.checkpoints.config.spec import read_spec
 from stages.checkpoints.source import ModelSource
-from stages.checkpoints.tensor import Tensor, unreadable
-from stages.checkpoints.weight_types import F32, Q8_0
+from stages.checkpoints.storage.files import Files
 from stages.errors import StagelineError
 from stages.model.families import LLAMA
 from stages.model.spec import ModelSpec
+from stages.tensors.tensor import Tensor, unreadable
+from stages.tensors.weight_types import F32, Q8_0
 
 _MAGIC = struct.pack("<I", 0x616B3432)
 _VERSIONED_HEADER_BYTES = 256

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.views import reshaped, split_columns
-from stages.checkpoints.weight_types import MXFP4
 from stages.errors import StagelineError
 from stages.model.spec import Attention, ModelSpec
+from stages.tensors.tensor import Tensor
+from stages.tensors.views import reshaped, split_columns
+from stages.tensors.weight_types import MXFP4
 
 _NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.|$)")
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.files import Files, read_fields
-from stages.checkpoints.hf_config import find_family, read_spec
+from stages.checkpoints.config.spec import find_family, read_spec
 from stages.checkpoints.source import ModelSource
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.views import split_columns
-from stages.checkpoints.weight_types import (
+from stages.checkpoints.storage.files import Files, read_fields
+from stages.errors import StagelineError
+from stages.model.spec import ModelSpec
+from stages.tensors.tensor import Tensor
+from stages.tensors.views import split_columns
+from stages.tensors.weight_types import (
     BF16,
     BY_SETTING,
     F16,
@@ -22,8 +24,6 @@ from stages.checkpoints.weight_types import (
     decode,
     encode,
 )
-from stages.errors import StagelineError
-from stages.model.spec import ModelSpec
 
 _POOL_WEIGHTS = 1 << 20
 # Where a block keeps its float16 scale and min, and the ratio of the two that centres it.

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.files import Files
-from stages.checkpoints.generation import GenerationConfig
+from stages.checkpoints.config.generation import GenerationConfig
+from stages.checkpoints.storage.files import Files
 
 
 @dataclass(frozen=True)

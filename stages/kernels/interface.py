@@ -6,11 +6,11 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import WeightType
 from stages.model.layers import Activation, Attention, Mlp, Recurrence
 from stages.model.rope import Rope
 from stages.step import Pick, Sample, Span
+from stages.tensors.tensor import Tensor
+from stages.tensors.weight_types import WeightType
 
 HEAD_ROWS = {"cpu": 32, "cuda": 256}  # by kind of device, for plans made before kernels are open
 # Samplers raise a pick's uniform number to this. At 0 it would find the first weight that is not

@@ -2,9 +2,9 @@
 
 import functools
 
-from stages.checkpoints.tensor import SLAB_ROW_MULTIPLE
-from stages.checkpoints.weight_types import F32, WeightType
 from stages.kernels.cuda.layout import Layout
+from stages.tensors.tensor import SLAB_ROW_MULTIPLE
+from stages.tensors.weight_types import F32, WeightType
 
 # A block's bytes in the panels of cpu/csrc/panels.h, where each 6-bit scale has a byte to itself.
 _PANEL_BLOCK_BYTES = {"Q3_K": 114, "Q4_K": 148, "Q5_K": 180, "IQ4_XS": 138}

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from stages.checkpoints.weight_types import WeightType
 from stages.kernels.interface import Kernels, KVCache
 from stages.model.branches import Branches
 from stages.model.spec import ModelSpec, Recurrence
 from stages.model.states import StateSlots
 from stages.model.weights import Weights
 from stages.step import Pick, Sample, Span
+from stages.tensors.weight_types import WeightType
 
 
 class Decoder:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.views import join_columns
 from stages.kernels.interface import Kernels, Matrix, MatrixSource, Vector
 from stages.model.spec import Attention, ModelSpec, Recurrence
+from stages.tensors.tensor import Tensor
+from stages.tensors.views import join_columns
 
 
 @dataclass(frozen=True)

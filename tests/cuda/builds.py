@@ -19,7 +19,6 @@ from triton.backends.compiler import GPUTarget
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.formats import open_model
 from stages.checkpoints.random_weights import RandomTensor, random_checkpoint
-from stages.checkpoints.weight_types import NATIVE_TYPES
 from stages.kernels.cuda.device import Device
 from stages.kernels.cuda.kernels import CudaKernels
 from stages.model.decoder import Decoder
@@ -27,6 +26,7 @@ from stages.model.rope import make_rope, plain_frequencies
 from stages.model.spec import Attention, Experts, Mlp
 from stages.model.weights import load_weights
 from stages.step import Pick, Span
+from stages.tensors.weight_types import NATIVE_TYPES
 from tests.cuda.support import ROOT, SHARED_BYTES
 
 TYPES = {weight_type.name: weight_type for weight_type in NATIVE_TYPES.values()}

@@ -12,9 +12,9 @@ from stages.checkpoints.formats import open_model
 from stages.kernels.choice import open_kernels
 from stages.step import Pick, Span
 from tests.cuda.support import needs_gpu, needs_triton
+from tests.stages.kernels.test_kernels import decoder
 from tests.support import tiny
 from tests.support.checks import bits, seeded
-from tests.test_kernels import decoder
 
 pytestmark = [needs_gpu, needs_triton]
 

@@ -128,5 +128,5 @@ def puppet(model, **settings):
 
 
 def _obey(token_id, pick):
-    mask = pick.steering and pick.steering.mask
+    mask = pick.logits_edit and pick.logits_edit.mask
     return Sample(None if mask and not mask[token_id // 8] >> token_id % 8 & 1 else token_id)

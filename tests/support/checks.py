@@ -11,6 +11,7 @@ import pytest
 from stageline import Sampling, StagelineError
 
 CHECKOUT = Path(__file__).resolve().parents[2]  # the tests of a wheel are linked from elsewhere
+STORED = CHECKOUT / "tests" / "stored"
 SHARED = CHECKOUT.parent / "shared" / "data"
 STAGELINE = [sys.executable, "-m", "stageline"]
 

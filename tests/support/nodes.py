@@ -5,8 +5,8 @@ import os
 import numpy as np
 
 from stages.checkpoints.formats import open_model
-from stages.checkpoints.model_files import ModelFiles
-from stages.checkpoints.stage_files import StageFiles
+from stages.checkpoints.storage.model_files import ModelFiles
+from stages.checkpoints.storage.stage_files import StageFiles
 
 
 def values_of(checkpoint):

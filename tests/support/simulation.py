@@ -11,16 +11,16 @@ from collections import Counter, deque
 from dataclasses import replace
 
 from cluster.pipeline import BrokenError, CutError, Health, Host, Node
-from coordinator.deployment import Deployment
-from coordinator.drafters import NgramDrafter
-from coordinator.events import Events
-from coordinator.exactness import Exactness
-from coordinator.intake import Intake
-from coordinator.maintenance import plan_move
+from coordinator.deployment.deployment import Deployment
+from coordinator.deployment.drain import plan_move
+from coordinator.deployment.events import Events
+from coordinator.deployment.exactness import Exactness
+from coordinator.deployment.role import MAIN
+from coordinator.deployment.startup import make_engine
+from coordinator.frontend.drafters import NgramDrafter
+from coordinator.frontend.input_processor import InputProcessor
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.progress import Progress
-from coordinator.side import MAIN
-from coordinator.startup import make_engine
 from stageline import Sampling, Settings
 from stages.checkpoints.formats import open_model
 from stages.stage import Stage
@@ -31,8 +31,8 @@ POISON = VOCAB  # never sampled
 
 
 class PretendStage(Stage):
-    def __init__(self, seat):
-        self.seat, self.config, self.is_dead = seat, None, False
+    def __init__(self, placement):
+        self.placement, self.config, self.is_dead = placement, None, False
 
     def reload(self, config, on_progress=None):
         if config != self.config:
@@ -75,16 +75,18 @@ class World:
         return [n for n in self.nodes if self._health(n) == Health.WELL and is_wanted(n)]
 
     def examine(self, on_wait):
-        health = [self._health(stage.seat.node) for stage in self.stages]
+        health = [self._health(stage.placement.node) for stage in self.stages]
         lost = [h == Health.WELL and stage.is_dead for stage, h in zip(self.stages, health)]
         return [Health.STAGE_LOST if is_lost else h for is_lost, h in zip(lost, health)]
 
-    def reseat(self, seats, origins):
+    def place(self, placements, origins):
         kept = [None if i is None or self.stages[i].is_dead else self.stages[i] for i in origins]
-        self.stages = [stage or PretendStage(seat) for seat, stage in zip(seats, kept)]
+        self.stages = [
+            stage or PretendStage(placement) for placement, stage in zip(placements, kept)
+        ]
         self._maybe_fail_again()
         if self._is_unlucky(5, "cut"):
-            raise CutError("No way through", [seats[0].node])
+            raise CutError("No way through", [placements[0].node])
         return True
 
     def load(self, configs, make_stage, progress):
@@ -136,7 +138,7 @@ class World:
     def close(self):
         pass
 
-    def last_words(self):
+    def crash_log(self):
         return ""
 
     def _timed(self, step):
@@ -170,10 +172,10 @@ class World:
             self.deaths.append("chance")
             raise BrokenError("A stage died")
         if self._is_unlucky(0.3, "silence"):
-            self.silent_until[stage.seat.node.id] = self.now_s + self.rng.uniform(1, 40)
+            self.silent_until[stage.placement.node.id] = self.now_s + self.rng.uniform(1, 40)
             raise BrokenError("A stage is silent", is_crash=False)
         if self._is_unlucky(0.3, "node lost"):
-            self.gone.add(stage.seat.node.id)
+            self.gone.add(stage.placement.node.id)
             raise BrokenError("A node is gone", is_crash=False)
 
 
@@ -207,7 +209,7 @@ def start_in(world, checkpoint, settings, side=MAIN, beside=None):
     """`beside` is the other side's deployment."""
     plan = make_plan(checkpoint, settings, world.nodes, "ray", shares_gpus=False)
     world.epoch = 0
-    world.reseat([slot.seat for slot in plan.slots], [None] * settings.stages)
+    world.place([slot.placement for slot in plan.slots], [None] * settings.stages)
     events = beside.events if beside else Events()
     exactness = beside.exactness if beside else Exactness(events)
     deployment = Deployment(world, checkpoint, settings, plan, world, None, events, exactness, side)
@@ -237,19 +239,21 @@ def simulate(checkpoint, seed):
     deployment, plan = engine.deployment, engine.deployment.plan
     world.fault_rate = rng.choice([0, 0.001, 0.004])
     plan = replace(plan, context=96)
-    intake = Intake(None, VOCAB + 1, frozenset([STOP]), plan, rng.choice([None, 40]))
+    input_processor = InputProcessor(
+        None, VOCAB + 1, frozenset([STOP]), plan, rng.choice([None, 40])
+    )
 
     jobs = {}
     for _ in range(rng.randint(10, 40)):
         action = rng.choices(["arrive", "cancel", "run", "drain"], [8, 2, 10, 0.5])[0]
         if action == "arrive":
-            job = _make_job(intake, rng)
+            job = _make_job(input_processor, rng)
             jobs[job] = _Witness(job, world)
             engine.submit([job])
         elif action == "cancel" and jobs:
             engine.cancel(rng.choice([*jobs]))
         elif action == "drain" and engine.is_ready:
-            _drain(engine, rng.choice(deployment.plan.split)[0].seat.node.address, world)
+            _drain(engine, rng.choice(deployment.plan.split)[0].placement.node.address, world)
         for _ in range(rng.randint(0, 15) if action == "run" else 0):
             engine.turn()
     for turn in range(20_000):
@@ -269,13 +273,13 @@ def simulate(checkpoint, seed):
     return world.mishaps
 
 
-def _make_job(intake, rng):
+def _make_job(input_processor, rng):
     family, is_scored = rng.randint(0, 2), rng.random() < 0.2
     prompt = [1 + (family + i) % 7 for i in range(rng.randint(2, 60))]  # a family shares a prefix
     if rng.random() < 0.01:
         prompt[rng.randrange(len(prompt))] = POISON
     sampling = Sampling(max_tokens=rng.randint(1, 50), echo=is_scored, logprobs=True)
-    return intake.job(prompt, sampling)
+    return input_processor.job(prompt, sampling)
 
 
 def _drain(engine, address, world):

@@ -67,7 +67,7 @@ def tampering(stage_index, faults):
             super().__init__(config, *args)
             if config.index != stage_index:
                 return
-            from cluster.links import Links
+            from cluster.transport.links import Links
 
             send, held = Links.send, {}
 

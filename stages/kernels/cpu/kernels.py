@@ -6,8 +6,6 @@ from dataclasses import astuple
 import numpy as np
 from numpy import ndarray as Array
 
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import WeightType
 from stages.kernels.cpu.batch import TILE_TOKENS, CpuBatch
 from stages.kernels.cpu.kv_cache import CpuKV
 from stages.kernels.cpu.library import Pool, Program, Struct, load_library, vector_instructions
@@ -18,6 +16,8 @@ from stages.kernels.cpu.sampler import CpuSampler
 from stages.kernels.interface import HEAD_ROWS, MatrixSource
 from stages.model.layers import Activation, Attention, Clamp, Experts, Mlp, Recurrence
 from stages.model.rope import Rope
+from stages.tensors.tensor import Tensor
+from stages.tensors.weight_types import WeightType
 
 _ACTIVATIONS = ("silu", "gelu_tanh", "sigmoid")  # as csrc/rows.h numbers them
 

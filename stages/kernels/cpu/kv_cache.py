@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy import ndarray as Array
 
-from stages.checkpoints.weight_types import F32, TYPE_NUMBERS, WeightType
 from stages.kernels.cpu.library import Struct
 from stages.kernels.cpu.memory import zeros
 from stages.model.spec import Attention
 from stages.step import BLOCK_SIZE
+from stages.tensors.weight_types import F32, TYPE_NUMBERS, WeightType
 
 
 class CpuKV(Struct):

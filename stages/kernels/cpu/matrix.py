@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stages.checkpoints.tensor import SLAB_ROW_MULTIPLE, Tensor
-from stages.checkpoints.weight_types import TYPE_NUMBERS
 from stages.kernels.cpu.library import Struct, address_of, load_library
 from stages.kernels.cpu.memory import Arena
+from stages.tensors.tensor import SLAB_ROW_MULTIPLE, Tensor
+from stages.tensors.weight_types import TYPE_NUMBERS
 
 _PANEL = SLAB_ROW_MULTIPLE
 

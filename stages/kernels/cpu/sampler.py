@@ -6,7 +6,7 @@ import numpy as np
 
 from stages.kernels.cpu.library import Pool, Program, address_of
 from stages.kernels.interface import LEAST_UNIFORM
-from stages.kernels.steering import unpack_steering
+from stages.kernels.logits_edit import unpack_logits_edit
 from stages.step import MAX_TOP, Pick, Sample
 
 
@@ -15,11 +15,11 @@ class CpuSampler:
         max_rows, self._vocab_size = logits.shape
         self._num_rows = np.zeros(1, np.int64)
         self._picks = np.zeros((max_rows, len(Pick._fields) - 1), np.float64)
-        self._steerings = np.zeros((max_rows, 5), np.int64)  # a count and four pointers
+        self._logits_edits = np.zeros((max_rows, 5), np.int64)  # a count and four pointers
         self._token_ids = np.zeros((max_rows, 1 + MAX_TOP), np.int32)
         self._logprobs = np.zeros((max_rows, 1 + MAX_TOP), np.float32)
         self._program = Program(pool)
-        inputs = (self._num_rows, logits, self._vocab_size, self._picks, self._steerings)
+        inputs = (self._num_rows, logits, self._vocab_size, self._picks, self._logits_edits)
         self._program.add("sample", *inputs, 1 + MAX_TOP, self._token_ids, self._logprobs)
 
     def __call__(self, picks: Sequence[Pick]) -> list[Sample]:
@@ -36,12 +36,14 @@ class CpuSampler:
             for p in picks
         ]
         self._num_rows[0] = len(picks)
-        self._steerings[: len(picks)] = 0
+        self._logits_edits[: len(picks)] = 0
         for row, pick in enumerate(picks):
-            if pick.steering is not None:  # the arrays are views of bytes that the pick keeps alive
-                arrays = unpack_steering(pick.steering, self._vocab_size)
+            if (
+                pick.logits_edit is not None
+            ):  # the arrays are views of bytes that the pick keeps alive
+                arrays = unpack_logits_edit(pick.logits_edit, self._vocab_size)
                 pointers = [address_of(array) if len(array) else 0 for array in arrays]
-                self._steerings[row] = (len(arrays[0]), *pointers)
+                self._logits_edits[row] = (len(arrays[0]), *pointers)
         self._program.replay()
         token_ids = self._token_ids[: len(picks), 0].tolist()
         return [self._read(row, *both) for row, both in enumerate(zip(picks, token_ids))]

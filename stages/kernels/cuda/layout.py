@@ -12,7 +12,7 @@ A plane is [tiles, rows, words], where a tile is 128 columns (256 in `supers`). 
 reads in one step is contiguous.
 """
 
-from stages.checkpoints.weight_types import WeightType
+from stages.tensors.weight_types import WeightType
 
 TILE_WIDTH = 128
 # High bits, and how codes become weights; unpacking.py gives each scaling its meaning.

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor as Array
 
-from stages.checkpoints.tensor import Tensor
 from stages.kernels.cuda.device import Device
 from stages.kernels.cuda.layout import Layout
 from stages.kernels.reference.decoding import CODES, FLOAT_TYPES, signed_scales, small_scales
+from stages.tensors.tensor import Tensor
 
 _UPLOAD_BYTES = 1 << 23
 _ALIGNMENT = 256

@@ -8,7 +8,6 @@ import torch
 
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.random_weights import random_checkpoint
-from stages.checkpoints.weight_types import BF16, F16, NATIVE_TYPES
 from stages.kernels.cuda.arithmetic import IS_INTERPRETED
 from stages.kernels.cuda.device import Device, Gpu
 from stages.kernels.cuda.kernels import CudaKernels
@@ -20,6 +19,7 @@ from stages.model.rope import make_rope, plain_frequencies
 from stages.model.spec import ModelSpec
 from stages.model.weights import load_weights
 from stages.step import Pick, Span, blocks_for
+from stages.tensors.weight_types import BF16, F16, NATIVE_TYPES
 
 # Enough rows for a product's largest tile, a decode that captures a graph, and two that replay it.
 _STOPS = (130, 131, 132, 133)

@@ -12,7 +12,7 @@ from stages.kernels.cuda.arithmetic import UNFUSED, only_if, power_of_two
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
 from stages.kernels.interface import LEAST_UNIFORM
-from stages.kernels.reference.sampler import steer
+from stages.kernels.reference.sampler import edit_logits
 from stages.step import MAX_TOP, Pick, Sample
 
 _SORTED_ROWS = 32  # sorting needs several times the room of its logits
@@ -50,18 +50,18 @@ class CudaSampler:
         settings = np.array([_settings(pick, n, size) for pick, n in zip(picks, num_tops)], float)
         self._device.upload(settings, self._settings[:count])
         needs_order = [n > 0 or _is_ordered(pick) for pick, n in zip(picks, num_tops)]
-        step = _SORTED_ROWS if any(needs_order) or any(p.steering for p in picks) else count
+        step = _SORTED_ROWS if any(needs_order) or any(p.logits_edit for p in picks) else count
         for start in range(0, count, step):
             some = slice(start, min(start + step, count))
-            own = steered = logits[some]
-            if any(pick.steering for pick in picks[some]):
-                rows = zip(own, (pick.steering for pick in picks[some]))
-                steered = torch.stack([steer(row, how) if how else row for row, how in rows])
-            order = own_order = _ranked(steered) if any(needs_order[some]) else self._no_order
-            if steered is not own and any(num_tops[some]):
+            own = edited = logits[some]
+            if any(pick.logits_edit for pick in picks[some]):
+                rows = zip(own, (pick.logits_edit for pick in picks[some]))
+                edited = torch.stack([edit_logits(row, how) if how else row for row, how in rows])
+            order = own_order = _ranked(edited) if any(needs_order[some]) else self._no_order
+            if edited is not own and any(num_tops[some]):
                 own_order = _ranked(own)
             _sample[(some.stop - start,)](
-                own, own_order, steered, order, self._settings[some], self._answers[some], size,
+                own, own_order, edited, order, self._settings[some], self._answers[some], size,
                 min(power_of_two(size), 4096), 1 + MAX_TOP, power_of_two(MAX_TOP),
                 num_warps=16, **UNFUSED,
             )  # fmt: skip
@@ -88,24 +88,24 @@ def _settings(pick: Pick, num_top: int, size: int) -> tuple[float, ...]:
         pick.min_p,
         max(pick.uniform, LEAST_UNIFORM),
         num_top if pick.logprobs else -1,
-        pick.steering is not None and pick.token_id is None,
+        pick.logits_edit is not None and pick.token_id is None,
     )
 
 
 @triton.jit
 def _sample(
-    logits, own_order, steered, order, settings, answers,
+    logits, own_order, edited, order, settings, answers,
     SIZE: tl.constexpr, TILE: tl.constexpr, NUM_PAIRS: tl.constexpr, TOP_TILE: tl.constexpr,
 ):  # fmt: skip
-    """The token comes from the steered logits, and the log-probabilities from the others."""
+    """The token comes from the edited logits, and the log-probabilities from the others."""
     row = tl.program_id(0).to(tl.int64)
     logits, own_order = logits + row * SIZE, own_order + row * SIZE
-    steered, order = steered + row * SIZE, order + row * SIZE
+    edited, order = edited + row * SIZE, order + row * SIZE
     settings, answers = settings + row * _NUM_SETTINGS, answers + row * (2 * NUM_PAIRS)
     top, likeliest = _top(logits, SIZE, TILE, False)
     peak = top
     if tl.load(settings + 8) > 0:
-        peak, likeliest = _top(steered, SIZE, TILE, True)
+        peak, likeliest = _top(edited, SIZE, TILE, True)
     if (top == float("inf")) | (tl.abs(peak) == float("inf")):
         tl.store(answers, -1.0)
         return
@@ -120,9 +120,9 @@ def _sample(
         )
         top_p, min_p = tl.load(settings + 4), tl.load(settings + 5).to(tl.float32)
         if top_p < 1:
-            kept = 1 + _place(steered, order, is_ordered, peak, temperature, 0.0, kept, top_p, TILE)
+            kept = 1 + _place(edited, order, is_ordered, peak, temperature, 0.0, kept, top_p, TILE)
         uniform = tl.load(settings + 6)
-        token = _place(steered, order, is_ordered, peak, temperature, min_p, kept, uniform, TILE)
+        token = _place(edited, order, is_ordered, peak, temperature, min_p, kept, uniform, TILE)
         if is_ordered:
             token = tl.load(order + token).to(tl.int32)
     tl.store(answers, token)

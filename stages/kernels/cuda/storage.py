@@ -7,8 +7,6 @@ import numpy.typing as npt
 import torch
 from torch import Tensor as Array
 
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import WeightType
 from stages.kernels.cuda.batch import CudaBatch
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
@@ -20,6 +18,8 @@ from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.kernels.reference.pages import from_pages, to_pages
 from stages.model.layers import Attention, Recurrence
 from stages.step import BLOCK_SIZE
+from stages.tensors.tensor import Tensor
+from stages.tensors.weight_types import WeightType
 
 
 class CudaStorage:

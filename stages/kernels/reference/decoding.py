@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stages.checkpoints.weight_types import WeightType
+from stages.tensors.weight_types import WeightType
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # What the sixteen codes stand for. MXFP4's values are doubled, and its scale is halved.

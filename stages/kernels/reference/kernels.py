@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor as Array
 
-from stages.checkpoints.tensor import Tensor
-from stages.checkpoints.weight_types import WeightType
 from stages.kernels.interface import HEAD_ROWS, MatrixSource
 from stages.kernels.reference.arithmetic import ACTIVATIONS, gated, rms_norm, soft_cap
 from stages.kernels.reference.batch import TorchBatch, TorchKV
@@ -19,6 +17,8 @@ from stages.kernels.reference.sampler import sample_row
 from stages.model.layers import Activation, Attention, Mlp, Recurrence
 from stages.model.rope import Rope
 from stages.step import BLOCK_SIZE, Pick, Sample
+from stages.tensors.tensor import Tensor
+from stages.tensors.weight_types import WeightType
 
 
 class ReferenceKernels:

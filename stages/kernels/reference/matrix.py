@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from stages.checkpoints.tensor import Tensor
 from stages.kernels.reference.decoding import decode
+from stages.tensors.tensor import Tensor
 
 
 class RawMatrix:

@@ -3,8 +3,8 @@
 import torch
 
 from stages.kernels.interface import LEAST_UNIFORM
-from stages.kernels.steering import unpack_steering
-from stages.step import Pick, Sample, Steering
+from stages.kernels.logits_edit import unpack_logits_edit
+from stages.step import LogitsEdit, Pick, Sample
 
 
 def sample_row(logits: torch.Tensor, pick: Pick) -> Sample:
@@ -12,10 +12,10 @@ def sample_row(logits: torch.Tensor, pick: Pick) -> Sample:
         return Sample(None)
     token_id = pick.token_id
     if token_id is None:
-        steered = logits if pick.steering is None else steer(logits, pick.steering)
-        if not steered.max().isfinite():  # the mask allows nothing
+        edited = logits if pick.logits_edit is None else edit_logits(logits, pick.logits_edit)
+        if not edited.max().isfinite():  # the mask allows nothing
             return Sample(None)
-        token_id = _choose(steered, pick)
+        token_id = _choose(edited, pick)
     if not pick.logprobs:
         return Sample(token_id)
     logprobs = logits.log_softmax(0)
@@ -26,18 +26,18 @@ def sample_row(logits: torch.Tensor, pick: Pick) -> Sample:
     return Sample(token_id, logprobs[token_id].item(), top)
 
 
-def steer(logits: torch.Tensor, steering: Steering) -> torch.Tensor:
+def edit_logits(logits: torch.Tensor, logits_edit: LogitsEdit) -> torch.Tensor:
     """A copy with the penalties, then the offsets, then the mask. Each rounds once, in float32."""
     ids, penalties, offsets, mask = (
         torch.tensor(array, device=logits.device)
-        for array in unpack_steering(steering, len(logits))
+        for array in unpack_logits_edit(logits_edit, len(logits))
     )
-    steered, values = logits.clone(), logits[ids]
-    steered[ids] = torch.where(values > 0, values / penalties, values * penalties) + offsets
+    edited, values = logits.clone(), logits[ids]
+    edited[ids] = torch.where(values > 0, values / penalties, values * penalties) + offsets
     if len(mask):
         bits = mask[:, None] >> torch.arange(8, dtype=torch.uint8, device=logits.device) & 1
-        steered.masked_fill_(bits.flatten()[: len(logits)] == 0, -torch.inf)
-    return steered
+        edited.masked_fill_(bits.flatten()[: len(logits)] == 0, -torch.inf)
+    return edited
 
 
 def _choose(logits: torch.Tensor, pick: Pick) -> int:

@@ -18,14 +18,17 @@ from stages.model.weights import load_weights
 from stages.stage import Stage
 from stages.step import Pick, Span, blocks_for
 from tests.cuda.on_device import DEVICE
+from tests.stages.kernels.test_kernels import decoder
+from tests.stages.model.test_layers import (
+    assert_blocks_before_the_window_are_never_used,
+    with_slots,
+)
 from tests.support import tiny
 from tests.support.checks import bits, close_to, greedy, seeded
 from tests.support.gguf_writer import write_gguf
 from tests.support.stand_ins import start_with
 from tests.support.tiny import Oracle, token_ids
 from tests.support.variants import VARIANTS
-from tests.test_kernels import decoder
-from tests.test_layers import assert_blocks_before_the_window_are_never_used, with_slots
 
 PROMPT = token_ids(12)  # past the windows
 SMALL = {"num_hidden_layers": 2, "vocab_size": 260, "num_key_value_heads": 1}

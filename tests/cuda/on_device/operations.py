@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 import torch
 
-from stages.checkpoints.weight_types import BF16, F16, F32, NATIVE_TYPES, Q8_0
 from stages.kernels.cuda.device import Device, Gpu
 from stages.kernels.cuda.kernels import CudaKernels
 from stages.kernels.reference.kernels import ReferenceKernels
 from stages.model.rope import make_rope, plain_frequencies
 from stages.model.spec import Attention, Experts, Mlp
 from stages.step import Pick, Span
+from stages.tensors.weight_types import BF16, F16, F32, NATIVE_TYPES, Q8_0
 from tests.cuda.on_device import DEVICE
-from tests.test_kernels import filled, sample, stored
+from tests.stages.kernels.test_kernels import filled, sample, stored
 
 REFERENCE = ReferenceKernels("cpu", 1)
 PLACE = Device("cpu", shared_bytes=227 << 10) if DEVICE == "cpu" else Gpu(DEVICE)

@@ -13,14 +13,14 @@ typedef struct {
     const int32_t *token_ids;
     const float *penalties, *offsets;
     const uint8_t *mask; /* null allows every token */
-} Steering;
+} LogitsEdit;
 
 typedef struct {
     const int64_t *num_rows;
     const float *logits;
     int64_t vocab_size;
     const Pick *picks;
-    const Steering *steerings;
+    const LogitsEdit *logits_edits;
     int64_t stride;     /* of the two arrays below: the token first, then the likeliest ones */
     int32_t *token_ids; /* -1 if the logits are not finite */
     float *logprobs;
@@ -128,19 +128,19 @@ static int32_t choose_token(const Row *row, const Pick *pick) {
     return draw(row, row->ranks, count, pick->min_p, pick->uniform);
 }
 
-/* Chooses from a steered copy, which leaves the logits as they are for the log-probabilities. */
-static int32_t choose_steered(Row row, const Pick *pick, const Steering *steering) {
-    if (!steering->count && !steering->mask) return choose_token(&row, pick);
-    float *steered = memcpy(row.weights + row.size, row.logits, row.size * sizeof(float));
-    for (int64_t i = 0; i < steering->count; i++) {
-        float *logit = steered + steering->token_ids[i], penalty = steering->penalties[i];
-        *logit = (*logit > 0 ? *logit / penalty : *logit * penalty) + steering->offsets[i];
+/* Chooses from a edited copy, which leaves the logits as they are for the log-probabilities. */
+static int32_t choose_edited(Row row, const Pick *pick, const LogitsEdit *logits_edit) {
+    if (!logits_edit->count && !logits_edit->mask) return choose_token(&row, pick);
+    float *edited = memcpy(row.weights + row.size, row.logits, row.size * sizeof(float));
+    for (int64_t i = 0; i < logits_edit->count; i++) {
+        float *logit = edited + logits_edit->token_ids[i], penalty = logits_edit->penalties[i];
+        *logit = (*logit > 0 ? *logit / penalty : *logit * penalty) + logits_edit->offsets[i];
     }
-    row.logits = steered, row.most = -INFINITY, row.num_allowed = 0;
+    row.logits = edited, row.most = -INFINITY, row.num_allowed = 0;
     for (int64_t i = 0; i < row.size; i++) {
-        if (steering->mask && !(steering->mask[i / 8] >> i % 8 & 1)) steered[i] = -INFINITY;
-        row.most = MAX(row.most, steered[i]);
-        row.num_allowed += steered[i] > -INFINITY;
+        if (logits_edit->mask && !(logits_edit->mask[i / 8] >> i % 8 & 1)) edited[i] = -INFINITY;
+        row.most = MAX(row.most, edited[i]);
+        row.num_allowed += edited[i] > -INFINITY;
     }
     return isfinite(row.most) ? choose_token(&row, pick) : -1;
 }
@@ -163,7 +163,7 @@ static void run_sample(const void *args, Task task) {
     }
     row.most = max_lane(peaks);
     if (sum_lanes(zeros) != 0) ids[0] = -1;
-    else ids[0] = pick->token_id >= 0 ? pick->token_id : choose_steered(row, pick, op->steerings + task.index);
+    else ids[0] = pick->token_id >= 0 ? pick->token_id : choose_edited(row, pick, op->logits_edits + task.index);
     if (ids[0] < 0 || !pick->logprobs) return;
     double log_total = log(weigh(&row, 1));
     int64_t num_top = rank_likeliest(&row, 6, MIN(pick->num_top, row.size), INFINITY);

@@ -1,0 +1,1 @@
+"""Stages as Ray actors. Nothing else imports Ray."""

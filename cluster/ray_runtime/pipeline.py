@@ -1,0 +1,168 @@
+"""The pipeline of Ray actors. Ray places and watches them; Steps travel over links."""
+
+import contextlib
+import shutil
+import socket
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import zmq
+
+from cluster.crash_log import crash_log
+from cluster.pipeline import (
+    BrokenError,
+    Health,
+    Host,
+    LoadProgress,
+    Node,
+    Placement,
+    StageFactory,
+    Timeouts,
+)
+from cluster.ray_runtime.actor import Local, Remote, explain
+from cluster.ray_runtime.watchdog import CHECK_S, Watchdog
+from cluster.ray_runtime.worker_group import WorkerGroup
+from cluster.transport.links import LinkSetup
+from cluster.transport.member import Member
+from cluster.transport.ring import Network, join_ring
+from stages.errors import first_line
+from stages.stage import StageConfig
+from stages.step import Capacity, Step, Timing
+
+
+class RayPipeline:
+    can_break = True
+
+    def __init__(
+        self, workers: WorkerGroup, here: Node, network: Network, timeouts: Timeouts
+    ) -> None:
+        self._workers, self._network, self._watchdog = workers, network, Watchdog(timeouts)
+        self._member = Member()
+        self._coordinator = Local(f"The coordinator on {here.address}", here, self._member)
+        self._cleanup = contextlib.ExitStack()
+        self._bell, self._ringer = map(self._cleanup.enter_context, socket.socketpair())
+        self._ringer.setblocking(False)
+        self._cleanup.callback(self._member.leave)
+        self._kv_receivers: list[str] = []
+        self._cleanup.callback(self._remove_kv_receivers)
+        self._cleanup.callback(workers.close)
+
+    @property
+    def hosts(self) -> Sequence[Host]:
+        return self._workers.hosts
+
+    @property
+    def num_parallel(self) -> int:
+        return len(self._workers.hosts)
+
+    def place(self, placements: Sequence[Placement], origins: Sequence[int | None]) -> bool:
+        if not self._workers.place(placements, origins):
+            return False
+        self._join()  # a bad link shows before weights load, and the last epoch ends
+        return True
+
+    def load(
+        self, configs: Sequence[StageConfig], make_stage: StageFactory, progress: LoadProgress
+    ) -> None:
+        self._workers.load(configs, make_stage, progress)
+
+    def rehearse(self, context: int) -> list[int]:
+        self._workers.call_all("rehearse", context)
+        return self._workers.call_all("free_memory")
+
+    def resize(self, capacity: Capacity) -> None:
+        self._workers.resize(capacity)
+
+    def open_kv_receivers(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
+        """On a cluster they listen on TCP, since a prefill stage may move to any node."""
+        network, stages, is_local = self._network, self._workers.stages, not self._workers.is_shared
+        keys = [None if is_local or not network.is_secure else zmq.curve_keypair() for _ in stages]
+        calls = []
+        for stage, own in zip(stages, keys):
+            host = None if is_local else stage.node.address
+            setup = LinkSetup(host, network.ports, own, own and network.kv_sender_keys[0])
+            calls.append(stage.call("open_kv_receiver", setup, max_blocks))
+        self._remove_kv_receivers()
+        self._kv_receivers = self._workers.gather(stages, calls)
+        return [(address, own and own[0]) for address, own in zip(self._kv_receivers, keys)]
+
+    def begin_epoch(self, epoch: int) -> None:
+        self._stages = self._workers.stages
+        self._clock_offsets_s = [self._clock_offset_s(stage) for stage in self._stages]
+        for stage, inbox in zip(self._stages, self._inboxes):
+            # The call lasts as long as the epoch, so its failure is the news of a death.
+            serving = stage.call("serve", epoch, inbox, self._network.kv_sender_keys)
+            serving.add_done_callback(partial(self._on_served, stage))
+        assert self._member.links is not None
+        self._links = self._member.links
+        self._watchdog.reset()
+        self._poller = zmq.Poller()
+        self._poller.register(self._links.inbox, zmq.POLLIN)
+        self._poller.register(self._bell.fileno(), zmq.POLLIN)
+
+    def send(self, step: Step) -> None:
+        self._links.send(step)
+
+    def receive(self, timeout_s: float | None) -> Step | None:
+        ready = dict(self._poller.poll(int(min(timeout_s or CHECK_S, CHECK_S) * 1000) + 1))
+        if self._bell.fileno() in ready:
+            self._bell.recv(4096)
+        if self._links.inbox not in ready:
+            if loss := next(filter(None, (stage.loss for stage in self._stages)), None):
+                raise BrokenError(loss)
+            self._watchdog.check_ring(self._stages)
+            return None
+        self._watchdog.reset()
+        step = self._links.receive()
+        if not any(self._clock_offsets_s):
+            return step
+        timings = [Timing(a - s, b - s) for (a, b), s in zip(step.timings, self._clock_offsets_s)]
+        return replace(step, timings=timings)
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # full or closed: nobody is left waiting either way
+            self._ringer.send(b"!")
+
+    def examine(self, on_wait: Callable[[], None]) -> list[Health]:
+        self._workers.on_wait = on_wait
+        return self._workers.examine()
+
+    def condemn(self, stage: int) -> None:
+        self._stages[stage].loss = "condemned"
+
+    def crash_log(self) -> str:
+        return crash_log(*self._workers.last_log) if self._workers.last_log else ""
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _remove_kv_receivers(self) -> None:
+        """A stage that is killed leaves its socket's folder behind."""
+        for address in self._kv_receivers:
+            if address.startswith("ipc://"):
+                shutil.rmtree(Path(address.removeprefix("ipc://")).parent, ignore_errors=True)
+
+    def _join(self) -> None:
+        members: list[Local | Remote] = [self._coordinator, *self._workers.stages]
+        _, *self._inboxes = join_ring(members, self._network, self._workers.gather)
+
+    def _clock_offset_s(self, stage: Remote) -> float:
+        """How far that node's clock is ahead, to within half of the quickest round trip."""
+        if stage.node.id == self._coordinator.node.id:
+            return 0.0
+        readings = []
+        for _ in range(5):
+            sent_s = time.monotonic()
+            (theirs_s,), back_s = self._workers.call_all("clock", stages=[stage]), time.monotonic()
+            readings.append((back_s - sent_s, theirs_s - (sent_s + back_s) / 2))
+        return min(readings)[1]
+
+    def _on_served(self, stage: Remote, outcome: Future) -> None:
+        if error := outcome.exception():
+            stage.loss = stage.loss or first_line(explain(stage.name, error))
+            self.wake()

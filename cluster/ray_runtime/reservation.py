@@ -1,0 +1,143 @@
+"""What Ray has free, and one placement group for each stage."""
+
+import contextlib
+import logging
+import math
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from cluster.pipeline import Health, Node, Placement
+from cluster.ray_runtime.reservation_reaper import start_keeper
+
+logger = logging.getLogger("stageline")
+_WAIT_S = 3
+_CONNECT_S = 1.5
+_TOKEN = 0.0001  # of a node's own resource; Ray refuses an empty bundle
+_CLAIM = 0.51  # of the same, which only one pipeline can hold
+
+
+def list_nodes() -> list[Node]:
+    """The live nodes by address, with Ray's counts alone. Each free GPU has 0 bytes for now."""
+    free = ray._private.state.available_resources_per_node()
+    nodes = []
+    for entry in ray.nodes():
+        if entry["Alive"]:
+            total, own = entry["Resources"], free.get(entry["NodeID"], {})
+            cores = int(own.get("CPU", 0)) or math.ceil(total.get("CPU", 0))  # else they are shared
+            gpus = (0,) * int(own.get("GPU", 0))
+            address = entry["NodeManagerAddress"]
+            is_busy = own.get("CPU", 0) < 1 or own.get(f"node:{address}", 0) < _CLAIM
+            counts = (cores, 0, gpus, int(total.get("GPU", 0)))
+            nodes.append(Node(entry["NodeID"], address, *counts, is_busy=is_busy))
+    return sorted(nodes, key=lambda node: (len(node.address), node.address, node.id))
+
+
+def node_health(node: Node) -> Health:
+    """Ray takes up to a minute to call a node dead, so try its raylet's port too."""
+    entry = next((e for e in ray.nodes() if e["NodeID"] == node.id and e["Alive"]), None)
+    if entry is None:
+        return Health.NODE_GONE
+    try:
+        socket.create_connection((node.address, entry["NodeManagerPort"]), _CONNECT_S).close()
+    except ConnectionRefusedError:
+        return Health.NODE_GONE
+    except OSError:
+        return Health.NODE_SILENT
+    return Health.WELL
+
+
+class Reservation:
+    """A group cannot be resized, so each stage has its own.
+
+    Nobody waits while holding a part, so Coordinators that start at once cannot deadlock.
+    """
+
+    def __init__(self, is_shared: bool) -> None:
+        self._is_shared = is_shared
+        self._groups: list[Any] = []
+        self._keeper: Any = None
+
+    def reserve(self, placements: Sequence[Placement]) -> list[Any]:
+        """A group for each placement, or none at all."""
+        first = len(self._groups)
+        for placement, bundle in zip(placements, _bundles(placements, self._is_shared)):
+            where = [{"ray.io/node-id": placement.node.id}]
+            self._groups.append(placement_group([bundle], bundle_label_selector=where))
+        groups, deadline_s = self._groups[first:], time.monotonic() + _WAIT_S
+        if not all(group.wait(max(0.1, deadline_s - time.monotonic())) for group in groups):
+            for group in groups:
+                self.release(group)
+            return []
+        self._end_keeper()
+        self._keeper = start_keeper(self._groups)
+        if self._is_shared and any(
+            placement.device == "cpu" and placement.node.is_busy for placement in placements
+        ):
+            logger.warning("Ray has too few free cores, so stages share theirs with other work.")
+        return groups
+
+    def release(self, group: Any) -> None:
+        self._groups.remove(group)
+        if ray.is_initialized():
+            with contextlib.suppress(Exception):  # a handle from a session that has ended
+                remove_placement_group(group)
+
+    def release_all(self) -> None:
+        while self._groups:
+            self.release(self._groups[-1])
+        self._end_keeper()
+
+    def _end_keeper(self) -> None:
+        if self._keeper is not None:
+            ray.kill(self._keeper)
+            self._keeper = None
+
+
+def _bundles(placements: Sequence[Placement], is_shared: bool) -> Iterator[dict[str, float]]:
+    """Fractions allow more stages than cores or GPUs.
+
+    In a Ray of our own there is no one to keep cores from. Inside a task or an actor, holding
+    them could starve the job's other tasks for ever, so the node is only claimed.
+    """
+    free = ray._private.state.available_resources_per_node()
+    is_in_worker = ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    num_places = Counter(placement.node.id for placement in placements if placement.device == "cpu")
+    for placement in placements:
+        cores, claim = 0.0, _TOKEN
+        if is_shared and placement.device == "cpu":
+            if not is_in_worker:
+                each = free.get(placement.node.id, {}).get("CPU", 0) / num_places[placement.node.id]
+                cores = _round_down(min(placement.threads, each))
+            elif not placement.node.is_busy:
+                claim = _round_down(_CLAIM / num_places[placement.node.id])
+        amounts = {
+            "CPU": cores,
+            "GPU": placement.gpu_share,
+            f"node:{placement.node.address}": claim,
+        }
+        yield {name: amount for name, amount in amounts.items() if amount}
+
+
+def wait_for_devices(count: int, device: str, timeout_s: float) -> None:
+    """A pending group is the demand that an autoscaler acts on."""
+    if device == "cpu":
+        group = placement_group([{"CPU": 1.0} for _ in range(count)], "STRICT_SPREAD")
+    else:
+        group = placement_group([{"GPU": 1.0} for _ in range(count)], "PACK")
+    try:
+        deadline_s = time.monotonic() + timeout_s
+        while not group.wait(0.5) and time.monotonic() < deadline_s:
+            pass
+    finally:
+        remove_placement_group(group)
+    time.sleep(0.5)  # until Ray counts the devices as free again
+
+
+def _round_down(amount: float) -> float:
+    return math.floor(amount) if amount >= 1 else math.floor(amount * 1000) / 1000

@@ -1,0 +1,192 @@
+"""A Ray, local or a cluster: what its nodes have, and starting a pipeline on them."""
+
+import contextlib
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cluster.pipeline import CLOSED, Health, LinkSpeed, Node, Placement, Timeouts
+from cluster.ray_runtime.actor import START_S, Callee, Local, Remote, gather
+from cluster.ray_runtime.handshake import start_workers
+from cluster.ray_runtime.pipeline import RayPipeline
+from cluster.ray_runtime.reservation import list_nodes, node_health, wait_for_devices
+from cluster.ray_runtime.session import ray_session
+from cluster.ray_runtime.worker_group import WorkerGroup
+from cluster.transport.ring import Network, time_link
+from cluster.worker import Worker
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.storage.shared_file import SharedFile
+from stages.errors import StagelineError
+
+logger = logging.getLogger("stageline")
+
+_SPARE_S = 20
+
+
+class RaySite:
+    """Until a pipeline opens, it keeps a scout on each node: an actor that holds no device."""
+
+    runtime = "ray"
+
+    def __init__(
+        self,
+        address: str | None,
+        num_stages: int,
+        files: Sequence[SharedFile],
+        network: Network,
+        uses_gpus: bool,
+    ) -> None:
+        self._files, self._network = files, network
+        self._uses_gpus = uses_gpus
+        self._lock, self._is_closed = threading.Lock(), False
+        self._scouts: dict[str, Callee] = {}
+        self._checks: dict[str, tuple[str, str | None]] = {}  # each scout's versions and problem
+        with contextlib.ExitStack() as cleanup:
+            session = cleanup.enter_context(ray_session(address, num_stages))
+            self.is_shared = session is None or session.address is not None
+            self._environment = session.actor_environment if session else {}
+            here = ray.get_runtime_context().get_node_id()
+            self._here = next(node for node in list_nodes() if node.id == here)
+            self._coordinator = Local(
+                f"The coordinator on {self._here.address}", self._here, Worker()
+            )
+            cleanup.callback(self._dismiss_scouts)
+            self._cleanup = cleanup.pop_all()
+
+    def survey(self, only: Sequence[str] = (), is_thorough: bool = False) -> list[Node]:
+        nodes = list_nodes()
+        if unknown := set(only).difference(node.address for node in nodes):
+            raise StagelineError(
+                f"Ray has no node at {', '.join(sorted(unknown))}. Its nodes are "
+                f"{', '.join(node.address for node in nodes)}; name some of those."
+            )
+        nodes = [node for node in nodes if node.address in only or not only]
+        wanted = [
+            node for node in nodes if node.cores or self._count(node).gpus or only or is_thorough
+        ]
+        found = self._inspect(wanted, is_thorough)
+        fit = {i: node for i, node in found.items() if self._checks[i][1] is None}
+        if is_thorough or len(fit) > 1:
+            found |= self._with_links(fit)
+        return [found.get(node.id) or self._count(node) for node in nodes]
+
+    def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
+        with self._open():
+            nodes = [node for node in map(self._count, list_nodes()) if is_wanted(node)]
+            nodes = [node for node in nodes if node_health(node) == Health.WELL]
+            try:
+                found = self._inspect(nodes, False, _SPARE_S).values()
+            except StagelineError:
+                return []
+            finally:
+                self._dismiss_scouts()
+        for node in found:
+            if node.problem:
+                logger.warning("Node %s cannot be a spare: %s", node.address, node.problem)
+        return [node for node in found if not node.problem]
+
+    def addresses(self) -> set[str]:
+        with self._open():
+            return {node.address for node in list_nodes()}
+
+    def measure(
+        self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
+    ) -> list[Node]:
+        able = [n for n in nodes if (n.cores if device == "cpu" else n.gpus) and not n.problem]
+        scouts = [self._scouts[node.id] for node in able]
+        placements = [Placement(node, device, max(1, node.cores), kernels) for node in able]
+        calls = [
+            scout.call("time_placement", placement, checkpoint)
+            for scout, placement in zip(scouts, placements)
+        ]
+        speeds = {node.id: {device: speed} for node, speed in zip(able, gather(scouts, calls))}
+        return [replace(node, speeds={**node.speeds, **speeds.get(node.id, {})}) for node in nodes]
+
+    def wait_for(self, count: int, device: str, timeout_s: float) -> None:
+        if self.is_shared:
+            wait_for_devices(count, device, timeout_s)
+
+    def open(
+        self, placements: Sequence[Placement], timeouts: Timeouts, title: str
+    ) -> RayPipeline | None:
+        self._dismiss_scouts()
+        workers = WorkerGroup(self.is_shared, self._files, self._environment, timeouts, title)
+        pipeline = RayPipeline(workers, self._here, self._network, timeouts)
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(pipeline.close)
+            if not pipeline.place(placements, [None] * len(placements)):
+                return None
+            cleanup.pop_all()
+            return pipeline
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._cleanup.close()
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[None]:
+        """A call to a Ray that has ended would start another."""
+        with self._lock:
+            if self._is_closed:
+                raise StagelineError(CLOSED)
+            yield
+
+    def _count(self, node: Node) -> Node:
+        return node if self._uses_gpus else replace(node, gpus=(), total_gpus=0)
+
+    def _inspect(
+        self, nodes: Sequence[Node], is_thorough: bool, timeout_s: float = START_S
+    ) -> dict[str, Node]:
+        found = {node.id: self._count(node) for node in nodes}
+        self._send_scouts([*found.values()], is_thorough, timeout_s)
+        fit = [node for node in found.values() if self._checks[node.id][1] is None]
+        scouts = [self._scouts[node.id] for node in fit]
+        calls = [s.call("inspect_node", n, self._files, is_thorough) for s, n in zip(scouts, fit)]
+        found |= {node.id: node for node in gather(scouts, calls, timeout_s)}
+        for key, node in found.items():
+            versions, problem = self._checks[key]
+            found[key] = replace(node, versions=versions, problem=node.problem or problem)
+        return found
+
+    def _send_scouts(self, nodes: Sequence[Node], is_thorough: bool, timeout_s: float) -> None:
+        """The coordinator looks at its own node itself only if no GPU or timing is involved.
+
+        It may not be under the limits that the node's actors are.
+        """
+        sent = []
+        for node in nodes:
+            if node.id in self._scouts:
+                continue
+            if node.id == self._here.id and not (node.total_gpus or is_thorough or len(nodes) > 1):
+                self._scouts[node.id], self._checks[node.id] = self._coordinator, ("", None)
+                continue
+            strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
+            sent.append(Remote.launch(f"Node {node.address}", node, strategy))
+            self._scouts[node.id] = sent[-1]
+        for scout, check in zip(sent, start_workers(sent, self._environment, timeout_s)):
+            self._checks[scout.node.id] = check
+
+    def _with_links(self, nodes: dict[str, Node]) -> dict[str, Node]:
+        """Time each link of a ring through the nodes. A node gets the better of its two."""
+        ring = [self._coordinator, *(self._scouts[i] for i in nodes if i != self._here.id)]
+        links: dict[str, list[LinkSpeed]] = {i: [] for i in (*nodes, self._here.id)}
+        for sender, receiver in zip(ring, [*ring[1:], ring[0]] if len(ring) > 2 else ring[1:]):
+            try:
+                speed = time_link(sender, receiver, self._network)
+            except StagelineError as error:
+                blamed = (sender if receiver is self._coordinator else receiver).node.id
+                return nodes | {blamed: replace(nodes[blamed], problem=str(error))}
+            links[sender.node.id].append(speed)
+            links[receiver.node.id].append(speed)
+        return {i: replace(node, link=min(links[i], default=None)) for i, node in nodes.items()}
+
+    def _dismiss_scouts(self) -> None:
+        while self._scouts:
+            if isinstance(scout := self._scouts.popitem()[1], Remote):
+                scout.kill()
+        self._coordinator.target.leave()

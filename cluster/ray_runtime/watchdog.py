@@ -1,0 +1,65 @@
+"""Tells a slow stage from a frozen one or a dead link, while nothing comes back."""
+
+import math
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from cluster.pipeline import BrokenError, Timeouts
+from cluster.ray_runtime.actor import Remote
+
+CHECK_S = 0.5
+_QUIET_S = 1.25  # probes come back sooner than this, so a healthy ring costs Ray nothing
+
+
+class Watchdog:
+    """It counts checks and not seconds, so a pause of the coordinator itself raises no alarm."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        self._link_s = 2 * timeouts.stage_s
+        self.reset()
+
+    def reset(self) -> None:
+        self._calls: dict[Remote, tuple[Future, float]] = {}  # with the `waited_s` of each
+        self._pulses: dict[Remote, float] = {}
+        self.waited_s = 0.0
+        self._due_s = time.monotonic() + _QUIET_S
+
+    def is_due(self) -> bool:
+        """Count a check, if it is time for one."""
+        if time.monotonic() < self._due_s:
+            return False
+        self._due_s, self.waited_s = time.monotonic() + CHECK_S, self.waited_s + CHECK_S
+        return True
+
+    def silent_s(self, stage: Remote) -> float:
+        """Keep one call to the stage open. A stage that computes answers all the same."""
+        call, asked_s = self._calls.get(stage, (None, 0.0))
+        if call is not None and not call.done():
+            return self.waited_s - asked_s
+        if call is not None and call.exception() is None:
+            self._pulses[stage] = call.result()
+        self._calls[stage] = (stage.call("idle_s"), self.waited_s)
+        return 0.0
+
+    def check_step(self, stage: Remote) -> None:
+        if -self._pulses.get(stage, 0) > self._timeouts.step_s:
+            stage.loss = f"{stage.name} has spent over {self._timeouts.step_s:g} s on one Step"
+            raise BrokenError(stage.loss)
+
+    def check_ring(self, stages: Sequence[Remote]) -> None:
+        """Call it often while no Step returns."""
+        if not self.is_due():
+            return
+        for stage in stages:
+            if (silent_s := self.silent_s(stage)) >= self._timeouts.stage_s:
+                raise BrokenError(f"{stage.name} has not answered for {silent_s:g} s")
+            self.check_step(stage)
+        idle_s = [self._pulses.get(stage, -math.inf) for stage in stages]
+        if min(*idle_s, self.waited_s) > self._link_s:
+            last = stages[idle_s.index(min(idle_s))]
+            message = f"{last.name} was the last to work, and the network has moved nothing"
+            message += f" for {self._link_s:g} s"
+            self._link_s = min(2 * self._link_s, 16 * self._timeouts.stage_s)  # it may be slow
+            raise BrokenError(message, is_crash=False)

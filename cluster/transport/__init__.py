@@ -1,0 +1,1 @@
+"""The links that carry Steps and KV between processes."""

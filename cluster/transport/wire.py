@@ -1,0 +1,85 @@
+"""A Step as a message: a msgpack header and raw array frames, never a pickle."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from stages.step import (
+    Awaited,
+    Fault,
+    KVOps,
+    KVRange,
+    LogitsEdit,
+    Pick,
+    Route,
+    Sample,
+    Span,
+    Step,
+    Timing,
+    block_table,
+)
+
+_HIDDEN = -1  # among the arrays, which are otherwise numbered by layer
+
+
+def pack(step: Step) -> list:
+    arrays = dict(step.pages)
+    if step.hidden is not None:
+        arrays[_HIDDEN] = np.asarray(step.hidden)
+    layouts = [(key, array.dtype.str, array.shape) for key, array in arrays.items()]
+    fields = (step.spans, step.picks, layouts, step.samples, step.timings, step.fault, step.kv_ops)
+    header = msgpack.packb((step.epoch, step.sequence, *fields), default=memoryview)
+    return [header, *map(np.ascontiguousarray, arrays.values())]
+
+
+def unpack(header: bytes, next_frame: Callable[[], Any]) -> Step:
+    fields = msgpack.unpackb(header, use_list=False)
+    epoch, sequence, spans, picks, layouts, samples, timings, fault, kv_ops = fields
+    arrays = {
+        key: np.frombuffer(next_frame(), dtype).reshape(shape) for key, dtype, shape in layouts
+    }
+    return Step(
+        epoch,
+        sequence,
+        spans=[_span(*span) for span in spans],
+        picks=[
+            Pick._make(p if p[-1] is None else (*p[:-1], LogitsEdit._make(p[-1]))) for p in picks
+        ],
+        hidden=arrays.pop(_HIDDEN, None),
+        samples=_each_as(Sample, samples),
+        timings=_each_as(Timing, timings),
+        fault=fault and Fault._make(fault),
+        kv_ops=kv_ops and _kv_ops(*kv_ops),
+        pages=arrays,
+    )
+
+
+def _span(ids: Any, start: int, blocks: Any, variant: int, sliding: Any, states: Any) -> Span:
+    fields = (ids, start, block_table(blocks), variant, sliding and block_table(sliding), states)
+    return tuple.__new__(Span, fields)
+
+
+def _kv_range(first: int, blocks: Any, first_window: int, sliding: Any) -> KVRange:
+    return KVRange(first, block_table(blocks), first_window, block_table(sliding))
+
+
+def _kv_ops(imports: Any, exports: Any, routes: Any, load: Any, save: Any, *survey: Any) -> KVOps:
+    newest, live, awaited = survey
+    return KVOps(
+        [(number, _kv_range(*kv_range)) for number, kv_range in imports],
+        [(number, _kv_range(*kv_range)) for number, kv_range in exports],
+        [*map(Route._make, routes)],
+        load and _kv_range(*load),
+        save and _kv_range(*save),
+        newest,
+        live,
+        [*map(Awaited._make, awaited)],
+    )
+
+
+def _each_as(kind: type, items: Sequence[tuple]) -> list:
+    """As `kind._make`, with no Python frame for each item."""
+    new: Any = tuple.__new__
+    return [new(kind, item) for item in items]

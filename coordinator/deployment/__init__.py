@@ -1,0 +1,1 @@
+"""Where the stages run: start-up, provisioning, repair and drains."""

@@ -1,0 +1,146 @@
+"""A plan and the pipeline that carries it out."""
+
+import logging
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from cluster.pipeline import LoadProgress, Node, Pipeline, Site, StageFactory
+from coordinator.deployment.events import Events
+from coordinator.deployment.exactness import Exactness, Way
+from coordinator.deployment.role import MAIN, Role
+from coordinator.planning.planner import Plan, size_kv, with_free_memory
+from coordinator.planning.replanning import replan
+from coordinator.progress import Progress
+from coordinator.results import StageStatus
+from coordinator.settings import Settings
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.errors import StagelineError
+from stages.stage import StageConfig
+from stages.step import Capacity, Route, blocks_for
+
+logger = logging.getLogger("stageline")
+
+
+class Move(NamedTuple):
+    """It is made only if the old plan is still the one in use."""
+
+    old: Plan
+    new: Plan
+
+
+@dataclass(eq=False)
+class Deployment:
+    site: Site
+    checkpoint: Checkpoint
+    settings: Settings
+    plan: Plan
+    pipeline: Pipeline
+    make_stage: StageFactory
+    events: Events
+    exactness: Exactness
+    side: Role = MAIN
+    is_padded: bool = False  # every Step has exactly one chunk of rows
+    clock: Callable[[], float] = time.monotonic
+    check_weights: Callable[[], None] = lambda: None  # raises if their files have changed
+
+    stages: tuple[StageStatus, ...] = field(default=(), init=False)
+    routes: tuple[Route, ...] = field(default=(), init=False)  # to its kv_receivers
+    drained: set[str] = field(default_factory=set, init=False)  # addresses
+    move: Move | None = field(default=None, init=False)  # for the next repair
+    num_wanted: int = field(init=False)  # stages, as it began with
+
+    def __post_init__(self) -> None:
+        self.num_wanted = len(self.plan.split)
+        if self.is_padded:
+            self.plan = replace(self.plan, max_rows=self.plan.chunk)
+        self._describe()
+
+    @property
+    def least_rows(self) -> int:
+        return self.plan.chunk if self.is_padded else 1
+
+    @property
+    def staging_blocks(self) -> int:
+        return blocks_for(self.settings.staging_tokens or self.plan.longest_sequence)
+
+    def open_kv_receivers(self) -> None:
+        if self.settings.prefill_stages:
+            kv_receivers = zip(
+                self.plan.split, self.pipeline.open_kv_receivers(self.staging_blocks)
+            )
+            self.routes = tuple(
+                Route(layers.stop, *kv_receiver) for (_, layers), kv_receiver in kv_receivers
+            )
+
+    def load(self, progress: LoadProgress) -> None:
+        """On GPUs, KV gets what is really free after the weights and a worst-case Step."""
+        plan = self.plan
+        if not plan.has_gpus:
+            self._load(plan.capacity, progress)
+            return
+        self._load(Capacity(*(min(1, count) for count in plan.capacity)), progress)
+        free_bytes = self.pipeline.rehearse(plan.longest_sequence)
+        context = self.checkpoint.spec.context
+        self.plan = size_kv(with_free_memory(plan, free_bytes), self.settings, context)
+        for line in set(self.plan.notes).difference(plan.notes):
+            logger.warning("%s", line)
+        self.pipeline.resize(self._with_scratch(self.plan.capacity))
+        self._describe()
+
+    def replan(
+        self, plan: Plan, lost: Collection[int], drained: set[str], gone: Collection[str] = ()
+    ) -> Plan:
+        """Without the lost stages' places, the drained addresses and the nodes with these ids."""
+        used = () if plan.has_gpus else [slot.placement.node.id for slot in plan.slots]
+
+        def is_wanted(node: Node) -> bool:
+            is_allowed = node.address in (self.settings.nodes or [node.address])
+            is_free = node.address not in drained and node.id not in {*gone, *used}
+            return is_allowed and is_free and bool(node.cores or node.gpus)
+
+        return replan(plan, lost, self.site.spares(is_wanted), self.num_wanted, self.settings)
+
+    def adopt(self, plan: Plan) -> None:
+        """Have a stage in each of its placements, on fresh links. `reload` must follow."""
+        old = {id(slot): index for index, slot in enumerate(self.plan.slots)}
+        if plan is not self.plan:
+            places = [f"{r[0]}-{r[-1]} on {slot.placement.node.address}" for slot, r in plan.split]
+            self.events.add(
+                "move",
+                f"{self.side.stage_title}s move: layers {', '.join(places)}, with KV for "
+                f"{plan.kv_tokens:,} tokens.",
+            )
+        self.plan = plan
+        origins = [old.get(id(slot)) for slot in plan.slots]
+        if not self.pipeline.place([slot.placement for slot in plan.slots], origins):
+            raise StagelineError("Another job took a spare device first")
+
+    def reload(self) -> None:
+        """Each stage reads the layers that it lacks."""
+        self._load(self.plan.capacity, Progress())
+        self._describe()
+
+    def _load(self, capacity: Capacity, progress: LoadProgress) -> None:
+        sizes = (self._with_scratch(capacity), self.plan.chunk, self.plan.max_rows)
+        ranges = enumerate(layers for _, layers in self.plan.split)
+        configs = [StageConfig(i, self.checkpoint, layers, *sizes) for i, layers in ranges]
+        self.pipeline.load(configs, self.make_stage, progress)
+
+    def _with_scratch(self, capacity: Capacity) -> Capacity:
+        """Padding writes to a block that is in no pool."""
+        return Capacity(*(count + (self.is_padded and count > 0) for count in capacity))
+
+    def _describe(self) -> None:
+        plan, hosts = self.plan, self.pipeline.hosts
+        types = frozenset(tensor.type.name for tensor in self.checkpoint.tensors.values())
+        ways = [Way(h.kernels, s.device_name, h.is_exact, types) for s, h in zip(plan.slots, hosts)]
+        self.exactness.note(ways, is_start=not self.stages)
+        self.stages = tuple(
+            StageStatus(
+                *(index, slot.placement.node.address, host.pid, layers, host.device, host.kernels),
+                *(slot.placement.threads, *plan.memory(index)),
+            )
+            for index, ((slot, layers), host) in enumerate(zip(plan.split, hosts))
+        )

@@ -1,0 +1,81 @@
+"""Plans and checks that start no stage: for the live machines, or for ones that are only named."""
+
+from dataclasses import replace
+from itertools import cycle
+
+from cluster.pipeline import Node
+from coordinator.deployment.provisioning import (
+    open_site,
+    plan_for,
+    plan_on,
+    read_model,
+    split_sides,
+)
+from coordinator.planning.planner import Plan, make_plan
+from coordinator.settings import Settings
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.storage.files import locate
+from stages.checkpoints.storage.model_files import ModelFiles
+from stages.errors import StagelineError
+
+
+def preview_plans(model: str, settings: Settings) -> tuple[Plan, Plan | None]:
+    """The main pipeline's and the prefill side's.
+
+    With a memory list and no address, each entry is an imagined device, all equally fast.
+    """
+    settings = _allow_bare_config(model, settings)
+    source, checkpoint = read_model(model, settings)
+    if settings.memory and not settings.address:
+        main, prefill = split_sides(False, source, checkpoint, settings)
+        size = settings.prefill_memory or settings.memory[:1]
+        second = prefill and _imagine(prefill[0], prefill[1].replace(memory=size), "prefill")
+        return _imagine(*main, "machine"), second
+    with open_site(ModelFiles(source), settings) as site:
+        main, prefill = split_sides(not site.is_shared, source, checkpoint, settings)
+        if prefill is None:
+            return plan_on(site, *main), None
+        second = plan_on(site, *prefill)
+        nodes = [_left_by(second, node) for node in site.survey(settings.nodes)]
+        return plan_for(site, nodes, *main), second
+
+
+def _imagine(checkpoint: Checkpoint, settings: Settings, title: str) -> Plan:
+    nodes, names = [], [f"{title}-{i}" for i in range(settings.num_stages or 1)]
+    for name, size, device in zip(names, cycle(settings.memory), cycle(settings.devices)):
+        is_cpu = device == "cpu" or settings.kernels == "cpu"
+        gpu_node = Node(name, name, 0, gpus=(size,), total_gpus=1)
+        nodes.append(Node(name, name, settings.threads or 1, size) if is_cpu else gpu_node)
+    placed = settings.replace(nodes=names, device=None, runtime=None)
+    return make_plan(checkpoint, placed, nodes, "ray", shares_gpus=False)
+
+
+def _left_by(plan: Plan, node: Node) -> Node:
+    """The node as it will be once the plan's stages have started."""
+    slots = {i: slot for i, (slot, _) in enumerate(plan.split) if slot.placement.node.id == node.id}
+    used = sum(sum(plan.memory(i)) for i, slot in slots.items() if slot.kind == "cpu")
+    gpus = node.gpus[len({slot.pool for slot in slots.values() if slot.placement.gpu_share}) :]
+    return replace(
+        node, free_bytes=node.free_bytes - used, gpus=gpus, is_busy=node.is_busy or used > 0
+    )
+
+
+def examine(model: str, settings: Settings) -> tuple[list[Node], Plan | StagelineError]:
+    """Every node, even one that is unfit, and the plan or the reason why there is none."""
+    settings = _allow_bare_config(model, settings).replace(runtime="ray")
+    source, checkpoint = read_model(model, settings)
+    with open_site(ModelFiles(source), settings) as site:
+        nodes = site.survey(settings.nodes, is_thorough=True)
+        try:
+            return nodes, plan_for(site, nodes, checkpoint, settings)
+        except StagelineError as error:
+            return nodes, error
+
+
+def _allow_bare_config(model: str, settings: Settings) -> Settings:
+    """A config.json with no weights beside it is enough to plan with."""
+    files, _, _ = locate(model, settings.revision)
+    has_weights = any(name.endswith((".safetensors", ".gguf", ".bin")) for name in files.names)
+    if has_weights or settings.random_weights or not any(n.endswith(".json") for n in files.names):
+        return settings
+    return settings.replace(random_weights="auto")

@@ -1,0 +1,183 @@
+"""Finds the machines, surveys them, and plans on what they have."""
+
+import contextlib
+import logging
+import os
+import random
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cluster.inline import InlineSite
+from cluster.pipeline import Node, Pipeline, Site, Timeouts
+from coordinator.deployment.role import Role
+from coordinator.planning.planner import DoesNotFitError, Plan, can_add_cpus, make_plan
+from coordinator.planning.slots import default_kind, find_places
+from coordinator.planning.split import check_cuts
+from coordinator.settings import Settings
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.formats import open_model
+from stages.checkpoints.source import ModelSource
+from stages.checkpoints.storage.model_files import ModelFiles
+from stages.errors import StagelineError
+from stages.kernels.choice import check_device
+from stages.machine import count_cores, count_gpus
+from stages.tensors.weight_types import BY_SETTING
+
+logger = logging.getLogger("stageline")
+
+_CONTENTION_S = 8
+
+
+def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]:
+    """With the source comes its checkpoint as the stages will hold it."""
+    source = open_model(model, settings.revision, settings.rope_theta, settings.random_weights)
+    checkpoint, spec = source.checkpoint, source.checkpoint.spec
+    check_cuts(settings.layers, settings.num_stages, spec)
+    if settings.context is not None and settings.context > spec.context:
+        raise StagelineError(
+            f"context={settings.context} is more than the {spec.context} tokens that this model "
+            f"was trained for; use {spec.context} or less."
+        )
+    if settings.prefill_stages:
+        check_cuts(settings.prefill_layers, settings.prefill_stages, spec)
+    for name, verb in (("prefill_stages", "hand over"), ("speculate", "rewind")):
+        if spec.is_recurrent and getattr(settings, name) not in (None, 0, "off"):
+            raise StagelineError(
+                f"{name} cannot {verb} the recurrent state of a {spec.family} model. Leave it out."
+            )
+    quantised = _converted(checkpoint, settings.replace(dtype=None))
+    if settings.quantize is not None and quantised == checkpoint:
+        logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
+    return source, _converted(checkpoint, settings)
+
+
+class Sides(NamedTuple):
+    main: tuple[Checkpoint, Settings]
+    prefill: tuple[Checkpoint, Settings] | None
+
+
+def split_sides(
+    is_local: bool, source: ModelSource, checkpoint: Checkpoint, settings: Settings
+) -> Sides:
+    """What each pipeline is planned with. On one machine, the two share out the cores."""
+    if not settings.prefill_stages:
+        return Sides((checkpoint, settings), None)
+    both = [settings, settings.prefill_side()]
+    if is_local and not any(_uses_gpus(side) and count_gpus() for side in both):
+        count = sum(side.num_stages or 1 for side in both) if _uses_ray(settings) else 2
+        both = [
+            side.replace(threads=side.threads or max(1, count_cores() // count)) for side in both
+        ]
+    return Sides((checkpoint, both[0]), (_converted(source.checkpoint, both[1]), both[1]))
+
+
+def _converted(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
+    for name in (settings.quantize, settings.dtype):
+        if name not in (None, "auto"):
+            checkpoint = checkpoint.converted(BY_SETTING[str(name)])
+    return checkpoint
+
+
+def _uses_ray(settings: Settings) -> bool:
+    if settings.runtime != "auto":
+        return settings.runtime == "ray"
+    if settings.address or settings.nodes or settings.prefill_stages:
+        return True
+    return (settings.num_stages or (count_gpus() if _uses_gpus(settings) else 1)) > 1
+
+
+def _may_span_nodes(settings: Settings) -> bool:
+    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return _uses_ray(settings) and (_address(settings) is not None or is_connected)
+
+
+@contextlib.contextmanager
+def open_site(files: ModelFiles, settings: Settings) -> Iterator[Site]:
+    site: Site
+    sides = [settings, settings.prefill_side()] if settings.prefill_stages else [settings]
+    uses_gpus = any(map(_uses_gpus, sides))
+    if not _may_span_nodes(settings):
+        uses_gpus = uses_gpus and count_gpus() > 0  # Ray also counts those that torch cannot use
+        for device in {device for side in sides for device in side.devices} - {"auto", "cpu"}:
+            check_device(device)
+    if _uses_ray(settings):
+        # Imported here, because the inline runtime works without Ray and ZeroMQ.
+        from cluster.ray_runtime.site import RaySite
+        from cluster.transport.ring import Network
+
+        ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
+        network = Network(settings.link_security != "off", ports or None)
+        count = sum(side.num_stages or 1 for side in sides)
+        site = RaySite(_address(settings), count, files.shared, network, uses_gpus)
+    else:
+        site = InlineSite(uses_gpus)
+    with contextlib.closing(site):
+        yield site
+
+
+def plan_on(site: Site, checkpoint: Checkpoint, settings: Settings) -> Plan:
+    """Survey and plan. With wait_s, first give an autoscaler that long to bring what is missing."""
+    nodes = site.survey(settings.nodes)
+    kind = default_kind(nodes, settings)
+    supply = sum(len(node.gpus) if kind == "cuda" else node.cores > 0 for node in nodes)
+    if settings.wait_s and not settings.nodes and supply < (settings.num_stages or 1):
+        logger.warning("Waiting up to %g s for the cluster to grow.", settings.wait_s)
+        site.wait_for(settings.num_stages or 1, kind, settings.wait_s)
+        nodes = site.survey()
+    return plan_for(site, nodes, checkpoint, settings)
+
+
+def plan_for(site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings: Settings) -> Plan:
+    if problems := [
+        f"{n.address}: {n.problem}" for n in nodes if n.problem and (n.cores or n.gpus)
+    ]:
+        raise StagelineError(" ".join(f"Node {problem}" for problem in problems))
+    shares_gpus = not site.is_shared if settings.share_gpus is None else settings.share_gpus
+    kinds = {(node.id, gpu is None) for node, gpu in find_places(nodes, settings, shares_gpus)}
+    if len(kinds) > 1 and settings.layers is None:  # else there is nothing to weigh up
+        for is_cpu in {is_cpu for _, is_cpu in kinds}:
+            nodes = site.measure(nodes, "cpu" if is_cpu else "cuda", checkpoint, settings.kernels)
+    try:
+        return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus)
+    except DoesNotFitError:
+        if not can_add_cpus(nodes, settings):
+            raise
+    for kind in ("cuda", "cpu"):
+        nodes = site.measure(nodes, kind, checkpoint, settings.kernels)
+    return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus, adds_cpus=True)
+
+
+def arrange(
+    site: Site, checkpoint: Checkpoint, settings: Settings, side: Role
+) -> tuple[Plan, Pipeline]:
+    """Plan and take the devices. If another job gets one first, plan again on what is left."""
+    deadline_s, timeouts = None, Timeouts(settings.stage_timeout_s, settings.step_timeout_s)
+    while True:
+        plan = plan_on(site, checkpoint, settings)
+        if pipeline := site.open(
+            [slot.placement for slot in plan.slots], timeouts, side.stage_title
+        ):
+            return plan, pipeline
+        deadline_s = deadline_s or time.monotonic() + _CONTENTION_S + settings.wait_s
+        if time.monotonic() > deadline_s:
+            places = ", ".join(
+                f"{slot.kind} on {slot.placement.node.address}" for slot in plan.slots
+            )
+            raise StagelineError(
+                f"Ray cannot reserve {places}, because other jobs hold them. End those, or set "
+                "wait_s to wait longer."
+            )
+        time.sleep(random.uniform(0.1, 1))  # so that two rivals do not collide again
+
+
+def _uses_gpus(settings: Settings) -> bool:
+    return settings.kernels != "cpu" and set(settings.devices) != {"cpu"}
+
+
+def _address(settings: Settings) -> str | None:
+    address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
+    if settings.address is None and address.startswith("http"):  # meant for `ray job submit`
+        return None
+    return None if address == "local" else address

@@ -1,0 +1,187 @@
+"""From a model's name and the settings to running engines."""
+
+import contextlib
+import logging
+import sys
+import threading
+from dataclasses import dataclass
+from functools import partial
+
+from cluster.pipeline import CLOSED, Site, StageFactory
+from coordinator.deployment.deployment import Deployment
+from coordinator.deployment.events import Events
+from coordinator.deployment.exactness import Exactness
+from coordinator.deployment.fingerprint import fingerprint
+from coordinator.deployment.provisioning import arrange, open_site, read_model, split_sides
+from coordinator.deployment.role import MAIN, PREFILL, Role
+from coordinator.engine.runner import Engine
+from coordinator.engine.status import describe
+from coordinator.frontend.drafters import ModelDrafter, NgramDrafter
+from coordinator.frontend.input_processor import InputProcessor
+from coordinator.kv_transfer.handoff import Handoff
+from coordinator.kv_transfer.prefixes import Prefixes
+from coordinator.planning.needs import guess_rates
+from coordinator.progress import Progress
+from coordinator.scheduler.budget import Budget
+from coordinator.scheduler.kv_manager import KVManager
+from coordinator.scheduler.scheduler import Limits, Scheduler
+from coordinator.scheduler.speculation import Drafter, Speculation
+from coordinator.settings import Settings
+from coordinator.text.loading import tokenizer_for
+from coordinator.text.tokenizer import Tokenizer
+from stages.checkpoints.checkpoint import Checkpoint
+from stages.checkpoints.source import ModelSource
+from stages.checkpoints.storage.model_files import ModelFiles
+from stages.errors import StagelineError
+from stages.stage import Stage
+
+logger = logging.getLogger("stageline")
+
+_SAMPLE_TEXT = "The 12 quick foxes jumped; f(x) -> y.\n"
+
+
+@dataclass(frozen=True)
+class Started:
+    source: ModelSource
+    engine: Engine
+    handoff: Handoff | None
+    input_processor: InputProcessor
+    prefixes: Prefixes
+    cleanup: contextlib.ExitStack
+
+    @property
+    def engines(self) -> list[Engine]:
+        return [self.engine, self.handoff.prefill] if self.handoff else [self.engine]
+
+    def close(self) -> None:
+        """This may be called on one of our own threads, which cannot wait for itself."""
+        if threading.current_thread().name.startswith("stageline-"):
+            threading.Thread(target=self.cleanup.close).start()
+        else:
+            self.cleanup.close()
+
+
+def start(model: str, settings: Settings, make_stage: StageFactory, progress: Progress) -> Started:
+    """What headers can refuse is refused before Ray starts. A failure leaves nothing behind."""
+    source, checkpoint = read_model(model, settings)
+    tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
+    with contextlib.ExitStack() as cleanup:
+        drafter = _drafter(settings, checkpoint, tokenizer, cleanup)
+        files = ModelFiles(source)
+        site = cleanup.enter_context(open_site(files, settings))
+        events = Events()
+        deploy = partial(_deploy, cleanup, site, files, make_stage, events, Exactness(events))
+        sides = split_sides(not site.is_shared, source, checkpoint, settings)
+        prefill = None
+        if sides.prefill:  # first, so that the other side is planned on what is left
+            prefill = deploy(*sides.prefill, PREFILL, settings.prefill_shape is not None)
+            _load(prefill, files, Progress())
+        main = deploy(*sides.main, MAIN)
+        if settings.exact and not main.exactness.is_kept:
+            raise StagelineError(
+                "exact=True holds on one kind of device and one dtype, and these stages have "
+                "several. Choose like devices with nodes and device."
+            )
+        progress.placed(describe(model, source, main, prefill))
+        _load(main, files, progress)
+
+        engine = _run(make_engine(main, drafter), cleanup)
+        if isinstance(drafter, ModelDrafter):
+            drafter.on_guess = engine.wake
+        handoff = None
+        if prefill:
+            handoff = Handoff(engine, _run(make_engine(prefill, None), cleanup))
+            handoff.thread.start()
+            cleanup.callback(handoff.stop)
+            cleanup.callback(engine.stop, CLOSED)
+        spec = checkpoint.spec
+        stop_ids = source.stop_token_ids.union(tokenizer.stop_token_ids if tokenizer else ())
+        input_processor = InputProcessor(
+            tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch, source.generation
+        )
+        cleanup.callback(input_processor.close)
+        cleanup.callback(engine.stop, CLOSED)  # first, so that no reply sees its grammar fail
+        prefixes = Prefixes(model, engine, partial(fingerprint, files, checkpoint), tokenizer)
+        return Started(source, engine, handoff, input_processor, prefixes, cleanup.pop_all())
+
+
+def make_engine(deployment: Deployment, drafter: Drafter | None) -> Engine:
+    plan, settings, spec = deployment.plan, deployment.settings, deployment.checkpoint.spec
+    tokens_per_read = max(150 if s.kind == "cuda" else 3 * s.placement.threads for s in plan.slots)
+    guess = guess_rates(spec, tokens_per_read)
+    pace = Budget(guess, deployment.pipeline.num_parallel, settings.chunk is not None)
+    memory = KVManager(plan.capacity, spec.window, plan.chunk, settings.prefix_cache)
+    limits = Limits(settings.max_running, plan.chunk, 1 if deployment.is_padded else plan.chunk)
+    drafting = Speculation(drafter, pace) if drafter else None
+    return Engine(deployment, Scheduler(memory, limits, pace, deployment.clock, drafting), pace)
+
+
+def _drafter(
+    settings: Settings,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer | None,
+    cleanup: contextlib.ExitStack,
+) -> Drafter | None:
+    model, spec = settings.speculate or "ngram", checkpoint.spec
+    if model == "off" or spec.is_recurrent:
+        return None
+    if model == "ngram":
+        return NgramDrafter() if spec.vocab_size <= sys.maxunicode else None
+    own = Settings(
+        runtime="inline",
+        device=settings.draft_device,
+        threads=settings.draft_threads,
+        speculate="off",
+    )
+    try:
+        small = start(model, own, Stage, Progress())
+    except StagelineError as error:
+        raise StagelineError(
+            f"speculate is not off, ngram or a model that loads: {error}"
+        ) from None
+    cleanup.callback(small.close)
+    other = small.input_processor.tokenizer
+    if tokenizer and other and tokenizer.encode(_SAMPLE_TEXT) != other.encode(_SAMPLE_TEXT):
+        raise StagelineError(
+            f"speculate={model!r} has another tokenizer, so its drafts would be wrong. Use a "
+            "small model of the same family, or ngram."
+        )
+    return ModelDrafter(small.engine, small.input_processor, spec.vocab_size)
+
+
+def _deploy(
+    cleanup: contextlib.ExitStack,
+    site: Site,
+    files: ModelFiles,
+    make_stage: StageFactory,
+    events: Events,
+    exactness: Exactness,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    side: Role,
+    is_padded: bool = False,
+) -> Deployment:
+    plan, pipeline = arrange(site, checkpoint, settings, side)
+    cleanup.callback(pipeline.close)
+    for line in plan.notes:
+        logger.warning("%s", line if side is MAIN else f"On the prefill side: {line}")
+    if not site.is_shared:  # on a cluster, each node fetches its own part instead
+        checkpoint = files.download_whole(checkpoint)
+    parts = (plan, pipeline, make_stage, events, exactness, side, is_padded)
+    return Deployment(site, checkpoint, settings, *parts, check_weights=files.check_available)
+
+
+def _load(deployment: Deployment, files: ModelFiles, progress: Progress) -> None:
+    if deployment.site.is_shared:
+        files.hash_now()
+        deployment.load(progress)
+        return
+    with files.hashing():
+        deployment.load(progress)
+
+
+def _run(engine: Engine, cleanup: contextlib.ExitStack) -> Engine:
+    engine.begin()
+    engine.thread.start()
+    cleanup.callback(engine.stop, CLOSED)
+    return engine

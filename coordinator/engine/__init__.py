@@ -1,0 +1,1 @@
+"""The core that decides each Step, and the runner thread that owns it."""

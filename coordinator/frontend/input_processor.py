@@ -1,0 +1,258 @@
+"""Checks a prompt and its sampling, in the caller's thread, and makes a OutputProcessor of them."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from math import inf
+from typing import Any, NamedTuple
+
+from coordinator.chat_reply import chat_readers
+from coordinator.frontend.logits_processor import Bias, LogitsProcessor
+from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.frontend.request_cost import RequestCost
+from coordinator.planning.planner import Plan
+from coordinator.sampling import Sampling
+from coordinator.scheduler.request import Request
+from coordinator.text.chat.conversation import ChatPrompt, encode_chat
+from coordinator.text.chat.formats.format import Turn
+from coordinator.text.chat.template import Message
+from coordinator.text.constraints.lark import Rules
+from coordinator.text.constraints.matcher import Matcher
+from coordinator.text.constraints.pool import Grammar, Grammars, check_wanted
+from coordinator.text.reply import ReplyText
+from coordinator.text.tokenizer import Tokenizer
+from stages.checkpoints.config.generation import GenerationConfig
+from stages.errors import StagelineError
+
+Prompt = str | Sequence[int]
+
+
+class _Shared(NamedTuple):
+    """What the replies with one Sampling have in common, whatever their prompts and seeds."""
+
+    stop_token_ids: frozenset[int]
+    bias: Bias
+    make_matcher: Callable[[], Matcher] | None
+
+
+_Known = dict[tuple[int, int | None], _Shared]  # by the ids of a Sampling and of a grammar's Turn
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    tokenizer: Tokenizer | None
+    vocab_size: int
+    stop_token_ids: frozenset[int]
+    plan: Plan  # the first, whose longest sequence every later one holds too
+    rope_switch: int | None
+    generation: GenerationConfig = field(default_factory=GenerationConfig)
+    _grammars: Grammars = field(default_factory=Grammars, init=False, repr=False, compare=False)
+
+    def job(self, prompt: Prompt, sampling: Sampling | None) -> OutputProcessor:
+        return self._checked_job(prompt, sampling, {})
+
+    def choices(
+        self, prompts: Sequence[Prompt], choices: Sequence[Sampling], abandoned: threading.Event
+    ) -> list[OutputProcessor]:
+        """Each prompt with each of `Sampling.choices`, within the limit on one request's cost.
+
+        The prompts are all plain, or there is one. Only a prompt's first choice scores it.
+        """
+        first, given = choices[0], []
+        cost = RequestCost(len(choices), first, self._longest(first))
+        for prompt in prompts:
+            check_wanted(abandoned)
+            given.append(self._tokens(prompt, first))
+            cost.add_prompt(len(given[-1]))
+        turn, jobs = _turn_of(prompts[0]), []
+        choices = [own.model_copy(update={"max_tokens": cost.max_tokens}) for own in choices]
+        given = [*map(self._checked, given)]
+        shared = self._share(first, turn, abandoned)
+        for token_ids in given:
+            for index, own in enumerate(choices):
+                check_wanted(abandoned)
+                jobs.append(self._job(token_ids[:], own, turn, shared, may_score=index == 0))
+        return jobs
+
+    def jobs(
+        self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
+    ) -> list[OutputProcessor]:
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise StagelineError(
+                f"Expected a list of prompts, not {prompts!r:.80}; put it in a list."
+            )
+        prompts = list(prompts)
+        each: Any = sampling if isinstance(sampling, Sequence) else [sampling] * len(prompts)
+        if len(each) != len(prompts):
+            raise StagelineError(
+                f"There are {len(prompts)} prompts and {len(each)} Sampling objects; "
+                "give one for all or one for each."
+            )
+        jobs, known = [], _Known()
+        for index, (prompt, own) in enumerate(zip(prompts, each)):
+            try:
+                jobs.append(self._checked_job(prompt, own, known))
+            except StagelineError as error:
+                raise StagelineError(f"Prompt {index}: {error}") from None
+        return jobs
+
+    def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
+        tokenizer = self._need_tokenizer("Chat messages")
+        for name in variables.keys() & Sampling.model_fields:
+            raise StagelineError(
+                f"{name} would go to the chat template and change nothing; "
+                f"pass Sampling({name}={variables[name]!r:.40}) after the messages."
+            )
+        return encode_chat(tokenizer, messages, variables, self.plan.context)
+
+    def close(self) -> None:
+        """Ends the processes of its grammars."""
+        self._grammars.close()
+
+    def _checked_job(
+        self, prompt: Prompt, given: Sampling | None, known: _Known
+    ) -> OutputProcessor:
+        sampling = Sampling() if given is None else given
+        if not isinstance(sampling, Sampling):
+            raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
+        token_ids, turn = self._checked(self._tokens(prompt, sampling)), _turn_of(prompt)
+        key = (id(given), id(turn) if turn and _needs_grammar(sampling, turn) else None)
+        if key not in known:
+            known[key] = self._share(sampling, turn, None)
+        return self._job(token_ids, sampling, turn, known[key])
+
+    def _job(
+        self,
+        token_ids: list[int],
+        sampling: Sampling,
+        turn: Turn | None,
+        shared: _Shared,
+        may_score: bool = True,
+    ) -> OutputProcessor:
+        if self.generation.sampler and not sampling.sets_sampler:
+            sampling = sampling.model_copy(update=self.generation.sampler)
+        limit, processor = self._longest(sampling), None
+        max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
+        if shared.make_matcher or sampling.logit_bias or sampling.has_penalties:
+            matcher = shared.make_matcher() if shared.make_matcher else None
+            processor = LogitsProcessor(len(token_ids), sampling, shared.bias, matcher)
+        # Without a LogitsProcessor it is the same at every position, which allows drafts.
+        logits_edit = shared.bias.logits_edit if shared.bias.offsets else None
+        request = Request(
+            token_ids,
+            max_length=min(len(token_ids) + max_tokens, limit),
+            pick=sampling.pick(self.vocab_size)._replace(
+                logits_edit=None if processor else logits_edit
+            ),
+            uniform_at=sampling.uniforms(),
+            stop_token_ids=shared.stop_token_ids,
+            scores_prompt=may_score and sampling.echo and sampling.wants_logprobs,
+            rope_switch=self.rope_switch,
+            steer=processor,
+            cache_salt=sampling.cache_salt.encode(errors="surrogatepass"),
+        )
+        if self.tokenizer is None:
+            return OutputProcessor(request, sampling, None)
+        if turn is None or sampling.echo:
+            return OutputProcessor(
+                request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop)
+            )
+        return OutputProcessor(
+            request, sampling, *chat_readers(self.tokenizer, token_ids, sampling, turn)
+        )
+
+    def _share(
+        self, sampling: Sampling, turn: Turn | None, abandoned: threading.Event | None
+    ) -> _Shared:
+        if sampling.stop:
+            self._need_tokenizer("Stop strings")
+        stop_ids = frozenset(self._checked(sampling.stop_token_ids))
+        stop_ids = stop_ids.union(() if sampling.ignore_eos else self.stop_token_ids)
+        bias = self._suppression
+        if sampling.logit_bias:
+            self._checked(sampling.logit_bias)
+            bias = Bias({**sampling.logit_bias, **bias.offsets})
+        if not _needs_grammar(sampling, turn):
+            return _Shared(stop_ids, bias, None)
+        grammar = self._grammar(sampling, turn)
+        first_mask = self._grammars.compile(grammar, "schema", abandoned)
+        return _Shared(stop_ids, bias, partial(Matcher, self._grammars, grammar, first_mask))
+
+    def _grammar(self, sampling: Sampling, turn: Turn | None) -> Grammar:
+        tokenizer, schema = self._need_tokenizer("JSON replies"), sampling.reply_schema
+        if sampling.ignore_eos:
+            raise StagelineError("A tool call has to end, so it cannot go with ignore_eos.")
+        markers = tokenizer.marker_ids(() if turn is None else turn.format.markers)
+        rules = Rules(markers)
+        answer = None if schema is None else rules.json(schema)
+        source = rules.source(answer or "" if turn is None else turn.grammar(rules, answer))
+        vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, (*markers.values(),))
+        launcher = self._grammars.for_tokens(*vocabulary)
+        return Grammar(launcher, (("lark", source),), sampling.cache_salt)
+
+    @cached_property
+    def _suppression(self) -> Bias:
+        token_ids = (i for i in self.generation.suppress_tokens if 0 <= i < self.vocab_size)
+        return Bias(dict.fromkeys(token_ids, -inf))
+
+    def _longest(self, sampling: Sampling) -> int:
+        return self.plan.longest_sequence + sampling.overhang
+
+    def _tokens(self, prompt: Prompt, sampling: Sampling) -> list[Any]:
+        """Its length is checked, but not yet its items, because millions would take seconds."""
+        if isinstance(prompt, str):
+            tokenizer = self._need_tokenizer("Text prompts")
+            tokenizer.refuse_huge(prompt, self.plan.context)
+            given = tokenizer.encode_prompt(prompt)
+        elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+            raise StagelineError(f"The prompt is {prompt!r:.80}; give text or a list of token ids.")
+        else:
+            given = list(prompt)
+        self._check_length(len(given), sampling.max_tokens != 0 and not sampling.overhang)
+        return given
+
+    def _checked(self, items: Iterable[Any]) -> list[int]:
+        token_ids = []
+        for item in items:
+            try:
+                token_ids.append(operator.index(item))
+            except TypeError:
+                raise StagelineError(
+                    f"{item!r:.80} is not a token id; give text or a flat list of whole numbers."
+                ) from None
+            if not 0 <= token_ids[-1] < self.vocab_size:
+                raise StagelineError(
+                    f"The token id {token_ids[-1]} is outside the model's vocabulary; use ids from "
+                    f"0 to {self.vocab_size - 1}."
+                )
+        return token_ids
+
+    def _check_length(self, length: int, needs_room: bool) -> None:
+        if length == 0:
+            raise StagelineError("The prompt has no tokens; give at least one.")
+        for name, limit in (("context", self.plan.context), ("kv_tokens", self.plan.kv_tokens)):
+            if length + needs_room > limit:
+                raise StagelineError(
+                    f"The prompt has {length} tokens, and {name}={limit} has room for "
+                    f"{limit - needs_room}{' before the reply' * needs_room}. "
+                    f"Shorten the prompt or raise {name}."
+                )
+
+    def _need_tokenizer(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise StagelineError(
+                f"{what} need a tokenizer, and this model has none that can be read. Give token "
+                "ids, or name a tokenizer.json or GGUF file with the tokenizer setting."
+            )
+        return self.tokenizer
+
+
+def _turn_of(prompt: Prompt) -> Turn | None:
+    return prompt.turn if isinstance(prompt, ChatPrompt) else None
+
+
+def _needs_grammar(sampling: Sampling, turn: Turn | None) -> bool:
+    is_json = sampling.json_object or sampling.json_schema is not None
+    return is_json or (turn is not None and turn.tools.needs_grammar)

@@ -1,0 +1,1 @@
+"""KV on the move: the hand-off from a prefill side, and saved prefixes."""

@@ -1,0 +1,1 @@
+"""What goes into each Step, and which memory each request holds."""

@@ -1,0 +1,175 @@
+"""Which memory each request uses, and what of it the prefix cache keeps.
+
+There are three pools, and a model uses those that its layers need. Full attention holds a block
+for every 16 tokens. Sliding layers hold blocks only for the window. Recurrent layers hold one
+state slot, and the cache keeps snapshots of it.
+"""
+
+from collections.abc import Sequence
+
+from coordinator.scheduler.block_pool import BlockPool
+from coordinator.scheduler.request import Holding, Request
+from stages.step import BLOCK_SIZE, Capacity, KVRange, Span, blocks_for
+
+# A chat template may rewrite the end of a prompt on the next turn, so its snapshot comes earlier.
+_UNSETTLED_TOKENS = 8
+
+
+def first_in_window(position: int, window: int | None) -> int:
+    """The oldest block that a token at this position reads in a sliding layer."""
+    return max(0, position - window + 1) // BLOCK_SIZE if window else 0
+
+
+def most_window_blocks(window: int, chunk: int) -> int:
+    """That one request needs at a time."""
+    return blocks_for(window + chunk) + 2
+
+
+class KVManager:
+    def __init__(self, capacity: Capacity, window: int | None, chunk: int, has_cache: bool) -> None:
+        self.window, self.has_cache = window, has_cache
+        self._most_window_blocks = most_window_blocks(window or 0, chunk)
+        self.reset(capacity)
+
+    def reset(self, capacity: Capacity) -> None:
+        """Forget every hold and the cache."""
+        self.capacity = capacity
+        self.blocks, self.window_blocks, self.states = map(BlockPool, self.capacity)
+        self.imports: list[tuple[int, KVRange]] = []  # admitted transfers, for the next Step
+
+    def count_cached(self, request: Request, most: int) -> int:
+        """How many of its leading blocks it could skip: every pool must have its part."""
+        if not self.has_cache or request.is_scoring:
+            return 0
+        best = run = 0  # a run of cached window blocks
+        for count, key in enumerate(request.block_keys(0, most), 1):
+            if key not in self.blocks:
+                break
+            run = run + 1 if not self.window or key in self.window_blocks else 0
+            has_window = count - run <= first_in_window(count * BLOCK_SIZE, self.window)
+            if has_window and (not self.states.num_blocks or key in self.states):
+                best = count
+        return best
+
+    def admit(self, request: Request, headroom: int) -> bool:
+        """Give it blocks for every token it knows, so that it cannot stall halfway.
+
+        `headroom` blocks must stay free, or it would be preempted as soon as the others grow.
+        """
+        most = (request.num_unsent - 1) // BLOCK_SIZE  # the last token is always computed
+        num_hits = self.count_cached(request, most)
+        transfer = request.transfer
+        if transfer and not transfer.first_block <= num_hits < blocks_for(transfer.stop):
+            transfer = None  # the cache has changed meanwhile
+        start = transfer.stop if transfer else num_hits * BLOCK_SIZE
+        total, first = blocks_for(request.num_unsent), first_in_window(start, self.window)
+        keys = list(request.block_keys(0, num_hits))
+        hits, window_hits = self.blocks.find(keys), self.window_blocks.find(keys[first:])
+        snapshot = self.states.find(keys[-1:])
+        num_window = min(total - first, self._most_window_blocks) if self.window else 0
+        if not (
+            self.blocks.has_room(hits, total - num_hits + headroom)
+            and self.window_blocks.has_room(window_hits, num_window - len(window_hits) + headroom)
+            and self.states.has_room(snapshot, 1)
+        ):
+            return False
+
+        held = request.held = Holding(self.blocks.hold(hits, total), num_published=num_hits)
+        if self.window:
+            num_own = blocks_for(start) - first
+            held.window_blocks = self.window_blocks.hold(window_hits, num_own, first)
+            held.first_window, held.num_window_published = first, max(first, num_hits)
+        if self.states.num_blocks:
+            *held.snapshot, held.state = self.states.hold(snapshot, len(snapshot) + 1)
+            held.pauses = self._pauses(request, most, start)
+        if transfer:
+            self.imports.append((transfer.number, held.kv_range(num_hits, blocks_for(start))))
+        if request.num_cached is None:
+            request.num_cached = num_hits * BLOCK_SIZE
+        request.num_sent, request.transfer = start, None
+        return True
+
+    def longest_span(self, request: Request) -> int:
+        """Its unsent tokens, up to where a snapshot is due."""
+        start = request.num_sent
+        return next((p - start for p in request.held.pauses if p > start), request.num_unsent)
+
+    def extend(self, request: Request, stop: int) -> bool:
+        """Make room for its next span, which ends before `stop`, if there is any."""
+        held, count = request.held, blocks_for(stop)
+        if self.window:
+            self._slide(request)
+            if not self.window_blocks.grow(held.window_blocks, count):
+                return False
+        return len(held.blocks) >= count or self.blocks.grow(held.blocks, count)
+
+    def span(self, request: Request, token_ids: Sequence[int]) -> Span:
+        held, start = request.held, request.num_sent
+        count = (start + len(token_ids) - 1) // BLOCK_SIZE + 1
+        states = self._pass_state(request) if self.states.num_blocks else (0, 0)
+        sliding = held.window_blocks[:count] if self.window else ()
+        fields = (token_ids, start, held.blocks[:count], request.rope_variant, sliding, states)
+        return tuple.__new__(Span, fields)  # Span() is slower
+
+    def publish(self, request: Request, num_full: int) -> None:
+        """Offer the cache its leading blocks, whose positions are all computed and final."""
+        held = request.held
+        if self.has_cache and held.num_published < num_full:
+            self._publish_window(request, num_full)
+            for key in request.block_keys(held.num_published, num_full):
+                self.blocks.publish(held.blocks[held.num_published], key)
+                held.num_published += 1
+
+    def release(self, request: Request) -> None:
+        held, request.held = request.held, Holding()
+        self.blocks.release(held.blocks)
+        self.window_blocks.release(held.window_blocks[held.first_window :])
+        if held.state is not None:
+            self.states.release([*held.snapshot, held.state])
+
+    def _slide(self, request: Request) -> None:
+        """Let go of what has left the window. Drafts may be taken back, so they do not count."""
+        held, settled = request.held, min(request.num_sent, len(request.token_ids) - 1)
+        first = first_in_window(settled, self.window)
+        if self.has_cache:
+            self._publish_window(request, first)  # early, but later Steps run after theirs
+        for index in range(held.first_window, first):
+            self.window_blocks.release([held.window_blocks[index]])
+            held.window_blocks[index], held.first_window = 0, index + 1
+
+    def _publish_window(self, request: Request, num_full: int) -> None:
+        held = request.held
+        for key in request.block_keys(held.num_window_published, num_full if self.window else 0):
+            self.window_blocks.publish(held.window_blocks[held.num_window_published], key)
+            held.num_window_published += 1
+
+    def _pauses(self, request: Request, most: int, start: int) -> list[int]:
+        """Snapshots are worth taking where it parts from a known prompt, and near its own end."""
+        if not self.has_cache:
+            return []
+        num_shared = len(self.blocks.find(request.block_keys(0, most)))
+        counts = {num_shared, (request.num_prompt - _UNSETTLED_TOKENS) // BLOCK_SIZE}
+        return sorted(count * BLOCK_SIZE for count in counts if count * BLOCK_SIZE > start)
+
+    def _pass_state(self, request: Request) -> tuple[int, int]:
+        """To take a snapshot, leave the slot to the cache and go on in another."""
+        held, start = request.held, request.num_sent
+        assert held.state is not None
+        if held.snapshot:
+            source = held.snapshot.pop()
+            self.states.release([source])
+            return source, held.state
+        source, is_pause = held.state, held.pauses[:1] == [start]
+        is_reply = self.has_cache and start >= request.num_prompt and start % BLOCK_SIZE == 0
+        if is_pause:
+            del held.pauses[0]
+        if is_pause or is_reply:
+            (key,) = request.block_keys(start // BLOCK_SIZE - 1, start // BLOCK_SIZE)
+            if not is_pause:  # of the reply, only the latest is kept
+                self.states.discard(held.reply_key)
+                held.reply_key = key
+            if self.states.num_free:
+                held.state = self.states.take()
+                self.states.publish(source, key)
+                self.states.release([source])
+        return source, held.state

@@ -1,0 +1,24 @@
+"""The amounts that a Step's time depends on."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stages.step import Span
+
+
+class StepSize(NamedTuple):
+    """As rates, each field is the seconds for one of its units."""
+
+    steps: float  # every Step reads the weights
+    tokens: float
+    pairs: float  # of a token and a key that it attends to
+    keys: float  # read once for each span
+    picks: float
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], num_picks: int) -> "StepSize":
+        tokens = pairs = keys = 0.0
+        for span in spans:
+            count, start = len(span.token_ids), span.start
+            tokens, pairs, keys = tokens + count, pairs + count * (start + count / 2), keys + start
+        return cls(1, tokens, pairs, keys, num_picks)

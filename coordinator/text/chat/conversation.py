@@ -1,0 +1,186 @@
+"""From a conversation to the text of its prompt, and to what is expected of the reply."""
+
+import json
+import re
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+from coordinator.text.chat.formats.format import ChatFormat, History, Turn
+from coordinator.text.chat.formats.gemma import Gemma4
+from coordinator.text.chat.formats.harmony import Harmony
+from coordinator.text.chat.formats.history import joined
+from coordinator.text.chat.formats.json_calls import Granite, Hermes, Llama3, Mistral, MistralNamed
+from coordinator.text.chat.formats.qwen_xml import QwenXml
+from coordinator.text.chat.messages import read_messages
+from coordinator.text.chat.quoting import Quoting
+from coordinator.text.chat.template import ChatTemplate
+from coordinator.text.chat.tools import Tools, read_tools
+from coordinator.text.tokenizer import Tokenizer, check_unicode
+from coordinator.text.tokenizers.control import unquoted
+from stages.errors import StagelineError
+
+# The first whose signs are all in the template is the model's. The last has none.
+FORMATS = (Harmony(), Gemma4(), QwenXml(), MistralNamed(), Mistral(), Granite(), Llama3(), Hermes())
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+CHAT_FIELDS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "reasoning_effort",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+_LEVEL_OF = {"minimal": "low", "xhigh": "high", "max": "high"}
+# Small models copy an example that is itself a valid call.
+_TOOL_GUIDE = """You can call these functions:
+{}
+
+To call one, put its name and arguments as JSON between <tool_call> tags:
+<tool_call>
+{{"name": <name of the function>, "arguments": <its arguments>}}
+</tool_call>"""
+
+
+class ChatPrompt(list[int]):
+    """Token ids whose reply is a message of its own, not the rest of their text."""
+
+    turn: Turn | None = None
+
+
+def encode_chat(
+    tokenizer: Tokenizer, messages: Any, keywords: Mapping[str, Any], context: int
+) -> ChatPrompt:
+    try:
+        text, turn = _begin_turn(tokenizer, messages, keywords, context)
+    except StagelineError as error:  # a template may quote what it refuses
+        raise StagelineError(unquoted(str(error))) from None
+    tokenizer.refuse_huge(check_unicode(unquoted(text)), context)
+    prompt = ChatPrompt(tokenizer.control.encode(text))  # the template writes its own BOS
+    prompt.turn = turn
+    return prompt
+
+
+def chat_keywords(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """From a request in OpenAI's shape, the keywords for `chat_prompt`."""
+    variables = fields.get("chat_template_kwargs") or {}
+    if not isinstance(variables, dict) or {"self", "messages"} & variables.keys():
+        raise StagelineError(
+            f"chat_template_kwargs={variables!r:.80} is invalid; give the template's own "
+            'variables, as in {"enable_thinking": false}.'
+        )
+    return variables | {name: fields[name] for name in CHAT_FIELDS if fields.get(name) is not None}
+
+
+def _begin_turn(
+    tokenizer: Tokenizer, given: Any, keywords: Mapping[str, Any], context: int
+) -> tuple[str, Turn]:
+    """The keywords that are not read here are the template's variables."""
+    messages, variables = read_messages(given), dict(keywords)
+    choice = (variables.pop(name, None) for name in ("tool_choice", "parallel_tool_calls"))
+    tools = read_tools(variables.get("tools"), *choice)
+    listed = variables.get("tools") if tools.offered else None
+    template = tokenizer.need_template().choose(bool(listed))
+    form = format_of(template)
+    _apply_effort(template, variables)
+    quoting = Quoting(tokenizer, form, context)
+    variables["tools"] = [*map(form.describe, listed)] if listed else None
+    messages, variables = quoting.messages(messages), quoting.variables(variables)
+    begun = _take_beginning(messages) if variables.pop("continue_final_message", False) else None
+    if begun:
+        variables["add_generation_prompt"] = True
+    if "developer" not in template.source:
+        messages = [m | {"role": "system"} if m["role"] == "developer" else m for m in messages]
+    if template.reads("tools") or ("tool_calls" in template.source and not listed):
+        messages = form.history(messages, template.source)
+    else:
+        messages = _spell_out_calls(messages)
+    if listed and not template.reads("tools"):
+        lines = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in listed)
+        guide = _TOOL_GUIDE.format(quoting.text(lines))
+        first, is_system = messages[0]["content"], messages[0]["role"] == "system"
+        messages[0]["content"] = f"{first}\n\n{guide}" if is_system else f"{guide}\n\n{first}"
+    text = tokenizer.render_chat(messages, **variables)
+    if begun:
+        return _continue_turn(text, begun, form, tools)
+    opener, closer = form.thought
+    is_reasoning = text.rstrip().endswith(opener)
+    may_reason = closer in template.source and not text.rstrip().endswith(closer)
+    return text, Turn(form, tools, may_reason, is_reasoning)
+
+
+def _continue_turn(
+    text: str, message: dict[str, Any], form: ChatFormat, tools: Tools
+) -> tuple[str, Turn]:
+    """The message follows the prompt's text. Reasoning with no answer after it is still open."""
+    (opener, closer), (before, after) = form.thought, form.thought_layout
+    reasoning, content = message.get("reasoning_content", ""), message["content"]
+    # The template may have opened the reasoning, or have written an empty one to switch it off.
+    ending = rf"{re.escape(opener)}\s*({re.escape(closer)}\s*)?"
+    own = re.compile(ending).fullmatch(text, max(0, text.rfind(opener)))
+    is_opened, bare = bool(own and not own[1]), text[: own.start()] if own else text
+    if content.lstrip().startswith(opener):
+        text, is_open = bare + content.lstrip(), closer not in content
+    elif is_opened and closer in content:  # as the text of such a model's reply has it
+        text, is_open = text + content, False
+    elif reasoning:
+        rest = reasoning.strip("\n") + after + content if content else reasoning.lstrip("\n")
+        text, is_open = bare + opener + before + rest, not content
+    else:
+        text, is_open = text + (closer if is_opened else form.answer_lead) + content, False
+    return text, Turn(form, tools, is_reasoning=is_open, is_begun=True)
+
+
+def format_of(template: ChatTemplate) -> ChatFormat:
+    return next(form for form in FORMATS if all(sign in template.source for sign in form.signs))
+
+
+def efforts_of(template: ChatTemplate) -> tuple[str, ...]:
+    """The values of reasoning_effort that the model can honour."""
+    if template.reads("enable_thinking"):
+        return EFFORTS
+    if template.reads("reasoning_effort"):
+        return EFFORTS[1:]
+    return () if format_of(template).thought[1] in template.source else EFFORTS[:1]
+
+
+def _apply_effort(template: ChatTemplate, variables: dict[str, Any]) -> None:
+    effort, allowed = variables.pop("reasoning_effort", None), efforts_of(template)
+    if effort is None:
+        return
+    if effort not in allowed:
+        remedy = f"Use {', '.join(allowed)}" if len(allowed) > 1 else "Leave it out"
+        raise StagelineError(
+            f"reasoning_effort={effort!r:.40} is not supported by this model's template. {remedy}."
+        )
+    variables["reasoning_effort"] = _LEVEL_OF.get(effort, effort)
+    variables.setdefault("enable_thinking", effort != "none")
+
+
+def _take_beginning(messages: History) -> dict[str, Any]:
+    if len(messages) < 2 or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+        raise StagelineError(
+            "Only an assistant's text can be continued, after at least one other message. "
+            "End the conversation with one."
+        )
+    return messages.pop()
+
+
+def _spell_out_calls(messages: History) -> History:
+    """For a template that knows no tools, calls and results become text in Hermes' format."""
+    spelt: History = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            results = (f"<tool_response>\n{m['content']}\n</tool_response>" for m in run)
+            spelt.append({"role": "tool", "content": "\n".join(results)})
+        else:
+            spelt += map(_with_calls_as_text, run)
+    spelt = joined(spelt, ("tool", "user"))  # some templates refuse two of a user's turns in a row
+    return [m | {"role": "user"} if m["role"] == "tool" else m for m in spelt]
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    calls = (call["function"] for call in message.get("tool_calls", ()))
+    texts = [f"<tool_call>\n{json.dumps(c, ensure_ascii=False)}\n</tool_call>" for c in calls]
+    content = "\n".join([message["content"], *texts]).lstrip()
+    return {"role": "assistant", "content": content} if texts else message

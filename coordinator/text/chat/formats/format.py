@@ -1,0 +1,125 @@
+"""What the chat formats have in common. A format states only what differs."""
+
+import json
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from coordinator.text.chat.formats.reader import Part, Reader
+from coordinator.text.chat.tools import Tool, Tools
+from coordinator.text.constraints.lark import SPACE, TEXT, Rules
+from coordinator.text.constraints.schemas import schema_text
+from stages.errors import StagelineError
+
+History = list[dict[str, Any]]  # as `read_messages` gives it
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The reply that a prompt asks for."""
+
+    format: "ChatFormat"
+    tools: Tools
+    may_reason: bool = False
+    is_reasoning: bool = False  # the prompt has opened the reasoning already
+    is_begun: bool = False  # the prompt holds the beginning of the reply
+
+    def grammar(self, rules: Rules, answer: str | None) -> str:
+        if self.is_begun and not self.is_reasoning:
+            raise StagelineError(
+                "A reply that is begun for the model cannot be held to a schema or to a tool. "
+                "Remove the last assistant message."
+            )
+        return self.format.grammar(rules, self, answer)
+
+
+class ChatFormat(ABC):
+    signs: tuple[str, ...] = ()  # a template that holds all of these is of this format
+    opener, closer = "", ""  # around a call; with no closer, calls run to the end of the reply
+    thought = ("<think>", "</think>")
+    thought_layout = ("\n", "\n</think>\n\n")  # before and after reasoning, as the model writes it
+    other_markers: tuple[str, ...] = ()
+    answer_lead = ""  # between the template's last word and an answer
+    is_readable = True  # whether people can be shown the raw text
+    has_bare_calls = False  # whether a reply that begins with { may be a call
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (*self.thought, self.opener, self.closer, *self.other_markers)))
+
+    @property
+    def own_markers(self) -> tuple[str, ...]:
+        """Those that count as markup in an assistant's earlier text."""
+        return self.markers
+
+    def reader(self, turn: Turn) -> Reader:
+        return Reader(turn)
+
+    def history(self, messages: History, source: str) -> History:
+        """Earlier calls and results, as the template with this source wants them."""
+        return messages
+
+    def describe(self, tool: Any) -> Any:
+        """A tool, as the template wants it."""
+        function = {k: v for k, v in tool.get("function", tool).items() if v is not None}
+        if not isinstance(function.get("parameters", {}), dict):  # JSON, or a pydantic model
+            function["parameters"] = json.loads(schema_text(function["parameters"] or {}, "A tool"))
+        if "function" in tool:
+            return {**tool, "function": function}
+        return {"type": function.pop("type", "function"), "function": function}
+
+    @abstractmethod
+    def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
+        """The calls in what follows an opener, and the text left over. Raises ValueError."""
+
+    @abstractmethod
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        """What stands between the opener and the closer."""
+
+    def calls_rule(self, rules: Rules, tools: Tools) -> str:
+        """All that follows the first opener."""
+        call = f"{self.any_call(rules, tools)} {rules.text(self.closer)}"
+        more = f"({SPACE} {rules.text(self.opener)} {call})*" if tools.is_parallel else ""
+        return f"{call} {more} {SPACE}"  # a newline must not commit the model to another call
+
+    def any_call(self, rules: Rules, tools: Tools) -> str:
+        return rules.either(self.call_rule(rules, tool) for tool in tools.offered)
+
+    def options(self, rules: Rules, tools: Tools, answer: str | None) -> list[str]:
+        """What may follow the reasoning. `answer` is the rule for content, unless that is free."""
+        options = [] if tools.is_required else [answer or TEXT]
+        if tools.offered:
+            lead = rules.text if tools.is_required or answer else rules.through
+            options.append(f"{lead(self.opener)} {self.calls_rule(rules, tools)}")
+        return options
+
+    def grammar(self, rules: Rules, turn: Turn, answer: str | None) -> str:
+        body = rules.either(self.options(rules, turn.tools, answer))
+        if not (turn.is_reasoning or turn.may_reason):
+            return body
+        rest = f"{rules.through(self.thought[1])} {SPACE}"
+        lead = rest if turn.is_reasoning else f"({rules.text(self.thought[0])} {rest})?"
+        return f"{lead} {body}"
+
+
+def call_part(name: Any, arguments: Any) -> Part:
+    if isinstance(arguments, str):  # some models quote them, as the API does
+        arguments = read_json(arguments)[0]
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise ValueError("not a call")
+    return Part("call", json.dumps(arguments, ensure_ascii=False, allow_nan=False), name)
+
+
+def _finite(text: str) -> float:
+    return max(-sys.float_info.max, min(float(text), sys.float_info.max))
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=str, strict=False)
+
+
+def read_json(text: str) -> tuple[Any, str]:
+    """The value at the front, and the rest without its leading blanks."""
+    text = text.lstrip()
+    value, end = _DECODER.raw_decode(text)
+    return value, text[end:].lstrip()

@@ -1,0 +1,115 @@
+"""gpt-oss's harmony format. A reply is several messages, and each one's header names a channel.
+
+<|channel|>analysis<|message|>...<|end|><|start|>assistant<|channel|>final<|message|>...
+<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>{...}
+"""
+
+import json
+import re
+from typing import Any
+
+from coordinator.text.chat.formats.format import ChatFormat, History, Turn, call_part, read_json
+from coordinator.text.chat.formats.history import one_call_at_a_time
+from coordinator.text.chat.formats.reader import Part, Reader
+from coordinator.text.chat.tools import Tool, Tools
+from coordinator.text.constraints.lark import TEXT, Rules
+
+_START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+_INSTRUCTING = ("system", "developer")
+
+
+class Harmony(ChatFormat):
+    signs = (_CHANNEL, _MESSAGE)
+    thought = (f"{_CHANNEL}analysis{_MESSAGE}", _END)
+    closer, answer_lead = _END, f"{_CHANNEL}final{_MESSAGE}"
+    thought_layout = ("", f"{_END}{_START}assistant{answer_lead}")
+    other_markers = (_START, _CHANNEL, _MESSAGE, "<|constrain|>")
+    is_readable = False
+
+    @property
+    def own_markers(self) -> tuple[str, ...]:
+        """Its markers frame turns too, and a reply's text never holds them."""
+        return ()
+
+    def reader(self, turn: Turn) -> Reader:
+        return _HarmonyReader(turn)
+
+    def history(self, messages: History, source: str) -> History:
+        """Its template drops later instructions and all but a message's first call, silently."""
+        instructions = [m["content"] for m in messages if m["role"] in _INSTRUCTING]
+        history = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
+        for message in one_call_at_a_time([m for m in messages if m["role"] not in _INSTRUCTING]):
+            if thinking := message.get("reasoning_content"):
+                message = message | {"thinking": thinking}
+                if "tool_calls" in message and message["content"]:  # it takes only one of the two
+                    message |= {"thinking": f"{thinking}\n\n{message['content']}", "content": ""}
+            history.append(message)
+        return history
+
+    def describe(self, tool: Any) -> Any:
+        function = {"description": ""} | super().describe(tool)["function"]
+        if isinstance(properties := function.get("parameters", {}).get("properties"), dict):
+            properties = {name: _with_text_default(own) for name, own in properties.items()}
+            function["parameters"] = function["parameters"] | {"properties": properties}
+        return {"type": "function", "function": function}
+
+    def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
+        """The text is a whole message, with its header."""
+        header, _, body = text.partition(_MESSAGE)
+        arguments = read_json(body)[0] if body.strip() else None
+        return [call_part(_RECIPIENT.findall(header)[0], arguments)], ""
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        """The model names the tool after the channel, and its template before."""
+        channel, recipient = f"{_CHANNEL}commentary", f" to=functions.{tool.name}"
+        headers = (f"{channel}{recipient} <|constrain|>", f"{recipient}{channel} ")
+        header = rules.either(rules.text(f"{header}json{_MESSAGE}") for header in headers)
+        return f"{header} {rules.json(tool.schema, tool.is_strict)}"
+
+    def grammar(self, rules: Rules, turn: Turn, answer: str | None) -> str:
+        options = [self.any_call(rules, turn.tools)] if turn.tools.offered else []
+        if not turn.tools.is_required:
+            options.append(f"{rules.text(self.answer_lead)} {answer or TEXT}")
+        rest = f"{rules.through(_END)} {rules.text(f'{_START}assistant')}"
+        lead = rest if turn.is_reasoning else f"({rules.text(self.thought[0])} {rest})?"
+        return f"{lead} {rules.either(options)}"
+
+
+def _with_text_default(schema: Any) -> Any:
+    """Its template adds the default of a choice to a string, and fails on a number or a null."""
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
+
+
+class _HarmonyReader(Reader):
+    def _begin(self) -> bool:
+        """A header is read only once it is whole."""
+        header, is_whole, body = self._held.partition(_MESSAGE)
+        if not is_whole:
+            text = header.lstrip()
+            if any(lead.startswith(text[: len(lead)]) for lead in ("<|", "to=", "assistant")):
+                return False
+            return self._enter(self._say)  # the model has left the header out
+        if _RECIPIENT.search(header) and self._tools.offered:
+            self._lead, self._num_searched, self._state = "", 0, self._call
+            return True
+        self._held = body
+        return self._enter(self._reason if f"{_CHANNEL}analysis" in header else self._say)
+
+    def _reason(self) -> bool:
+        return bool(self._pass_on("reasoning", (_END, _START))) and self._enter(self._begin)
+
+    def _say(self) -> bool:
+        return bool(self._pass_on("content", (_END, _START))) and self._enter(self._begin)
+
+    def _call(self) -> bool:
+        message, is_whole, after = self._held.partition(_END)
+        if not (is_whole or self._is_last):
+            return False
+        if not self._read_calls(message, after):
+            self._is_fresh, self._held = True, after
+            self._emit("content", message.partition(_MESSAGE)[2])
+        return self._enter(self._begin)

@@ -1,0 +1,137 @@
+"""The formats whose calls are JSON: Hermes (also Qwen2.5 and Qwen3), Llama 3, Mistral, Granite."""
+
+import json
+import re
+from typing import Any
+
+from coordinator.text.chat.formats.format import ChatFormat, History, call_part, read_json
+from coordinator.text.chat.formats.history import joined, one_call_at_a_time, with_short_ids
+from coordinator.text.chat.formats.reader import Part
+from coordinator.text.chat.tools import Tool, Tools
+from coordinator.text.constraints.lark import SPACE, Rules
+
+
+class _JsonCalls(ChatFormat):
+    """A call is {"name": ..., "arguments": ...}. Several may come in a list, or one by one."""
+
+    arguments_key = "arguments"
+
+    def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
+        values: list[Any] = []
+        while not values or text.startswith("{"):
+            value, text = read_json(text)
+            values += value if isinstance(value, list) and value else [value]
+            text = text.removeprefix(";").lstrip()
+        if not all(isinstance(value, dict) for value in values):
+            raise ValueError("not a call")
+        arguments = (value.get("arguments", value.get("parameters")) or {} for value in values)
+        return [call_part(value.get("name"), a) for value, a in zip(values, arguments)], text
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        # In JSON's own words at first, or the lexer could not tell it from an answer in JSON.
+        head = ("{", '"name"', ":", " ", json.dumps(tool.name, ensure_ascii=False), ",", " ")
+        words = " ".join(map(rules.text, (*head, f'"{self.arguments_key}"', ": ")))
+        return f'{words} {rules.json(tool.schema, tool.is_strict)} "}}"'
+
+
+class Hermes(_JsonCalls):
+    opener, closer = "<tool_call>", "</tool_call>"
+
+    def any_call(self, rules: Rules, tools: Tools) -> str:
+        return rf'"\n" {super().any_call(rules, tools)} "\n"'
+
+
+class Llama3(_JsonCalls):
+    signs: tuple[str, ...] = ("<|start_header_id|>", "ipython")
+    opener, arguments_key, has_bare_calls = "<|python_tag|>", "parameters", True
+
+    def history(self, messages: History, source: str) -> History:
+        return one_call_at_a_time(messages)
+
+    def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
+        calls, rest = super().read_calls(text, tools)
+        if not all(tools.find(call.name) for call in calls):
+            raise ValueError("an answer that happens to be JSON")
+        return calls, rest
+
+    def options(self, rules: Rules, tools: Tools, answer: str | None) -> list[str]:
+        options = [] if tools.is_required else [answer or r"/[^{\s](?s:.*)/"]
+        return options + ([self.any_call(rules, tools)] if tools.offered else [])
+
+
+class _CallList(_JsonCalls):
+    def calls_rule(self, rules: Rules, tools: Tools) -> str:
+        call = self.any_call(rules, tools)
+        more = f'(", " {call})*' if tools.is_parallel else ""
+        return f'{SPACE} "[" {call} {more} "]"'
+
+
+class Granite(_CallList):
+    signs: tuple[str, ...] = ("<|tool_call|>", "<|start_of_role|>")
+    opener = "<|tool_call|>"
+
+    def history(self, messages: History, source: str) -> History:
+        """Its templates print only a message's text, so its calls have to be in that."""
+        return messages if "tool_calls" in source else [*map(self._with_calls_as_text, messages)]
+
+    def _with_calls_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        calls = [call["function"] for call in message.get("tool_calls", ())]
+        text = f"{message['content']}{self.opener}{json.dumps(calls, ensure_ascii=False)}"
+        return message | {"content": text} if calls else message
+
+
+class Mistral(_CallList):
+    signs: tuple[str, ...] = ("[TOOL_CALLS]",)
+    opener, thought = "[TOOL_CALLS]", ("[THINK]", "[/THINK]")
+    thought_layout = ("", "[/THINK]")
+
+    def history(self, messages: History, source: str) -> History:
+        """Its templates insist on short ids and on one system message."""
+        messages = joined(messages, ("system", "system"))
+        if "must alternate" in source:  # a result does not count as a turn between two of a user's
+            messages = joined(messages, ("tool", "user"))
+        if "loop.last and system_message" in source:
+            messages = _system_in_last_question(messages)
+        if self.thought[0] in source:
+            messages = [*map(self._with_reasoning_as_text, messages)]
+        return with_short_ids(messages)
+
+    def _with_reasoning_as_text(self, message: dict[str, Any]) -> dict[str, Any]:
+        reasoning = message.get("reasoning_content", "")
+        text = reasoning.join(self.thought) + message["content"]
+        return message | {"content": text} if reasoning else message
+
+
+class MistralNamed(Mistral):
+    """From Mistral Small 3.2 on, a call is [TOOL_CALLS]name[ARGS]{...}."""
+
+    signs = ("[TOOL_CALLS]", "[ARGS]")
+    other_markers = ("[ARGS]", "[CALL_ID]")
+    _HEAD = re.compile(r"\s*([^\s\[\]{]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?")
+
+    def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
+        calls = []
+        while head := self._HEAD.match(text):
+            arguments, text = read_json(text[head.end() :])
+            calls.append(call_part(head[1], arguments))
+            if not text.startswith(self.opener):
+                return calls, text
+            text = text.removeprefix(self.opener)
+        raise ValueError("not a call")
+
+    def call_rule(self, rules: Rules, tool: Tool) -> str:
+        return f"{rules.text(f'{tool.name}[ARGS]')} {rules.json(tool.schema, tool.is_strict)}"
+
+    def calls_rule(self, rules: Rules, tools: Tools) -> str:
+        return ChatFormat.calls_rule(self, rules, tools)
+
+
+def _system_in_last_question(messages: History) -> History:
+    """Older templates put it there themselves, but drop it once a call or a result follows."""
+    system, *rest = messages
+    questions = [index for index, message in enumerate(rest) if message["role"] == "user"]
+    if system["role"] != "system" or not questions:
+        return messages
+    last = rest[questions[-1]]
+    rest[questions[-1]] = last | {"content": f"{system['content']}\n\n{last['content']}"}
+    return rest

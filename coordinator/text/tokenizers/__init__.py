@@ -1,0 +1,1 @@
+"""Each form that a tokenizer comes in, and its control tokens."""

@@ -1,0 +1,131 @@
+"""A tokenizer's control tokens, and how users' text is kept from spelling one in a chat.
+
+Before the template sees a text, a gap is put into each marker in it. The gap is a secret run of
+digits, which no filter of a template changes. The markers that are whole in the rendered prompt
+are then the template's own, and the gaps are taken out again as the rest is tokenized.
+"""
+
+import re
+import secrets
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import tokenizers
+
+from coordinator.text.tokenizers.masking import MaskedBackend, encode
+from stages.errors import StagelineError
+
+_GAP = f"{secrets.randbelow(10**24):024}"
+_TAG = re.compile(r"<.+>|\[.+\]")
+_BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
+# Some templates put these together from a message's role.
+_ROLE = re.compile(r"\W+(system|developer|user|assistant|model|tool|ipython|observation)\W+", re.I)
+_END = r"\s*+\Z"  # templates trim their texts
+_WINDOW = 1 << 16  # characters in one search, during which no other thread runs
+
+
+class ControlTokens:
+    """The special tokens, and the added ones that a template or a chat format uses as markup."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, source: str, markup: Collection[str]) -> None:
+        """`source` is that of the chat templates."""
+        self._backend = backend
+        self._tokens = {
+            token_id: token
+            for token_id, token in backend.get_added_tokens_decoder().items()
+            if token.special
+            or (text := token.content) in markup
+            or _BARRED.fullmatch(text)
+            or (_TAG.fullmatch(text) and text in source)
+        }
+        self.markers = {token.content: token_id for token_id, token in self._tokens.items()}
+        self.framing = {m for m in self.markers if m in source or _ROLE.fullmatch(m)}  # of turns
+
+    def encode(self, rendered: str) -> list[int]:
+        """Of a template's output, given texts that went through a `Quoter`."""
+        # A normaliser can make a marker of other characters, such as full-width brackets.
+        if _GAP not in rendered and not self._has_normalised_markers:
+            return encode(self._backend, rendered)
+        (found,) = self._backend.encode_batch([rendered], add_special_tokens=False)
+        pieces, done = [], 0
+        for token_id, (start, stop) in zip(found.ids, found.offsets):
+            if token_id in self._tokens:
+                marker = self._tokens[token_id].content
+                at = rendered.find(marker, max(start, done), stop)  # it may take blanks along
+                if at >= 0 and not rendered.startswith(_GAP, at + 1):
+                    pieces += [rendered[done:at], self._masked.name(token_id)]
+                    done = at + len(marker)
+        return self._masked.encode(unquoted("".join([*pieces, rendered[done:]])))
+
+    @cached_property
+    def _masked(self) -> MaskedBackend:
+        return MaskedBackend(self._backend, self._tokens)
+
+    @cached_property
+    def _has_normalised_markers(self) -> bool:
+        return any(token.normalized for token in self._tokens.values())
+
+
+class Quoter:
+    """Makes the markers in a text plain text."""
+
+    def __init__(self, markers: Iterable[str]) -> None:
+        """The beginning of a marker counts at a text's end, where the next text could finish it."""
+        ordered = sorted(markers)
+        self._longest = max(map(len, ordered), default=0)
+        heads = [
+            f"{re.escape(first)}(?={_pattern([m[1:] for m in group], not first.isalnum())})"
+            for first, group in groupby(ordered, lambda marker: marker[0])
+        ]
+        self._heads = re.compile("|".join(heads) or "(?!)")
+
+    def quote(self, value: Any, allowance: "Allowance") -> Any:
+        """A copy of a text, or of lists and dicts of texts, with a gap in each marker."""
+        if isinstance(value, str):
+            return self._quote_text(value, allowance) if value else value
+        if isinstance(value, Mapping):
+            return {self.quote(k, allowance): self.quote(v, allowance) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.quote(item, allowance) for item in value]
+        return value
+
+    def _quote_text(self, text: str, allowance: "Allowance") -> str:
+        cuts: list[int] = []
+        for start in range(0, len(text), _WINDOW):
+            heads = self._heads.finditer(text, start, start + _WINDOW + self._longest)
+            found = [head.end() for head in heads if head.start() < start + _WINDOW]
+            allowance.spend(len(found))
+            cuts += found
+        return _GAP.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, None])) if cuts else text
+
+
+class Allowance:
+    """How many markers one prompt may quote. Each makes at least one token, and takes time."""
+
+    def __init__(self, context: int) -> None:
+        self._context, self._left = context, max(context, 1 << 16)
+
+    def spend(self, count: int) -> None:
+        self._left -= count
+        if self._left < 0:
+            raise StagelineError(
+                f"The prompt is too long: it has far more than the context of {self._context} "
+                "tokens holds. Shorten it."
+            )
+
+
+def unquoted(text: str) -> str:
+    return text.replace(_GAP, "")
+
+
+def _pattern(tails: list[str], may_stop_short: bool) -> str:
+    """Matches any of these sorted strings. As a tree, so that 1,000 cost no more than a few."""
+    if "" in tails:
+        return ""
+    branches = [
+        re.escape(first) + _pattern([tail[1:] for tail in group], may_stop_short)
+        for first, group in groupby(tails, lambda tail: tail[0])
+    ]
+    return f"(?:{'|'.join(branches + [_END] * may_stop_short)})"

@@ -1,0 +1,146 @@
+"""A tokenizer from Hugging Face's files."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from coordinator.text.chat.template import ChatTemplate
+from coordinator.text.tokenizer import Tokenizer
+from coordinator.text.tokenizers.byte_level import SPLIT_RULES, build_byte_level
+from stages.checkpoints.config.fields import Fields
+from stages.checkpoints.storage.files import Files, read_fields
+from stages.checkpoints.storage.small_files import read_json, read_text
+from stages.errors import StagelineError, first_line
+from stages.tensors.tensor import damaged
+
+_MARKERS = ("bos_token", "eos_token", "unk_token", "pad_token")
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# vocab.json and merges.txt do not say how text is cut into words. The tokenizer's class does.
+_RULE_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
+_CLASS_OF_FAMILY = dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
+
+
+def hf_tokenizer_file(files: Files) -> str | None:
+    if "tokenizer.json" in files.names:
+        return "tokenizer.json"
+    is_pair = "vocab.json" in files.names and "merges.txt" in files.names
+    return "vocab.json" if is_pair and _split_rule(files) else None
+
+
+def read_hf_tokenizer(files: Files, name: str) -> Tokenizer:
+    config = read_fields(files, "tokenizer_config.json")
+    older = read_fields(files, "special_tokens_map.json")
+    if name == "vocab.json":
+        backend = _from_merges(files, config)
+        config = config.with_defaults({"eos_token": older.get("eos_token", "<|endoftext|>")})
+    else:
+        source = read_text(path := files.fetch(name))
+        with _blaming(path):
+            backend = tokenizers.Tokenizer.from_str(source)
+    texts = {key: _content(config.get(key, older.get(key))) for key in _MARKERS}
+    markers = {key: text for key, text in texts.items() if text is not None}
+    with _blaming(f"{files.label}/tokenizer_config.json"):
+        _add_tokens(backend, files, config, [*markers.values(), *_further_markers(config, older)])
+    ids = {key: backend.token_to_id(text) for key, text in markers.items()}
+    bos_id = ids.get("bos_token")
+    templates = _template_sources(files, config)
+    template = templates.get("default")
+    return Tokenizer(
+        backend,
+        bos_id=bos_id,
+        eos_id=ids.get("eos_token"),
+        prefix_ids=_prefix_ids(backend, config, bos_id),
+        template=ChatTemplate(template, markers, templates.get("tool_use")) if template else None,
+    )
+
+
+@contextlib.contextmanager
+def _blaming(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except StagelineError:
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise damaged(path, first_line(error)) from None
+
+
+def _split_rule(files: Files) -> str | None:
+    usual = _CLASS_OF_FAMILY.get(str(read_fields(files, "config.json").get("model_type")))
+    name = str(read_fields(files, "tokenizer_config.json").get("tokenizer_class", usual))
+    return _RULE_OF_CLASS.get(name.removesuffix("Fast"))
+
+
+def _from_merges(files: Files, config: Fields) -> tokenizers.Tokenizer:
+    rule = _split_rule(files)
+    if rule is None or "merges.txt" not in files.names:
+        raise StagelineError(
+            f"{files.label}/vocab.json needs merges.txt beside it, and a tokenizer_class of "
+            f"{' or '.join(_RULE_OF_CLASS)} in tokenizer_config.json. Or give a tokenizer.json."
+        )
+    vocab, merges = read_json(path := files.fetch("vocab.json")), files.fetch("merges.txt")
+    with _blaming(path):
+        adds_space = bool(config.get("add_prefix_space"))
+        return build_byte_level(
+            vocab, read_text(merges).splitlines(), SPLIT_RULES[rule], adds_space
+        )
+
+
+def _further_markers(*configs: Fields) -> Iterator[str]:
+    for config in configs:
+        named = [config.get(f"{kind}_token") for kind in ("sep", "cls", "mask")]
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            listed = config.get(key, [])
+            named += listed.values() if isinstance(listed, dict) else listed
+        yield from filter(None, map(_content, named))
+
+
+def _add_tokens(
+    backend: tokenizers.Tokenizer, files: Files, config: Fields, markers: list[str]
+) -> None:
+    """Those that only the smaller files name. As in transformers, new ones get the next ids."""
+    entries = {int(i): entry for i, entry in config.get("added_tokens_decoder", {}).items()}
+    known = {token.content: token for token in backend.get_added_tokens_decoder().values()}
+    if not entries and "added_tokens.json" in files.names:
+        listed = read_json(files.fetch("added_tokens.json")).items()
+        entries = {i: {"content": t, "special": t in markers} for t, i in listed if t not in known}
+    tokens = {
+        entry["content"]: tokenizers.AddedToken(
+            entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry}
+        )
+        for _, entry in sorted(entries.items())
+    }
+    for text in markers:
+        if text not in known:
+            tokens.setdefault(text, tokenizers.AddedToken(text, special=True)).special = True
+    backend.add_tokens([token for text, token in tokens.items() if known.get(text) != token])
+
+
+def _content(token: Any) -> str | None:
+    token = token.get("content") if isinstance(token, dict) else token
+    return token if isinstance(token, str) else None
+
+
+def _prefix_ids(backend: tokenizers.Tokenizer, config: Fields, bos_id: int | None) -> list[int]:
+    """What goes before raw text. An EOS after it would end the reply before it began."""
+    backend.no_padding()
+    added = backend.post_process(tokenizers.Encoding(), add_special_tokens=True).ids
+    if bos_id is not None and (bos_id in added or (not added and config.get("add_bos_token"))):
+        return [bos_id]
+    return added[:1] if bos_id is None else []
+
+
+def _template_sources(files: Files, config: Fields) -> dict[str, str]:
+    if "chat_template.jinja" in files.names:
+        return {"default": read_text(files.fetch("chat_template.jinja"))}
+    source = config.get("chat_template") or read_fields(files, "chat_template.json").get(
+        "chat_template"
+    )
+    named = {"default": source}
+    if isinstance(source, list):
+        named = {
+            str(item.get("name")): item.get("template") for item in source if isinstance(item, dict)
+        }
+    return {name: text for name, text in named.items() if isinstance(text, str)}

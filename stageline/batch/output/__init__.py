@@ -1,0 +1,1 @@
+"""A job's output, and how it is resumed."""

@@ -1,0 +1,1 @@
+"""What each route's requests and replies look like."""

@@ -1,0 +1,145 @@
+"""/v1/completions"""
+
+import asyncio
+import codecs
+import copy
+from collections.abc import AsyncIterator, Iterator, Mapping
+from typing import Any, ClassVar
+
+from pydantic import Field
+
+from coordinator.coordinator import Coordinator
+from coordinator.frontend.input_processor import Prompt
+from coordinator.results import Delta
+from coordinator.sampling import Sampling
+from coordinator.streams import AsyncStream
+from coordinator.text.constraints.schemas import read_response_format
+from coordinator.text.tokenizer import Tokenizer
+from stageline.server.apis.choices import Choices, spell
+from stageline.server.body import Json, unsupported
+from stageline.server.encoding import Items
+from stageline.server.generation import Generation
+from stages.errors import StagelineError
+from stages.step import MAX_TOP
+
+MAX_REPLIES = 1024  # prompts times n
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+_COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_ROWS_AT_ONCE = 32  # and then other requests get a turn
+
+
+class Completions(Choices):
+    id_prefix, kinds = "cmpl-", ("text_completion", "text_completion")
+    neutral: ClassVar[Json] = {"suffix": "", "skip_special_tokens": True}
+
+    prompt: Any
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP)
+    best_of: int | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        super().model_post_init(context)
+        if self.best_of not in (None, 1, self.n):
+            raise unsupported("best_of", self.best_of)
+        if self.num_replies > MAX_REPLIES:
+            raise StagelineError(
+                f"The prompts times n come to {self.num_replies:,}, and the limit is "
+                f"{MAX_REPLIES:,}. Send them in several requests."
+            )
+
+    @property
+    def prompts(self) -> list[Any]:
+        prompt = self.prompt
+        is_several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        return prompt if is_several else [prompt]
+
+    @property
+    def num_replies(self) -> int:
+        return len(self.prompts) * self.n
+
+    def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
+        sampling = self.sampling(
+            max_tokens=_DEFAULT_MAX_TOKENS if self.token_limit is None else self.token_limit,
+            echo=self.echo,
+            logprobs=self.logprobs is not None,
+            top_logprobs=self.logprobs,
+            **read_response_format(self.response_format),
+        )
+        return self.prompts, sampling.choices(self.n)
+
+    async def pieces(self, generation: Generation) -> AsyncIterator[Json]:
+        tables: dict[int, _Table] = {}  # by choice
+        prompts: dict[int, _Table] = {}  # each as it is after its prompt's rows
+        async for index, delta in generation.deltas():
+            logprobs = None
+            if self.logprobs is not None:
+                if (first := index - index % self.n) not in prompts:
+                    prompts[first] = _Table(generation.tokenizer)
+                    if self.echo:
+                        await prompts[first].add_prompt(generation.streams[first])
+                if index not in tables:
+                    tables[index] = prompts[first].copy()
+                logprobs = tables[index].take_rows(delta)
+            if delta.text or logprobs or delta.finish_reason:
+                yield {
+                    "index": index,
+                    "text": delta.text,
+                    "logprobs": logprobs,
+                    "finish_reason": delta.finish_reason,
+                }
+
+    def split(self, piece: Json) -> Iterator[tuple[str, Any]]:
+        yield "text", piece["text"]
+
+    def joined(self, added: Mapping[str, list[Any]]) -> Json:
+        return {"text": "".join(added["text"])}
+
+
+class _Table:
+    """One choice's log-probabilities, with the place of each token in its text."""
+
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._offset, self._is_first = 0, False
+        self._columns = {name: Items() for name in _COLUMNS}
+
+    def copy(self) -> "_Table":
+        other = copy.copy(self)
+        other._utf8 = copy.copy(self._utf8)
+        other._columns = {name: Items(column) for name, column in self._columns.items()}
+        return other
+
+    async def add_prompt(self, stream: AsyncStream) -> None:
+        tokenizer, (first, *rest) = self._tokenizer, stream.prompt_ids
+        is_bos = tokenizer is not None and tokenizer.adds_bos and first == tokenizer.bos_id
+        self._is_first = True
+        self._add(first, None, {}, is_shown=not is_bos)
+        for index, (token_id, score) in enumerate(zip(rest, stream.prompt_scores), 1):
+            self._add(token_id, score.logprob, dict(score.top), is_shown=True)
+            if index % _ROWS_AT_ONCE == 0:
+                await asyncio.sleep(0)
+
+    def take_rows(self, delta: Delta) -> dict[str, Items]:
+        """Those of this delta, after any that have not been taken yet."""
+        tokenizer, tops = self._tokenizer, delta.top_logprobs or [{}] * len(delta.token_ids)
+        for token_id, logprob, top in zip(delta.token_ids, delta.logprobs or (), tops):
+            self._add(token_id, logprob, top, not (tokenizer and token_id in tokenizer.framing_ids))
+        columns, self._columns = self._columns, {name: Items() for name in _COLUMNS}
+        return columns
+
+    def _add(
+        self, token_id: int, logprob: float | None, top: Mapping[int, float], is_shown: bool
+    ) -> None:
+        name, data = spell(self._tokenizer, token_id, self._is_first)
+        named: dict[str, float] = {}
+        if logprob is not None:  # the token itself is always among its alternatives
+            for other, value in {**top, token_id: logprob}.items():
+                named.setdefault(spell(self._tokenizer, other, self._is_first)[0], value)
+        for column, item in zip(
+            self._columns.values(), (name, logprob, named or None, self._offset)
+        ):
+            column.add(item)
+        if is_shown:
+            self._offset += len(self._utf8.decode(data))
+            self._is_first = False

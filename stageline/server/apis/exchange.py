@@ -1,0 +1,48 @@
+"""What each API has to say: which replies to generate, and how to write them."""
+
+import secrets
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any
+
+from coordinator.coordinator import Coordinator
+from coordinator.frontend.input_processor import Prompt
+from coordinator.sampling import Sampling
+from stageline.server.body import Body
+from stageline.server.encoding import to_json
+from stageline.server.generation import Generation
+
+
+class Exchange(Body):
+    stream: bool = False
+
+    @property
+    def num_replies(self) -> int:
+        return 1
+
+    @abstractmethod
+    def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
+        """Each prompt is continued once with each Sampling. This runs on a worker thread."""
+
+    def compile_checks(self, generation: Generation) -> None:
+        """Of what a reply is held to only afterwards. This runs on the same thread, next."""
+
+    @abstractmethod
+    async def whole(self, generation: Generation) -> dict[str, Any]:
+        """The response's body, for `json_pieces`."""
+
+    @abstractmethod
+    def events(self, generation: Generation) -> AsyncIterator[bytes]:
+        """Server-sent events. A failure on the way becomes the last of them."""
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def data_event(value: Any) -> bytes:
+    return f"data: {to_json(value)}\n\n".encode()
+
+
+def named_event(value: dict[str, Any]) -> bytes:
+    return f"event: {value['type']}\n".encode() + data_event(value)

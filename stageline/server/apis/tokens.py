@@ -1,0 +1,63 @@
+"""/tokenize, /detokenize and Anthropic's count of tokens."""
+
+from typing import Any
+
+from pydantic import Field, StrictInt
+
+from coordinator.coordinator import Coordinator
+from coordinator.text.tokenizer import Tokenizer
+from stageline.server.apis.chat import Conversation
+from stageline.server.apis.messages import Messages
+from stageline.server.body import Body, Json
+from stages.errors import StagelineError
+
+_MAX_TOKENS = 1 << 20
+
+
+class _Text(Body):
+    samples = False
+
+    prompt: str
+    add_special_tokens: bool = True  # BOS, where the tokenizer has one
+
+
+class _Tokens(Body):
+    samples = False
+
+    tokens: list[StrictInt] = Field(max_length=_MAX_TOKENS, fail_fast=True)
+
+
+def tokenize(llm: Coordinator, values: dict[str, Any]) -> Json:
+    context = llm.status().context
+    if values.get("messages") is not None:
+        token_ids = Conversation.read(values).prompt(llm)
+    else:
+        body, tokenizer, most = _Text.read(values), _tokenizer(llm), max(2 * context, 1 << 17)
+        if tokenizer.is_surely_longer(body.prompt, most):
+            raise StagelineError(f"The prompt has over {most:,} tokens. Send it in pieces.")
+        if body.add_special_tokens:
+            token_ids = tokenizer.encode_prompt(body.prompt)
+        else:
+            token_ids = tokenizer.encode(body.prompt, special=True)
+    return {"tokens": token_ids, "count": len(token_ids), "max_model_len": context}
+
+
+def detokenize(llm: Coordinator, values: dict[str, Any]) -> Json:
+    token_ids = _Tokens.read(values).tokens
+    for token_id in token_ids:
+        if not 0 <= token_id < llm.vocab_size:
+            raise StagelineError(
+                f"tokens={token_id!r:.40} is outside the model's vocabulary; use ids from 0 to "
+                f"{llm.vocab_size - 1}."
+            )
+    return {"prompt": _tokenizer(llm).decode(token_ids, special=True)}
+
+
+def count_tokens(llm: Coordinator, values: dict[str, Any]) -> Json:
+    return {"input_tokens": len(Messages.read(values).prompt(llm))}
+
+
+def _tokenizer(llm: Coordinator) -> Tokenizer:
+    if llm.tokenizer is None:
+        raise StagelineError("This model has no tokenizer. Start the server with --tokenizer.")
+    return llm.tokenizer

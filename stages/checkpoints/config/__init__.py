@@ -1,0 +1,1 @@
+"""From a model's settings, in any format, to a spec."""

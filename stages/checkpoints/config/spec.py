@@ -1,0 +1,64 @@
+"""A spec from settings in the terms of a Hugging Face config.json.
+
+The other formats translate their headers into these terms, so there is one reading of them.
+"""
+
+import math
+
+from stages.checkpoints.config.fields import MAX_LAYERS, Fields
+from stages.checkpoints.config.layers import read_layers
+from stages.checkpoints.config.rope import rope_settings
+from stages.model.families import FAMILIES, WRAPPERS, Family
+from stages.model.spec import ModelSpec
+
+
+def find_family(config: Fields) -> tuple[Family, Fields]:
+    """The family, and the text model's settings with that family's defaults filled in."""
+    name = config.text("model_type")
+    if name in WRAPPERS:
+        usual, is_tied = WRAPPERS[name]
+        is_tied = config.get("tie_word_embeddings", is_tied)
+        config = config.section("text_config").with_defaults({"tie_word_embeddings": is_tied})
+        name = config.text("model_type", usual.name)
+    families = {family.name: family for family in FAMILIES}
+    if name not in families:
+        raise config.unsupported("architecture", name, families)
+    defaults = families[name].defaults
+    rope = config.get("rope_parameters", defaults.get("rope_parameters"))  # a null is no setting
+    return families[name], config.with_defaults(defaults).with_values({"rope_parameters": rope})
+
+
+def read_spec(family: Family, config: Fields) -> ModelSpec:
+    if config.get("use_bidirectional_attention") not in (None, False, "vision"):
+        raise config.unsupported("attention", "bidirectional", ["causal"])
+    hidden = config.count("hidden_size")
+    num_layers = config.count("num_hidden_layers", most=MAX_LAYERS)
+    attention, mlps = read_layers(family, config, num_layers)
+    return ModelSpec(
+        family=family.name,
+        vocab_size=config.count("vocab_size"),
+        hidden_size=hidden,
+        context=_read_context(config),
+        norm_eps=config.number("rms_norm_eps"),
+        attention=attention,
+        mlps=mlps,
+        has_head_norms=family.has_head_norms,
+        has_post_norms=family.has_post_norms,
+        embedding_scale=config.number(
+            "embedding_multiplier", math.sqrt(hidden) if family.is_gemma else 1
+        ),
+        residual_scale=config.number("residual_multiplier", 1),
+        logit_scale=1 / config.number("logits_scaling", 1),
+        logit_cap=config.number_if_set("final_logit_softcapping"),
+        layer_input_size=config.count("hidden_size_per_layer_input", 0, least=0),
+        has_layer_scales=family.has_layer_scales,
+    )
+
+
+def _read_context(config: Fields) -> int:
+    """Qwen's users add YaRN to a config without raising max_position_embeddings."""
+    context, rope = config.count("max_position_embeddings"), rope_settings(config, False)
+    if rope.get("rope_type", rope.get("type")) == "yarn" and rope.get("factor"):
+        original = rope.count("original_max_position_embeddings", context)
+        return max(context, int(original * rope.number("factor")))
+    return context

@@ -1,0 +1,73 @@
+"""What GGUF files call their tensors."""
+
+import re
+from collections.abc import Container
+from dataclasses import replace
+
+from stages.checkpoints.gguf.config import ROPE_TENSORS
+from stages.checkpoints.names import Naming
+from stages.model.spec import ModelSpec
+
+_NAMING = Naming(
+    # ssm_dt is a bias with or without that suffix, which Ollama's files leave out.
+    pattern=r"(?:blk\.(\d{1,9})\.)?(.+?)(?:\.weight|(?<=ssm_dt)\.bias|(\.bias))?",
+    outer={
+        "token_embd": "embedding",
+        "output_norm": "final_norm",
+        "output": "head",
+        "per_layer_token_embd": "input_table",
+        "per_layer_model_proj": "input_projection",
+        "per_layer_proj_norm": "input_norm",
+    },
+    inner={
+        "attn_norm": "attn_norm",
+        **{f"attn_{name}": name for name in ("q", "k", "v", "qkv", "q_norm", "k_norm", "sinks")},
+        "attn_output": "o",
+        "attn_gate": "output_gate",
+        "ssm_beta": "strength",
+        "ssm_alpha": "decay",
+        "ssm_dt": "decay.bias",
+        "ssm_a": "log_rates",
+        "ssm_conv1d": "conv",
+        "ssm_norm": "output_norm",
+        "ssm_out": "o",
+        "post_attention_norm": "attn_post_norm",
+        "ffn_norm": "mlp_norm",
+        "post_ffw_norm": "mlp_post_norm",
+        "ffn_gate_inp": "router",
+        **{
+            f"ffn_{name}{suffix}": owner + name
+            for suffix, owner in {
+                "": "",
+                "_shexp": "",
+                "_exps": "experts.",
+                ".{}": "experts.{}.",
+            }.items()
+            for name in ("gate", "up", "gate_up", "down")
+        },
+        "ffn_gate_inp_shexp": "shared_router",
+        "ffn_gate_inp.scale": "router_norm",
+        "ffn_down_exps.scale": "expert_scales",
+        "pre_ffw_norm_2": "experts_norm",
+        "post_ffw_norm_1": "shared_post_norm",
+        "post_ffw_norm_2": "experts_post_norm",
+        "inp_gate": "input_gate",
+        "proj": "input_down",
+        "post_norm": "input_post_norm",
+        "layer_output_scale": "scale",
+    },
+    skipped="|".join(
+        [r"(v|a|mm|mtp)\.", r"blk\.\d+\.(nextn\.|attn_rot_embd)", *map(re.escape, ROPE_TENSORS)]
+    ),
+)
+
+
+def naming_of(spec: ModelSpec, names: Container[str], num_blocks: int) -> Naming:
+    """Blocks after the model's layers are heads that predict several tokens."""
+    inner = dict(_NAMING.inner)
+    if "blk.0.ffn_gate.weight" not in names:  # Phi-3 keeps both in ffn_up
+        inner["ffn_up"] = "gate_up"
+    if not spec.has_post_norms and "blk.0.ffn_norm.weight" not in names:
+        inner["post_attention_norm"] = "mlp_norm"
+    heads = [rf"blk\.{block}\." for block in range(spec.num_layers, num_blocks)]
+    return replace(_NAMING, inner=inner, skipped="|".join([_NAMING.skipped, *heads]))

@@ -1,0 +1,72 @@
+"""Hugging Face checkpoints: config.json and safetensors files."""
+
+from dataclasses import replace
+
+from stages.checkpoints.adapters import refuse_adapter_tensors
+from stages.checkpoints.checkpoint import assemble
+from stages.checkpoints.config.generation import read_hf_generation
+from stages.checkpoints.config.spec import find_family, read_spec
+from stages.checkpoints.hf.names import naming_of
+from stages.checkpoints.hf.quantised import REMEDY, join_scales, refuse_unsupported
+from stages.checkpoints.hf.safetensors_file import read_header
+from stages.checkpoints.source import ModelSource
+from stages.checkpoints.storage.files import Files, read_fields
+from stages.errors import StagelineError
+from stages.tensors.tensor import Tensor
+from stages.tensors.weight_types import TYPE_NUMBERS
+
+_INDEX = "model.safetensors.index.json"
+
+
+def open_safetensors(files: Files, named: str) -> ModelSource:
+    if "config.json" not in files.names:
+        if named.endswith(".safetensors"):
+            refuse_adapter_tensors(files, read_header(*files.peek(named)))
+        raise StagelineError(
+            f"{files.label} has no config.json beside {named}. Download the whole model."
+        )
+    # The config is judged before any download, so that an unknown model costs nothing.
+    whole = read_fields(files, "config.json")
+    family, config = find_family(whole)
+    refuse_unsupported(files.label, whole)
+    spec = read_spec(family, config)
+    stored = _read_headers(files, named)
+    refuse_adapter_tensors(files, stored)
+    found, tensors = [], join_scales(whole, stored)
+    for name, file_name, tensor in naming_of(family).translate(files.label, spec, tensors):
+        if tensor.type not in TYPE_NUMBERS:
+            raise StagelineError(
+                f"In {tensor.path}, {file_name} has the type {tensor.type.name:.40}, which is not "
+                f"supported. {REMEDY}"
+            )
+        if family.shifts_norms and name.endswith("norm") and not name.endswith("output_norm"):
+            tensor = replace(tensor, shift=1.0)
+        found.append((name, file_name, tensor))
+    checkpoint = assemble(files.label, spec, found, bool(config.get("tie_word_embeddings")))
+    generation = read_fields(files, "generation_config.json")
+    settings = (whole, config, generation)
+    stop_ids = frozenset(i for fields in settings for i in fields.token_ids("eos_token_id"))
+    return ModelSource(checkpoint, files, stop_ids, generation=read_hf_generation(generation))
+
+
+def _read_headers(files: Files, named: str) -> dict[str, Tensor]:
+    """Read the files that make up the model, and no strays beside them."""
+    present = [name for name in files.names if name.endswith(".safetensors") and "/" not in name]
+    if named in present and "-of-" not in named:
+        shards = [named]
+    elif "model.safetensors" in present:
+        shards = ["model.safetensors"]
+    elif _INDEX in files.names:
+        index = read_fields(files, _INDEX)
+        weight_map = index.get("weight_map")
+        if not isinstance(weight_map, dict):
+            raise index.invalid("weight_map", "an object", weight_map)
+        shards = sorted({str(name) for name in weight_map.values()})
+    else:
+        shards = [name for name in present if name.startswith("model")] or present
+    for shard in shards:
+        if shard not in files.names:
+            raise StagelineError(
+                f"{files.label} lacks {shard}, which {_INDEX} lists. Download that part."
+            )
+    return {name: t for shard in shards for name, t in read_header(*files.peek(shard)).items()}

@@ -1,0 +1,112 @@
+"""Parts of a weights file, kept on a node at their own offsets in a sparse file."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from stages.caches import WEIGHTS, cache_folder, make_private_folder
+from stages.errors import StagelineError
+from stages.tensors.tensor import unreadable
+
+Piece = tuple[int, int]  # of a file: start and stop
+PIECE_BYTES = 8 << 20
+
+
+class RangeCache:
+    """An empty file named "START-STOP" marks each piece once it is safely written.
+
+    So several processes can fill one cache, and an interrupted transfer goes on where it was.
+    """
+
+    def __init__(self, key: str) -> None:
+        self._folder = cache_folder() / WEIGHTS / key
+        self.path = self._folder / "data"
+
+    @property
+    def size(self) -> int | None:
+        return self.path.stat().st_size if os.path.exists(self.path) else None
+
+    def missing(self, wanted: Iterable[Piece]) -> list[Piece]:
+        present = _merged(self._marks()) if self.size else []
+        pieces = []
+        for start, stop in _merged(wanted):
+            for first, last in [*present, (stop, stop)]:
+                gap = range(start, min(first, stop), PIECE_BYTES)
+                pieces += [(at, min(at + PIECE_BYTES, gap.stop)) for at in gap]
+                start = max(start, last)
+        return pieces
+
+    def store(self, start: int, data: bytes, file_size: int) -> None:
+        with self._writing():
+            make_private_folder(self._folder)
+            if self.size is None:  # marks without their data are worthless
+                self._forget_marks()
+            with open(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+                file.truncate(file_size)
+                file.seek(start)
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        self.mark((start, start + len(data)))
+
+    def mark(self, piece: Piece) -> None:
+        """The data is known to be right there."""
+        with self._writing():
+            (self._folder / f"{piece[0]}-{piece[1]}").touch(0o600)
+
+    def take_over(self, other: "RangeCache") -> None:
+        """Give its pieces this key, unless this cache has already begun."""
+        with contextlib.suppress(OSError):
+            other._folder.rename(self._folder)
+
+    def take_over_sampled(self, file_size: int, modified_ns: int) -> None:
+        """Version 0.1.0 named a file by a few of its bytes and its time, which another may share.
+
+        So the data is kept without its marks, and each piece is compared before it is used.
+        """
+        with contextlib.suppress(OSError):
+            for folder in self._folder.parent.glob(f"{'[0-9a-f]' * 32}-{modified_ns}"):
+                other = RangeCache(folder.name)
+                if self.size is None and other.size == file_size:
+                    other._forget_marks()
+                    self.take_over(other)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StagelineError(
+                f"Cannot write to {self._folder}: {error.strerror}. Free some space, or set "
+                "STAGELINE_CACHE to another folder before starting Ray on that node."
+            ) from None
+
+    def _forget_marks(self) -> None:
+        for start, stop in self._marks():
+            (self._folder / f"{start}-{stop}").unlink(missing_ok=True)
+
+    def _marks(self) -> Iterator[Piece]:
+        for mark in self._folder.glob("*-*"):
+            start, _, stop = mark.name.partition("-")
+            if start.isdecimal() and stop.isdecimal():
+                yield int(start), int(stop)
+
+
+def _merged(pieces: Iterable[Piece]) -> list[Piece]:
+    merged: list[Piece] = []
+    for start, stop in sorted(pieces):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(stop, merged[-1][1]))
+        else:
+            merged.append((start, stop))
+    return merged
+
+
+def read_piece(path: Path | str, piece: Piece) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(piece[0])
+            return file.read(piece[1] - piece[0])
+    except OSError as error:
+        raise unreadable(path, error) from None

@@ -1,0 +1,1 @@
+"""Weight types, and views of tensors in files. Readers and kernels share them."""

@@ -1,0 +1,48 @@
+"""Tensors that a file stores in another arrangement than the one the model wants."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stages.errors import StagelineError
+from stages.tensors.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class LogOfNegated(Tensor):
+    """A vector whose values are stored as -exp(value)."""
+
+    def read_floats(self) -> np.ndarray:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.log(-super().read_floats())
+
+
+def reshaped(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A tensor of another size is left as it is, for the check of shapes."""
+    fits = math.prod(tensor.shape) == math.prod(shape) and tensor.stored_type.is_float
+    return replace(tensor, shape=shape) if fits and not _has_scales(tensor) else tensor
+
+
+def split_columns(table: Tensor, count: int) -> list[Tensor]:
+    """A matrix as so many matrices side by side."""
+    num_rows, width = table.shape
+    size, kind = width // count, table.stored_type
+    if size % table.type.block_size or size % kind.block_size or _has_scales(table):
+        raise StagelineError(
+            f"{table.path} holds the per-layer embeddings as {kind.name}, which cannot be cut into "
+            f"rows of {size}. Use a file that holds them in another type, such as Q8_0 or BF16."
+        )
+    first = replace(table, shape=(num_rows, size), strides=(width, 1))
+    return [replace(first, offset=table.offset + kind.row_bytes(i * size)) for i in range(count)]
+
+
+def join_columns(parts: Sequence[Tensor]) -> Tensor:
+    """Neighbours out of `split_columns` as one matrix, so that the file is read only once."""
+    return replace(parts[0], shape=(parts[0].shape[0], sum(part.shape[1] for part in parts)))
+
+
+def _has_scales(tensor: Tensor) -> bool:
+    """Those lie elsewhere in the file, and go by the tensor's own shape."""
+    return len(tensor.extents) > 1

@@ -1,0 +1,145 @@
+"""Where layers go when a node does not come back. The machines are simulated."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from cluster.pipeline import Node
+from coordinator.deployment.drain import plan_move
+from coordinator.deployment.role import MAIN, PREFILL
+from coordinator.planning.planner import DoesNotFitError, make_plan
+from coordinator.planning.replanning import replan
+from stageline import Coordinator, Settings
+from stages.checkpoints.formats import open_model
+from stages.kernels.cpu.kernels import CpuKernels
+from stages.stage import Stage, StageConfig
+from stages.step import Capacity, Pick, Span, Step
+from stages.tensors.tensor import Tensor
+from tests.support.checks import refused
+from tests.support.simulation import World, start_in
+
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def checkpoint(model):
+    return open_model(str(model)).checkpoint
+
+
+def start(checkpoint, free_bytes, side=MAIN, beside=None, **settings):
+    world = World(random.Random(0), 0)
+    world.joining_rate = 0
+    world.nodes = [Node(f"id{i}", f"node{i}", 1, free_bytes, processor="AVX2") for i in range(2)]
+    settings = Settings(stages=2, chunk=8, max_running=4, **settings)
+    return world, start_in(world, checkpoint, settings, side, beside)
+
+
+def lose(world, engine, node_id):
+    world.gone.add(node_id)
+    engine._must_renew = True
+    while engine._must_renew or not (engine.is_ready or engine.error):
+        engine.turn()
+    return [event.kind for event in engine.deployment.events.latest]
+
+
+def join_after(world, engine, when_s, node):
+    def pause(seconds):
+        world.sleep(seconds)
+        world.nodes[2:] = [node] * (world.now_s > when_s)
+
+    engine.pause = pause
+
+
+def test_survivors_take_the_layers_and_kv_shrinks_to_what_fits(checkpoint):
+    world, engine = start(checkpoint, 104 * MIB, kv_tokens=2048, context=256)
+    survivor = world.stages[1]
+    assert lose(world, engine, "id0") == ["move"]
+    assert world.stages == [survivor] and survivor.config.layers == range(7)
+    assert 256 <= engine.scheduler.memory.capacity.num_blocks * 16 < 2048
+
+
+def test_what_does_not_fit_waits_for_a_node_and_then_fails_with_the_reason(checkpoint):
+    world, engine = start(checkpoint, 101 * MIB, context=64, recovery_wait_s=100)
+    assert lose(world, engine, "id1") == ["waiting", "stopped"] and 100 <= world.now_s < 110
+    with refused("Without node1", "the model needs", "recovery_wait_s=100"):
+        engine.submit([])
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_move_to_another_kind_of_device_ends_exactness_or_is_not_made(checkpoint, exact):
+    world, engine = start(checkpoint, 101 * MIB, context=64, exact=exact)
+    join_after(world, engine, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
+    events = lose(world, engine, "id1")
+    assert events == (["waiting", "stopped"] if exact else ["waiting", "move", "inexact"])
+    assert engine.deployment.exactness.is_kept == exact
+
+
+def test_the_prefill_side_outwaits_the_limit_and_its_move_ends_exactness_for_both(checkpoint):
+    main = start(checkpoint, 1 << 30)[1].deployment
+    world, engine = start(checkpoint, 101 * MIB, PREFILL, main, context=64, recovery_wait_s=1)
+    assert main.exactness.computed_by == "cpu AVX2"
+    join_after(world, engine, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
+    assert lose(world, engine, "id1") == ["waiting", "move", "inexact"]
+    assert (main.exactness.is_kept, main.exactness.computed_by) == (False, "")
+
+
+def test_a_move_does_not_wait_for_a_prefill_side_that_lacks_a_node(checkpoint):
+    world, engine = start(checkpoint, 101 * MIB, PREFILL, context=64, node_timeout_s=0)
+    del engine.pause  # the real one, which sleeps
+    world.gone.add("id1")
+    engine._end_epoch()
+    engine.thread.start()
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            pool.submit(engine.renew).result(timeout=60)
+            assert not engine.is_ready and engine.error is None
+        finally:
+            engine.stop("The test is over.")
+
+
+def test_a_lost_gpu_gives_way_to_another_gpu_and_then_to_as_little_cpu_as_will_do(checkpoint):
+    settings = Settings(context=64, chunk=8, max_running=4)
+    gpus = [Node(f"id{i}", f"node{i}", 8, 1 << 30, (int(1.0 * MIB),), 1) for i in range(3)]
+    plan = make_plan(checkpoint, settings, gpus[:2], "ray", shares_gpus=False)
+    moved = replan(plan, [0], gpus[2:], 2, settings)
+    assert [(s.placement.node.id, r) for s, r in moved.split] == [
+        ("id2", plan.split[0][1]),
+        ("id1", plan.split[1][1]),
+    ]
+    only_cpu = [replace(gpus[2], gpus=())]
+    assert [slot.kind for slot, _ in replan(plan, [0], only_cpu, 2, settings).split] == [
+        "cpu",
+        "cuda",
+    ]
+    with pytest.raises(DoesNotFitError):
+        replan(plan, [0], only_cpu, 2, settings.replace(device="cuda"))
+
+
+def test_a_busy_node_takes_a_vacancy_before_the_layers_are_spread_over_all(checkpoint):
+    nodes = [Node(f"id{i}", f"node{i}", 1, 1 << 30, is_busy=i > 0) for i in range(3)]
+    plan = make_plan(checkpoint, Settings(stages=1), nodes, "ray", shares_gpus=False)
+    assert len(replan(plan, [0], nodes[1:], 1, Settings()).split) == 1
+
+
+def test_restoring_a_node_relieves_one_that_both_sides_share(checkpoint):
+    world, engine = start(checkpoint, 1 << 30)
+    assert plan_move(engine.deployment, set(), {"node1"}) is None
+    world.nodes.append(Node("id2", "node2", 1, 1 << 30, processor="AVX2"))
+    _, moved = plan_move(engine.deployment, set(), {"node1"})
+    assert [slot.placement.node.address for slot, _ in moved.split] == ["node0", "node2"]
+
+
+def test_a_stage_reads_only_the_layers_that_it_gains(model, checkpoint, monkeypatch):
+    config = StageConfig(0, checkpoint, range(2, 5), Capacity(4), 8, 8)
+    stage, offsets, read = Stage(config, CpuKernels(1), lambda _: None), set(), Tensor._read
+    monkeypatch.setattr(Tensor, "_read", lambda t, *a: offsets.add(t.offset) or read(t, *a))
+    stage.reload(replace(config, layers=range(7)), lambda _: None)
+    owners = {
+        name.partition(".")[0] for name, t in checkpoint.tensors.items() if t.offset in offsets
+    }
+    assert owners == {"embedding", "0", "1", "5", "6", "final_norm", "head"}
+    done = stage.process(Step(0, 0, [Span([1], 0, [0])], [Pick(0, token_id=2, logprobs=True)]))
+    with Coordinator(model) as llm:
+        assert [done.samples[0].logprob] == llm.score([1, 2])

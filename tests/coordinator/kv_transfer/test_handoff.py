@@ -1,0 +1,254 @@
+"""A second pipeline reads the prompts, and hands their KV to the first."""
+
+import json
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from coordinator.scheduler.request import Request
+from stageline import Coordinator, Settings
+from stages.stage import Stage
+from stages.staging import Staging
+from tests.support.checks import (
+    assert_idle,
+    bits,
+    cli,
+    close_to,
+    greedy,
+    refused,
+    seeded,
+    wait_until,
+)
+from tests.support.stand_ins import NanFilled, slow, start_with
+from tests.support.tiny import token_ids
+
+N = 20
+REQUESTS = [(token_ids(n, n), seeded(12, n)) for n in (1, N - 1, N, N + 1, 3 * N + 1, 33, 17)]
+LONG = [(token_ids(150, i), seeded(8, i)) for i in range(4)]
+INLINE = {"runtime": "inline", "handoff_tokens": 1}
+
+
+def alone(model, requests):
+    with Coordinator(model) as llm:
+        return [*map(bits, llm.generate_batch(*zip(*requests)))]
+
+
+def assert_nothing_is_held(llm):
+    handoff = llm._started.handoff
+
+    def is_settled():
+        with handoff.main.lock:
+            return not (handoff._journeys or handoff._num_untold or handoff._num_told)
+
+    wait_until(is_settled)
+    assert_idle(llm)
+    for engine in llm._started.engines:
+        with engine.lock:
+            engine.drop_cancelled()
+            memory = engine.scheduler.memory
+            assert all(p.num_free == p.num_blocks for p in (memory.blocks, memory.window_blocks))
+    for stage in getattr(llm._engine.deployment.pipeline, "_stages", ()):
+        assert not isinstance(stage, Stage) or not stage.shipping.staging._transfers
+
+
+@pytest.mark.parametrize(("prefill_stages", "stages"), [(1, 2), (2, 3), (3, 1)])
+@pytest.mark.parametrize("name", ["llama-odd-sizes", "gemma3", "gemma4-moe", "phi3-longrope"])
+def test_the_output_equals_one_pipelines_to_the_bit(variant_folder, name, prefill_stages, stages):
+    model, steps = variant_folder(name), []
+    sides = {"prefill_stages": prefill_stages, "stages": stages, "kv_tokens": 512, **INLINE}
+    shape = None if stages == 1 else N
+    with start_with(NanFilled, model, prefill_shape=shape, **sides) as llm:
+        llm.watch_steps(steps.append)
+        assert [*map(bits, llm.generate_batch(*zip(*REQUESTS)))] == alone(model, REQUESTS)
+        status = llm.status()
+        assert (status.handoffs, status.exact, status.epoch) == (len(REQUESTS) - 1, True, 0)
+        assert len(status.prefill_stages) == prefill_stages
+        if name != "phi3-longrope":  # which reads a sequence again when it crosses its switch
+            assert sum(s.prompt_tokens for s in steps if s.pipeline == "main") == len(REQUESTS)
+        assert_nothing_is_held(llm)
+
+
+def test_the_fixtures_layers_differ_in_heads_and_head_size(variant_folder):
+    with Coordinator(variant_folder("gemma4-moe")) as llm:
+        spec = llm._engine.deployment.checkpoint.spec
+    heads, sizes = zip(*filter(None, map(spec.kv_shape, range(spec.num_layers))))
+    assert len(set(heads)) > 1 and len(set(sizes)) > 1
+
+
+def test_every_padded_step_has_the_shape_and_padding_stays_out_of_the_pool(model):
+    seen = []
+
+    class Noting(Stage):
+        def compute(self, step):
+            if self._config.max_rows == N:
+                seen.append(step.spans)
+            return super().compute(step)
+
+    with start_with(
+        Noting, model, prefill_stages=1, prefill_shape=N, kv_tokens=256, **INLINE
+    ) as llm:
+        llm.generate_batch(*zip(*REQUESTS))
+    assert {sum(len(span.token_ids) for span in spans) for spans in seen} == {N}
+    assert {block for spans in seen for span in spans[1:] for block in span.blocks} == {256 // 16}
+
+
+def test_short_and_cached_prompts_skip_it_and_only_what_is_missing_moves(variant_folder):
+    model, prompt = variant_folder("gemma3"), token_ids(200)
+    requests = [(prompt[:n], greedy(4)) for n in (20, 100, 100, 110, 200)]
+    with Coordinator(model, prefill_stages=2, runtime="inline") as llm:
+        results = [(llm.generate(*request), llm.status().handoffs) for request in requests]
+        assert [bits(done) for done, _ in results] == alone(model, requests)
+        assert [(d.cached_tokens, n) for d, n in results] == [
+            (0, 0),
+            (16, 1),
+            (96, 1),
+            (96, 1),
+            (96, 2),
+        ]
+        assert len(llm.score(token_ids(90, 9))) == 89 and llm.status().handoffs == 2
+
+
+@pytest.mark.parametrize("other", [{"prefill_dtype": "float16"}, {"prefill_kernels": "reference"}])
+def test_the_sides_may_differ_in_dtype_and_kernels(model, other):
+    with Coordinator(model, prefill_stages=1, **INLINE, **other) as llm:
+        done = llm.generate(LONG[0][0], greedy(1))
+        assert done.logprobs == close_to(alone(model, [(LONG[0][0], greedy(1))])[0][1], 0.05)
+        assert (llm.status().handoffs, llm.status().exact) == (1, False)
+    with refused("exact=True"):
+        Coordinator(model, prefill_stages=1, exact=True, **INLINE, **other)
+
+
+def test_a_prefix_that_is_to_be_saved_is_read_on_the_prefill_side(model, tmp_path):
+    with Coordinator(model, prefill_stages=1, **INLINE) as llm, Coordinator(model) as one:
+        for each, name in ((llm, "two"), (one, "one")):
+            each.save_prefix(LONG[0][0], tmp_path / name)
+        assert llm.status().handoffs == 1
+    assert (tmp_path / "two").read_bytes() == (tmp_path / "one").read_bytes()
+
+
+def test_a_small_staging_area_makes_prompts_take_turns(model):
+    requests = [*LONG, (token_ids(200, 7), greedy(2))]  # the last can never fit
+    settings = {"staging_tokens": 160, "prefix_cache": False, "kv_tokens": 224}
+    with Coordinator(model, prefill_stages=1, **settings, **INLINE) as llm:
+        assert [*map(bits, llm.generate_batch(*zip(*requests)))] == alone(model, requests)
+        assert llm.status().handoffs == 4
+        assert_nothing_is_held(llm)
+
+
+def test_staging_drops_what_is_late_or_too_much():
+    staging, pages = Staging(4), np.zeros((3, 1))
+    staging.put(0, 0, 0, pages)
+    staging.put(1, 0, 0, pages)
+    assert (staging.count(0, 0), staging.count(1, 0)) == (3, 0)
+    staging.keep([], newest=1)
+    for number in range(3):
+        staging.put(number, 0, 0, pages)
+    assert [staging.count(number, 0) for number in range(3)] == [0, 0, 3]
+
+
+def test_cancelling_at_any_point_leaks_nothing(model):
+    stand_in = slow(lambda index, step: 0.002)
+    with start_with(
+        stand_in, model, prefill_stages=2, chunk=16, prefix_cache=False, **INLINE
+    ) as llm:
+        came_back = threading.Semaphore(0)
+        llm.watch_steps(lambda record: came_back.release())
+        for num_steps in range(12):
+            while came_back.acquire(blocking=False):
+                pass
+            with llm.stream(*LONG[1]):
+                assert all(came_back.acquire(timeout=30) for _ in range(num_steps))
+        assert [*map(bits, llm.generate_batch(*zip(*LONG)))] == alone(model, LONG)
+        assert_nothing_is_held(llm)
+
+
+def test_kv_that_never_arrives_is_given_up_on(model, monkeypatch):
+    monkeypatch.setattr(Staging, "put", lambda *_: None)
+    with Coordinator(model, prefill_stages=1, stage_timeout_s=0.5, **INLINE) as llm:
+        assert [bits(llm.generate(*request)) for request in LONG] == alone(model, LONG)
+        assert [event.kind for event in llm.status().events] == ["link"]
+
+
+def test_a_prefill_stage_that_fails_is_named_and_the_decode_side_reads_the_prompt(model):
+    class Failing(Stage):
+        def compute(self, step):
+            if self._config.max_rows == N and self.index == 1:
+                raise RuntimeError("no room")
+            return super().compute(step)
+
+    sides = {"prefill_stages": 2, "prefill_shape": N, "max_recoveries": 0, **INLINE}
+    with start_with(Failing, model, **sides) as llm:
+        assert [bits(llm.generate(*request)) for request in LONG] == alone(model, LONG)
+        wait_until(lambda: llm.status().events)
+        (event,) = llm.status().events
+        assert event.message.startswith("Prefill stage 1 failed with RuntimeError: no room")
+        assert (event.kind, llm.status().handoffs, llm.status().error) == ("stopped", 0, None)
+
+
+def test_a_prompt_does_not_wait_for_a_prefill_side_that_went_down_as_it_set_out(model, monkeypatch):
+    with Coordinator(model, prefill_stages=1, **INLINE) as llm, ThreadPoolExecutor(1) as pool:
+        prefill, for_kv, is_back = llm._started.handoff.prefill, Request.for_kv, threading.Event()
+
+        def go_down(request, count):
+            pool.submit(prefill.renew)
+            wait_until(lambda: not prefill.is_serving)
+            return for_kv(request, count)
+
+        monkeypatch.setattr(prefill.deployment, "reload", is_back.wait)
+        monkeypatch.setattr(Request, "for_kv", go_down)
+        try:
+            assert [bits(llm.submit(*LONG[0]).result(60))] == alone(model, LONG[:1])
+        finally:
+            is_back.set()
+
+
+def test_on_ray_a_stage_killed_on_either_side_in_mid_transfer_loses_nothing(model, shared_ray):
+    stand_in, victims, chunks = slow(lambda index, step: 0.005), [], []
+
+    def strike(record):
+        """After the third of the first prompt's eight chunks."""
+        if record.pipeline == "prefill" and victims:
+            chunks.append(record)
+            if len(chunks) % 3 == 0:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+    sides = {"prefill_stages": 2, "stages": 3, "prefill_shape": N, "prefix_cache": False}
+    with start_with(stand_in, model, handoff_tokens=1, **sides) as llm:
+        llm.watch_steps(strike)
+        expected, expected_after = alone(model, LONG), alone(model, REQUESTS)
+        for count, side in enumerate(("prefill_stages", "stages"), 1):
+            victims.append(getattr(llm.status(), side)[1].pid)
+            assert [*map(bits, llm.generate_batch(*zip(*LONG)))] == expected
+            wait_until(
+                lambda n=count: llm.status().recoveries == n and llm.status().prefill_stages, 60
+            )
+            before = llm.status().handoffs
+            assert [*map(bits, llm.generate_batch(*zip(*REQUESTS)))] == expected_after
+            assert llm.status().handoffs == before + len(REQUESTS) - 1
+            assert_nothing_is_held(llm)
+        assert llm.status().events[0].message.startswith("Prefill stage 1")
+
+
+def test_plan_shows_both_sides_and_bad_settings_are_refused(model):
+    result = cli(
+        "plan",
+        model,
+        "--memory",
+        "2x1GiB",
+        "--prefill-layers",
+        "3,4",
+        "--prefill-stages",
+        2,
+        "--json",
+    )
+    assert [s["layers"] for s in json.loads(result.stdout)["prefill"]["stages"]] == [[0, 3], [3, 7]]
+    with refused("prefill_shape", "prefill_stages"):
+        Settings(prefill_shape=8)
+    with refused("prefill side", "layers gives 2"):
+        Settings(prefill_stages=3, prefill_layers="3,4")
+    with refused("Cannot split 7 layers over 9"):
+        Coordinator(model, prefill_stages=9)
