@@ -40,7 +40,7 @@ class Deployment:
     make_stage: StageFactory
     events: Events
     exactness: Exactness
-    side: Role = MAIN
+    role: Role = MAIN
     is_padded: bool = False  # every Step has exactly one chunk of rows
     clock: Callable[[], float] = time.monotonic
     check_weights: Callable[[], None] = lambda: None  # raises if their files have changed
@@ -109,7 +109,7 @@ class Deployment:
             places = [f"{r[0]}-{r[-1]} on {slot.placement.node.address}" for slot, r in plan.split]
             self.events.add(
                 "move",
-                f"{self.side.stage_title}s move: layers {', '.join(places)}, with KV for "
+                f"{self.role.stage_title}s move: layers {', '.join(places)}, with KV for "
                 f"{plan.kv_tokens:,} tokens.",
             )
         self.plan = plan

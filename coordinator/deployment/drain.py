@@ -66,6 +66,6 @@ def _plan(engine: Engine, engines: Sequence[Engine], node: str, drained: set[str
     except DoesNotFitError as error:
         remedy = "Add a node first."
         if deployment.settings.nodes:
-            name = deployment.side.nodes_setting
+            name = deployment.role.nodes_setting
             remedy = f"Only the addresses in {name} may be used; start again without it."
         raise StagelineError(f"Without {node}, {error}. {remedy}") from None

@@ -150,14 +150,14 @@ def plan_for(site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings
 
 
 def arrange(
-    site: Site, checkpoint: Checkpoint, settings: Settings, side: Role
+    site: Site, checkpoint: Checkpoint, settings: Settings, role: Role
 ) -> tuple[Plan, Pipeline]:
     """Plan and take the devices. If another job gets one first, plan again on what is left."""
     deadline_s, timeouts = None, Timeouts(settings.stage_timeout_s, settings.step_timeout_s)
     while True:
         plan = plan_on(site, checkpoint, settings)
         if pipeline := site.open(
-            [slot.placement for slot in plan.slots], timeouts, side.stage_title
+            [slot.placement for slot in plan.slots], timeouts, role.stage_title
         ):
             return plan, pipeline
         deadline_s = deadline_s or time.monotonic() + _CONTENTION_S + settings.wait_s

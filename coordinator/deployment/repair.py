@@ -29,7 +29,7 @@ class _Placing:
     def __init__(self, deployment: Deployment, pause: Pause) -> None:
         self._deployment, self._pause, settings = deployment, pause, deployment.settings
         self._node_timeout_s = settings.node_timeout_s
-        self._wait_s = settings.recovery_wait_s if deployment.side.is_awaited else math.inf
+        self._wait_s = settings.recovery_wait_s if deployment.role.is_awaited else math.inf
         self._cut: CutError | None = None
         self._lost: list[str] = []  # addresses
         self._give_up_s: float | None = None

@@ -37,7 +37,7 @@ class Recovery:
         guilty = self.suspects.blame(requests, weight) if is_crash else None
         self.num_failures = 1 if guilty else self.num_failures + 1
         if self.num_failures > deployment.settings.max_recoveries:
-            count = f"{deployment.side.title} has failed {self.num_failures} times in a row"
+            count = f"{deployment.role.title} has failed {self.num_failures} times in a row"
             raise BeyondRepairError(
                 f"{reason}.{self._crash_log(error)} "
                 + (f"{count}, and stops." if self.num_failures > 1 else "Recovery is off.")
@@ -59,7 +59,7 @@ class Recovery:
             self.num_recoveries += 1
             self._deployment.events.add(
                 "recovered",
-                f"{self._deployment.side.title} is back after "
+                f"{self._deployment.role.title} is back after "
                 f"{self._ready_s - self._failed_s:.1f} s. Requests that go on: {num_requests}.",
             )
         self._failed_s = None

@@ -40,7 +40,7 @@ class Engine:
         # A Handoff replaces these: where new jobs go, and the fields of the Step for some work.
         self.route: Callable[[Iterable[OutputProcessor]], None] = self.add
         self.dress: Callable[[Work], dict[str, Any]] = self._with_imports
-        name = deployment.side.name
+        name = deployment.role.name
         self.thread = threading.Thread(target=self._run, name=f"stageline-{name}", daemon=True)
         self._pipeline, self._clock = deployment.pipeline, deployment.clock
         self._pace, self._name = pace, name
@@ -59,7 +59,7 @@ class Engine:
         """Start the epoch on stages that are loaded and linked."""
         self.deployment.open_kv_receivers()
         self._pipeline.begin_epoch(self.epoch)
-        self._circuit = Circuit(self._pipeline, self.epoch, self._clock, self.deployment.side)
+        self._circuit = Circuit(self._pipeline, self.epoch, self._clock, self.deployment.role)
 
     def submit(self, jobs: Iterable[OutputProcessor]) -> None:
         with self.lock:
@@ -96,7 +96,7 @@ class Engine:
 
         A side that never gives up on a node is not waited for while it lacks one.
         """
-        is_bounded = self.deployment.side.is_awaited
+        is_bounded = self.deployment.role.is_awaited
         with self.lock:
             self._must_renew = True
             self.wake()
