@@ -75,11 +75,12 @@ class PrefixWriter:
             _try_lock(name, draft)
             with open(draft.fileno(), "wb", closefd=False) as file:
                 yield file
-            cleanup.enter_context(self.claim(messages).file)
+            previous = self.claim(messages)
             if nameless:
                 os.link(f"/proc/self/fd/{draft.fileno()}", name.name, dst_dir_fd=folder)
             name.replace(self.path)
             self._held = PrefixFile(self.path, open(os.dup(draft.fileno()), "r+b", 0))  # noqa: SIM115
+            previous.file.close()
             with contextlib.suppress(OSError):  # not every file system syncs folders
                 os.fsync(folder)
 

@@ -1,5 +1,6 @@
 """A saved conversation is never lost, and each turn writes only what it adds."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -282,3 +283,14 @@ def test_turns_longer_than_the_window_or_past_the_rope_switch_load_exactly(
         done = llm.generate(prompt, greedy(5))
     assert (bits(done), done.cached_tokens) == (bits(expected), len(prompt) - 1)
     assert len(questions(path)) == 5 and len(prompt) > 700
+
+
+def test_a_file_that_cannot_be_renamed_over_gives_an_error_and_stays_whole(talk, monkeypatch):
+    def busy(*_):  # as when a container mounts the file alone
+        raise OSError(errno.EBUSY, os.strerror(errno.EBUSY))
+
+    before = talk.read_bytes()
+    monkeypatch.setattr("pathlib.Path.replace", busy)
+    with refused("Cannot write", talk, "busy"):
+        resume(CHAT_MODEL, talk, ["/clear"])
+    assert (talk.read_bytes(), [*talk.parent.iterdir()]) == (before, [talk])
