@@ -32,7 +32,7 @@ _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 def holds_replies(path: Path) -> bool:
     """Whether there is anything to keep: a whole line that is not a row's error."""
     with writing(path), contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        lines = (text for text in file if text.endswith(b"\n") and text.strip())
+        lines = filter(_is_whole, file)
         return any("error" not in (_parse(text) or ()) for text in lines)
     return False
 
@@ -94,6 +94,7 @@ class OutputFile:
         def stays(written: Written | None) -> bool:
             return written is not None and "error" not in written and not is_stale(written)
 
+        self._mend_last_line()
         if sum(len(text) for _, text, written in self._lines() if stays(written)) == self._size:
             return
         with replacing(self.path) as draft:
@@ -135,6 +136,18 @@ class OutputFile:
         self._check_ours()
         self._synced_s = time.monotonic()
 
+    def _mend_last_line(self) -> None:
+        """In place, because the disk that tore it may have no room for a copy."""
+        self._check_ours()
+        with writing(self.path), open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(0)
+            last = next((text for text in file if not text.endswith(b"\n")), None)
+            if last and _is_whole(last):
+                self._size += os.write(self._descriptor, b"\n")
+            elif last:
+                self._size -= len(last)
+                os.ftruncate(self._descriptor, self._size)
+
     def _flip(self, line: int) -> None:
         self._answered.extend(bytes(max(0, line // 8 + 1 - len(self._answered))))
         self._answered[line // 8] ^= 1 << line % 8
@@ -149,7 +162,7 @@ class OutputFile:
         with writing(self.path), open(self._descriptor, "rb", closefd=False) as file:
             file.seek(0)
             for number, text in enumerate(file, 1):
-                if text.endswith(b"\n") and text.strip():
+                if _is_whole(text):
                     yield number, text, _parse(text)
 
     def _check_ours(self) -> None:
@@ -162,6 +175,11 @@ class OutputFile:
             f"Another program changed, moved or deleted {self.path} while the job was writing it. "
             "Run again, and the job does the rows that the file lacks."
         )
+
+
+def _is_whole(text: bytes) -> bool:
+    """An editor may leave the last line without its end."""
+    return bool(text.strip()) and (text.endswith(b"\n") or _parse(text) is not None)
 
 
 def _parse(text: bytes) -> Written | None:

@@ -29,7 +29,10 @@ class Record:
         if name == "commit" and name in self.job:
             remedy = f"Pass revision={then} (--revision)"
         elif name == "input":
-            remedy = "Leave the rows that have a reply as they were, and on the same lines"
+            remedy = (
+                "Only rows with errors may change, once a run has reached its end. "
+                "Put the input back as it was"
+            )
         return StagelineError(
             f"{path} holds the output of another job: its {name} was {then} and is now {now}. "
             f"{remedy}, name a new output, or delete this one."

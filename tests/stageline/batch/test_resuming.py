@@ -189,3 +189,37 @@ def test_a_chat_template_may_be_long_text(model, paths):
         assert read(run_batch(llm, *paths, GREEDY).path)[0]["prompt_tokens"] == 1
     with Coordinator(model, chat_template=template + " ") as llm, refused("its chat_template"):
         run_batch(llm, *paths, GREEDY)
+
+
+def test_a_last_row_that_an_editor_left_without_a_line_end_is_kept(llm, paths):
+    source, out = paths
+    write(source, [{"prompt": "ok"}, {"prompt": "the"}])
+    run_batch(llm, *paths, GREEDY)
+    first = out.read_bytes().splitlines()[0]
+    out.write_bytes(first)
+    with refused("another job"):
+        run_batch(llm, *paths, GREEDY.replace(max_tokens=5))
+    assert out.read_bytes() == first
+    assert run_batch(llm, *paths, GREEDY).resumed == 1
+    assert [row["line"] for row in read(out)] == [1, 2]
+
+
+def test_a_job_that_filled_its_disk_goes_on_without_room_for_a_copy(llm, paths, monkeypatch):
+    source, out = paths
+    write(source, [{"prompt": "ok"}] * 3)
+    run_batch(llm, *paths, GREEDY)
+    whole = read(out)
+    out.write_bytes(out.read_bytes()[:-9])
+    monkeypatch.delattr("stageline.batch.output_file.replacing")
+    assert (run_batch(llm, *paths, GREEDY).resumed, read(out)) == (2, whole)
+
+
+def test_doing_what_the_refusal_of_a_changed_input_says_helps(llm, paths):
+    source, _ = paths
+    write(source, [{"prompt": "ok"}])
+    run_batch(llm, *paths, GREEDY)
+    write(source, [{"prompt": "ok"}, {"prompt": "the"}])
+    with refused("its input was", "Put the input back"):
+        run_batch(llm, *paths, GREEDY)
+    write(source, [{"prompt": "ok"}])
+    assert run_batch(llm, *paths, GREEDY).resumed == 1
