@@ -34,7 +34,7 @@ def _words(value: Any) -> list[str]:
 
 def _sizes(value: Any) -> list[str]:
     sizes, items = [], _items(value)
-    if any(re.fullmatch(r"(\d+ *x *)?\d{1,3}", a) and b[-1:].isalpha() for a, b in pairwise(items)):
+    if any(re.fullmatch(r"(\d+ *x *)?\d{1,6}", a) and b[-1:].isalpha() for a, b in pairwise(items)):
         raise ValueError("a comma comes between stages, so write 1.5GiB, or give each size a unit")
     for item in items:
         match = re.fullmatch(r"(?:(\d{1,4}) *x *)?([\d.]+ *[a-zA-Z]*)", item)

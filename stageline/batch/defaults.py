@@ -157,6 +157,8 @@ def _from_cell(name: str, text: str) -> Any:
     if isinstance(Sampling.model_fields[name].default, tuple):
         return _list_if_json(text)
     text = text.strip()
+    if text == "-1.0":  # pandas writes so the whole numbers of a column that has gaps
+        return -1
     is_fraction = Sampling.model_fields[name].annotation is float
     if _GROUPED_DIGITS.fullmatch(text) and not (is_fraction and "," not in text):
         raise StagelineError(f"{name}={text!r} is ambiguous. Write it with no thousands separator.")

@@ -25,6 +25,7 @@ def test_yaml_as_people_save_it_is_read_and_keywords_win(tmp_path, encoding):
         ("kv_tokens: 8,000", "no thousands separator"),
         ("rope_theta: 500.000", "no thousands separator"),
         ("memory: 1,5GiB", "write 1.5GiB"),
+        ("memory: 1536,5MiB", "write 1.5GiB"),
         ("prefill_memory: [1,500MiB]", "a comma comes between stages"),
         ("chat_template: {{ x }}", "put quotes"),
     ],

@@ -47,7 +47,8 @@ class Columns:
                 row = replace(row, kept={o: n and row.cells[n] for o, n in found.items()})
             if self.template is not None:
                 return self._fill(row)
-            row = unwrap_request(row)
+            if not self.is_data("body") or PROMPT_FIELDS.isdisjoint(row.fields):
+                row = unwrap_request(row)
             if self.keep and not row.is_openai:
                 fields = {name: v for name, v in row.fields.items() if not self.is_data(name)}
                 row = replace(row, fields=fields)

@@ -1,6 +1,7 @@
 """A table's header, which gives its separator, and the title above it."""
 
 import csv
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -78,18 +79,21 @@ def _header(records: list[_Record], index: int, separator: str) -> Header:
         is_padded=bool(padded) and (padded[0] == rest[0]),
         is_aligned=bool(padded) and first.endswith(" "),
         title_lines=[record.lines[0].number for record in above],
-        is_title_in_doubt=_may_be_rows(above, own, records[index + 1 : index + 2]),
+        is_title_in_doubt=_may_be_rows(above, own, records[index + 1 :]),
     )
 
 
 def _may_be_rows(above: list[_Record], header: _Record, below: list[_Record]) -> bool:
     """A title is narrower than the table, or set off by a blank row, or the header is plain."""
+    # A cell that is still open where the opening lines end tells nothing of its row's width.
+    widths = [len(record.cells) for record in below if not record.cells[-1].endswith("\n")]
+    width = min(header.width, statistics.median_low(widths or [header.width]))
+    num_wide = sum(record.width >= width for record in above)
     names = {field_name(cell).removeprefix("custom_") for cell in header.cells} - {""}
-    if len(names) > 1 and ("id" in names or names <= KNOWN_FIELDS):
+    if not num_wide or (len(names) > 1 and names <= KNOWN_FIELDS):
         return False
-    width = min([header.width, *(len(record.cells) for record in below)])
-    if all(record.width < width for record in above):
-        return False
-    is_double_spaced = any(row.follows_a_gap(header) for row in below)
+    is_double_spaced = any(row.follows_a_gap(header) for row in below[:1])
     is_set_off = header.follows_a_gap(above[-1]) and not is_double_spaced
-    return not (is_set_off and sum(record.width >= width for record in above) <= 2)
+    if len(names) > 1 and "id" in names:  # it takes a header and a row to make a table above
+        return not is_set_off and sum(record.width >= header.width for record in above) >= 2
+    return not (is_set_off and num_wide <= 2)

@@ -188,7 +188,9 @@ def test_other_servers_ways_to_say_none_set_nothing(llm, tmp_path):
         tmp_path / "in.jsonl",
         [{"prompt": "ok"} | nothing, {"body": {"messages": asked("ok")} | nothing}],
     )
-    (tmp_path / "in.csv").write_text('prompt,seed,top_k,stop,logit_bias\nok,-1, -1,"[""""]",[]\n')
+    (tmp_path / "in.csv").write_text(
+        'prompt,seed,top_k,stop,logit_bias\nok,-1, -1,"[""""]",[]\nok,-1.0,-1.0,,\n'
+    )
     sampling = Sampling(max_tokens=9, seed=3, top_k=50, ignore_eos=True)
     for name in ("in.jsonl", "in.csv"):
         rows = read(run_batch(llm, tmp_path / name, tmp_path / f"{name}.out", sampling).path)

@@ -82,6 +82,8 @@ def test_the_name_decides_the_format_unless_one_is_given(rows_of):
         "id,question\n\n1,prompt\n\n2,Bye",
         "Hello\nPrompt\nBye",
         "Hello\nDefine these words: model, prompt, seed\nBye",
+        "Hello\nDefine these words: model, prompt, seed\nName red, green, blue\nBye",
+        "field,kind,text\nname,word,Hello\nid,prompt,Explain it\nage,number,Bye",
     ],
 )
 def test_rows_above_a_false_header_are_never_taken_for_a_title(rows_of, data):
@@ -142,3 +144,18 @@ def test_a_template_only_looks_up_columns(rows_of):
     for template in ("{a!r}", "{a:>9999999999}", "{a:{b}}", "{}", "{a", "no column"):
         with refused("The template", "in braces"):
             Columns(template)
+
+
+def test_a_title_is_skipped_above_a_long_first_cell_and_beside_a_footer(rows_of):
+    cell = "one\n" * 60
+    assert prompts(rows_of(f'Survey\nprompt,topic\n"{cell}",a')) == [cell]
+    assert prompts(rows_of("Survey\nprompt,topic\nok,a\nthe,b\nTotal")) == ["ok", "the", "Total"]
+
+
+def test_a_kept_body_beside_a_prompt_is_data(tmp_path):
+    path = tmp_path / "in.jsonl"
+    path.write_text('{"prompt": "ok", "body": {"x": 1}}\n{"body": {"prompt": "the"}}')
+    with open_input(path, Reading(Columns(keep="body"))) as source:
+        rows = [*source.rows()]
+    assert prompts(rows) == ["ok", "the"]
+    assert [row.kept["body"] for row in rows] == [{"x": 1}, {"prompt": "the"}]
