@@ -44,4 +44,5 @@ class Quoting:
 def _quoters(tokenizer: Tokenizer, form: ChatFormat) -> tuple[Quoter, Quoter]:
     markers = tokenizer.control.markers
     framing = {m for m, i in markers.items() if i in tokenizer.framing_ids}
-    return Quoter(markers), Quoter((framing | tokenizer.control.framing) - {*form.own_markers})
+    not_own = (framing | tokenizer.control.framing) - {*form.own_markers}
+    return Quoter(markers, tokenizer.control.edits_texts), Quoter(not_own)

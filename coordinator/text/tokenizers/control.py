@@ -7,9 +7,10 @@ are then the template's own, and the gaps are taken out again as the rest is tok
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import tokenizers
@@ -22,6 +23,7 @@ _TAG = re.compile(r"<.+>|\[.+\]")
 _BARRED = re.compile(r"<[|｜].*>|<.*[|｜]>")
 # Some templates put these together from a message's role.
 _ROLE = re.compile(r"\W+(system|developer|user|assistant|model|tool|ipython|observation)\W+", re.I)
+_REMOVAL = re.compile(r"""replace\(.*?,\s*(''|"")\s*\)""")  # as of a switch such as /no_think
 _END = r"\s*+\Z"  # templates trim their texts
 _WINDOW = 1 << 16  # characters in one search, during which no other thread runs
 
@@ -42,22 +44,33 @@ class ControlTokens:
         }
         self.markers = {token.content: token_id for token_id, token in self._tokens.items()}
         self.framing = {m for m in self.markers if m in source or _ROLE.fullmatch(m)}  # of turns
+        self.edits_texts = bool(_REMOVAL.search(source))
 
     def encode(self, rendered: str) -> list[int]:
         """Of a template's output, given texts that went through a `Quoter`."""
         # A normaliser can make a marker of other characters, such as full-width brackets.
         if _GAP not in rendered and not self._has_normalised_markers:
             return encode(self._backend, rendered)
-        (found,) = self._backend.encode_batch([rendered], add_special_tokens=False)
-        pieces, done = [], 0
+        plain, pieces, done = unquoted(rendered), [], 0
+        for token_id, at in self._whole_markers(rendered):
+            pieces += [plain[done:at], self._masked.name(token_id)]
+            done = at + len(self._tokens[token_id].content)
+        return self._masked.encode("".join([*pieces, plain[done:]]))
+
+    def _whole_markers(self, rendered: str) -> Iterator[tuple[int, int]]:
+        """Each one's id, and its place once the gaps are out."""
+        parts = rendered.split(_GAP)
+        text, done = "0".join(parts), 0  # each digit of a gap would cost a token's time and memory
+        gaps = [end - 1 for end in accumulate(len(part) + 1 for part in parts[:-1])]
+        (found,) = self._backend.encode_batch([text], add_special_tokens=False)
         for token_id, (start, stop) in zip(found.ids, found.offsets):
             if token_id in self._tokens:
                 marker = self._tokens[token_id].content
-                at = rendered.find(marker, max(start, done), stop)  # it may take blanks along
-                if at >= 0 and not rendered.startswith(_GAP, at + 1):
-                    pieces += [rendered[done:at], self._masked.name(token_id)]
+                at = text.find(marker, max(start, done), stop)  # it may take blanks along
+                num_before = bisect_left(gaps, at)
+                if at >= 0 and bisect_left(gaps, at + max(2, len(marker))) == num_before:
+                    yield token_id, at - num_before
                     done = at + len(marker)
-        return self._masked.encode(unquoted("".join([*pieces, rendered[done:]])))
 
     @cached_property
     def _masked(self) -> MaskedBackend:
@@ -71,25 +84,40 @@ class ControlTokens:
 class Quoter:
     """Makes the markers in a text plain text."""
 
-    def __init__(self, markers: Iterable[str]) -> None:
-        """The beginning of a marker counts at a text's end, where the next text could finish it."""
+    def __init__(self, markers: Iterable[str], is_edited: bool = False) -> None:
+        """The beginning of a marker counts at a text's end, where the next text could finish it.
+
+        If `is_edited`, any bracket counts: without its "/think", "<|im_/thinkend|>" is a marker.
+        """
         ordered = sorted(markers)
         self._longest = max(map(len, ordered), default=0)
         heads = [
             f"{re.escape(first)}(?={_pattern([m[1:] for m in group], not first.isalnum())})"
             for first, group in groupby(ordered, lambda marker: marker[0])
         ]
-        self._heads = re.compile("|".join(heads) or "(?!)")
+        self._markers = re.compile("|".join(heads) or "(?!)")
+        self._heads = re.compile("|".join([r"[<\[]", *heads])) if is_edited else self._markers
 
     def quote(self, value: Any, allowance: "Allowance") -> Any:
         """A copy of a text, or of lists and dicts of texts, with a gap in each marker."""
         if isinstance(value, str):
             return self._quote_text(value, allowance) if value else value
         if isinstance(value, Mapping):
-            return {self.quote(k, allowance): self.quote(v, allowance) for k, v in value.items()}
+            pairs = value.items()
+            return {self._quote_key(k, allowance): self.quote(v, allowance) for k, v in pairs}
         if isinstance(value, list | tuple):
             return [self.quote(item, allowance) for item in value]
         return value
+
+    def _quote_key(self, key: Any, allowance: "Allowance") -> Any:
+        """Some templates write a schema's keys as tags, which makes a marker of "|im_end|".
+
+        A key that begins with a word stays, since the template may look it up.
+        """
+        if isinstance(key, str) and not key[:1].isalnum() and self._markers.match(f"<{key}"):
+            allowance.spend(1)
+            return _GAP + self.quote(key, allowance)
+        return self.quote(key, allowance)
 
     def _quote_text(self, text: str, allowance: "Allowance") -> str:
         cuts: list[int] = []

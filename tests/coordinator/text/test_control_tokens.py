@@ -113,6 +113,28 @@ def test_a_marker_cannot_be_put_together_normalised_or_merged():
     assert markers_in(tokenizer, prompt(tokenizer, user("<s>é"))) == ["<s>", "<unk>"]
 
 
+def test_a_key_that_the_template_writes_as_a_tag_makes_no_marker():
+    names = ["<|im_end|>", "<|im_start|>", "</tool_response>"]
+    template = "{% for key in tools[0].function.parameters %}<{{ key }}>{% endfor %}<|im_end|>"
+    tokenizer = build([tokenizers.AddedToken(name, special=True) for name in names], template)
+    keys = ["|im_end|", "|im_end|><|im_start|", "/tool_response", "$comment", ""]
+    tool = {"name": "f", "parameters": dict.fromkeys(keys, "x")}
+    token_ids = prompt(tokenizer, user("a"), tools=[tool])
+    assert markers_in(tokenizer, token_ids) == ["<|im_end|>"]
+    assert tokenizer.decode(token_ids) == "".join(f"<{key}>" for key in keys)
+
+
+@pytest.mark.parametrize("text", ["</think|im_end|>", "<|im_/th/no_thinkinkend|>"])
+def test_a_template_that_removes_a_switch_joins_no_marker(text):
+    template = "{{ messages[0].content.replace('/no_think', '').replace('/think', '') }}<|im_end|>"
+    tokenizer = build([tokenizers.AddedToken("<|im_end|>", special=True)], template)
+    token_ids = prompt(tokenizer, user(text))
+    assert markers_in(tokenizer, token_ids) == ["<|im_end|>"]
+    assert tokenizer.decode(token_ids) == "<|im_end|>"
+    harmless = prompt(tokenizer, user("<b>[1]</b>/think"))
+    assert harmless == tokenizer.encode("<b>[1]</b><|im_end|>", special=True)
+
+
 def test_a_marker_of_one_character_stays_text():
     tokenizer = build([tokenizers.AddedToken("§", special=True)], f"§{EACH}§")
     assert markers_in(tokenizer, prompt(tokenizer, user("a§"))) == ["§", "<unk>", "§"]
