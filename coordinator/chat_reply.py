@@ -63,7 +63,8 @@ class ChatReply:
         }
         return ChatDelta(**vars(delta) | changes, parts=tuple(parts))
 
-    def complete(self, completion: Completion) -> ChatCompletion:
+    def complete(self, completion: Completion, stop_string: str | None) -> ChatCompletion:
+        """`stop_string` is one that ended the reply before its text came here."""
         calls = [part for part in self._parts if part.kind == "call"]
         return ChatCompletion(
             **vars(completion),
@@ -71,7 +72,7 @@ class ChatReply:
             reasoning=_joined(self._parts, "reasoning"),
             tool_calls=[{"name": call.name, "arguments": json.loads(call.text)} for call in calls],
             reasoning_tokens=self._num_reasoning,
-            stop_string=self._stop_string,
+            stop_string=self._stop_string or stop_string,
         )
 
     @property
@@ -103,7 +104,10 @@ def chat_readers(
     tokenizer: Tokenizer, prompt: list[int], sampling: Sampling, turn: Turn
 ) -> tuple[ReplyText, ChatReply]:
     """What turns a reply's tokens into text, and what tells that text apart."""
-    reply = ReplyText(tokenizer, prompt, (), not turn.is_begun, tokenizer.end_ids)
+    # A hidden marker such as BOS never reaches the answer, so its stop strings are sought earlier.
+    hidden = [tokenizer.decode([token_id], special=True) for token_id in tokenizer.end_ids]
+    stops = [stop for stop in sampling.stop if any(text and text in stop for text in hidden)]
+    reply = ReplyText(tokenizer, prompt, stops, not turn.is_begun, tokenizer.end_ids)
     is_json = sampling.json_object or sampling.json_schema is not None
     return reply, ChatReply(turn, is_json, sampling.stop)
 

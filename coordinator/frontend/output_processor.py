@@ -113,7 +113,9 @@ class OutputProcessor:
             prompt_logprobs=self._logprobs(self.scores) if has_scores else None,
             prompt_top_logprobs=self._top(self.scores) if has_scores else None,
         )
-        return completion if self._chat is None else self._chat.complete(completion)
+        if self._chat is None or self._reply is None:
+            return completion
+        return self._chat.complete(completion, self._reply.stop_string)
 
     def _logprobs(self, samples: Sequence[Sample]) -> list[float] | None:
         if self._samples is None:

@@ -31,6 +31,14 @@ def test_stop_strings_count_in_the_answer_only(speaking, stop):
     assert done.text in ("Wet", f"{speaker.thought}Wet") and done.finish_reason == "stop"
 
 
+@pytest.mark.parametrize("stop", ["<s>", "\n<s>"])
+def test_a_stop_string_may_hold_a_marker_that_is_never_shown(speaking, stop):
+    llm, speaker = speaking
+    llm.say(f"{speaker.thought}{speaker.answer_lead}Wet{stop}more")
+    done = llm.chat([ASK], Sampling(stop=[stop, "never"]))
+    assert (done.reasoning, done.content, done.stop_string) == ("Hm.", "Wet", stop)
+
+
 def test_a_stop_string_does_not_break_a_call(speaking):
     llm, speaker = speaking
     llm.say(speaker.thought + speaker.call)

@@ -31,9 +31,8 @@ class Reader:
         self._kinds_seen: set[str] = set()
         self._lead = ""  # the last marker, with the blanks before it
         self._num_searched = 0
-        self._is_fresh = (
-            turn.is_reasoning and not turn.is_begun
-        )  # blanks after a marker are dropped
+        # Blanks after a marker are dropped.
+        self._is_fresh = turn.is_reasoning and not turn.is_begun
         self._state: Callable[[], bool] = self._say if turn.is_begun else self._begin
         if turn.is_reasoning:
             self._state = self._reason
