@@ -16,10 +16,16 @@ from stages.checkpoints.storage.small_files import read_json, read_text
 from stages.errors import StagelineError, first_line
 from stages.tensors.tensor import damaged
 
-_MARKERS = ("bos_token", "eos_token", "unk_token", "pad_token")
+# In the order in which transformers adds those that are new.
+_MARKERS = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # vocab.json and merges.txt do not say how text is cut into words. The tokenizer's class does.
 _RULE_OF_CLASS = {"GPT2Tokenizer": "gpt-2", "Qwen2Tokenizer": "qwen2"}
+# Unless the files say otherwise, these are <|endoftext|>.
+_USUAL_MARKERS = {
+    "gpt-2": ("bos_token", "eos_token", "unk_token"),
+    "qwen2": ("eos_token", "unk_token", "pad_token"),
+}
 _CLASS_OF_FAMILY = dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), "Qwen2Tokenizer")
 
 
@@ -32,18 +38,19 @@ def hf_tokenizer_file(files: Files) -> str | None:
 
 def read_hf_tokenizer(files: Files, name: str) -> Tokenizer:
     config = read_fields(files, "tokenizer_config.json")
-    older = read_fields(files, "special_tokens_map.json")
+    settings = _marker_settings(files)
     if name == "vocab.json":
         backend = _from_merges(files, config)
-        config = config.with_defaults({"eos_token": older.get("eos_token", "<|endoftext|>")})
+        usual = _USUAL_MARKERS[str(_split_rule(files))]
+        settings = dict.fromkeys(usual, "<|endoftext|>") | settings
     else:
         source = read_text(path := files.fetch(name))
         with _blaming(path):
             backend = tokenizers.Tokenizer.from_str(source)
-    texts = {key: _content(config.get(key, older.get(key))) for key in _MARKERS}
+    texts = {key: _content(value) for key, value in settings.items() if key.endswith("_token")}
     markers = {key: text for key, text in texts.items() if text is not None}
     with _blaming(f"{files.label}/tokenizer_config.json"):
-        _add_tokens(backend, files, config, [*markers.values(), *_further_markers(config, older)])
+        _add_tokens(backend, files, config, _special_entries(settings))
     ids = {key: backend.token_to_id(text) for key, text in markers.items()}
     bos_id = ids.get("bos_token")
     templates = _template_sources(files, config)
@@ -88,17 +95,28 @@ def _from_merges(files: Files, config: Fields) -> tokenizers.Tokenizer:
         )
 
 
-def _further_markers(*configs: Fields) -> Iterator[str]:
-    for config in configs:
-        named = [config.get(f"{kind}_token") for kind in ("sep", "cls", "mask")]
-        for key in ("additional_special_tokens", "extra_special_tokens"):
-            listed = config.get(key, [])
-            named += listed.values() if isinstance(listed, dict) else listed
-        yield from filter(None, map(_content, named))
+def _marker_settings(files: Files) -> dict[str, Any]:
+    """As in transformers, the older file wins unless there is an added_tokens_decoder."""
+    config, older = (
+        read_json(files.fetch(name)) if name in files.names else {}
+        for name in ("tokenizer_config.json", "special_tokens_map.json")
+    )
+    if "added_tokens_decoder" not in config:
+        return config | {key: value for key, value in older.items() if value is not None}
+    return config | {key: older[key] for key in _MARKERS if key in older and not config.get(key)}
+
+
+def _special_entries(settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each special token that the settings name, with its flags."""
+    named = [settings.get(key) for key in (*_MARKERS, *settings) if key.endswith("_token")]
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        listed = settings.get(key) or []
+        named += listed.values() if isinstance(listed, dict) else listed
+    return {text: t if isinstance(t, dict) else {} for t in named if (text := _content(t))}
 
 
 def _add_tokens(
-    backend: tokenizers.Tokenizer, files: Files, config: Fields, markers: list[str]
+    backend: tokenizers.Tokenizer, files: Files, config: Fields, markers: dict[str, dict[str, Any]]
 ) -> None:
     """Those that only the smaller files name. As in transformers, new ones get the next ids."""
     entries = {int(i): entry for i, entry in config.get("added_tokens_decoder", {}).items()}
@@ -106,16 +124,16 @@ def _add_tokens(
     if not entries and "added_tokens.json" in files.names:
         listed = read_json(files.fetch("added_tokens.json")).items()
         entries = {i: {"content": t, "special": t in markers} for t, i in listed if t not in known}
-    tokens = {
-        entry["content"]: tokenizers.AddedToken(
-            entry["content"], **{flag: entry[flag] for flag in _FLAGS if flag in entry}
-        )
-        for _, entry in sorted(entries.items())
-    }
-    for text in markers:
+    tokens = {entry["content"]: _added(entry) for _, entry in sorted(entries.items())}
+    for text, flags in markers.items():
         if text not in known:
-            tokens.setdefault(text, tokenizers.AddedToken(text, special=True)).special = True
+            token = _added(flags | {"content": text, "special": True})
+            tokens.setdefault(text, token).special = True
     backend.add_tokens([token for text, token in tokens.items() if known.get(text) != token])
+
+
+def _added(entry: dict[str, Any]) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(entry["content"], **{f: entry[f] for f in _FLAGS if f in entry})
 
 
 def _content(token: Any) -> str | None:

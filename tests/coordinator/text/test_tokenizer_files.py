@@ -40,6 +40,27 @@ def test_tokens_that_only_the_config_names_are_added(model, tmp_path):
     assert assert_same_ids(folder).eos_id == size + 1
 
 
+@pytest.mark.parametrize(
+    ("config", "older"),
+    [
+        ({}, {"eos_token": "<|im_end|>", "additional_special_tokens": ["<|extra|>"]}),
+        (
+            {"added_tokens_decoder": {999: added("<new>")}},
+            {"eos_token": "<|im_end|>", "additional_special_tokens": ["<|extra|>"]},
+        ),
+        ({"image_token": "<|extra|>", "pad_token": "<|eot|>", "sep_token": "<new>"}, {}),
+        ({}, {"pad_token": added("<new>", lstrip=True, rstrip=True)}),
+    ],
+)
+def test_special_tokens_are_taken_from_where_transformers_takes_them(
+    model, tmp_path, config, older
+):
+    folder = tiny.copy_with(model, tmp_path / "m")
+    tiny.edit_json(folder / "tokenizer_config.json", **config)
+    (folder / "special_tokens_map.json").write_text(json.dumps(older))
+    assert_same_ids(folder)
+
+
 def with_merges(model, folder, **config):
     folder = tiny.copy_with(model, folder)
     tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
@@ -59,6 +80,12 @@ def test_a_vocabulary_with_merges_is_a_tokenizer(model, tmp_path, name, adds_spa
     assert_same_ids(folder)
     with Coordinator(folder) as llm:
         assert llm.score("ok the")
+
+
+@pytest.mark.parametrize("name", ["GPT2Tokenizer", "Qwen2Tokenizer"])
+def test_a_vocabulary_has_the_usual_special_tokens_of_its_class(model, tmp_path, name):
+    config = {"tokenizer_class": name, "eos_token": "<|eot|>", "add_bos_token": True}
+    assert_same_ids(with_merges(model, tmp_path / "m", **config))
 
 
 def test_a_real_vocabulary_with_merges_gets_transformers_ids(real_model, tmp_path):
