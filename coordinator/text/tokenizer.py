@@ -8,6 +8,7 @@ from typing import Any
 import tokenizers
 
 from coordinator.text.chat.template import ChatTemplate, Message
+from coordinator.text.size import check_text_size
 from coordinator.text.tokenizers.control import ControlTokens
 from coordinator.text.tokenizers.masking import MaskedBackend, encode
 from stages.errors import StagelineError
@@ -143,6 +144,7 @@ class Tokenizer:
                 f"The prompt has {len(text):,} characters, far more than the context of "
                 f"{context} tokens holds. Shorten it."
             )
+        check_text_size(text, context)
 
     def is_surely_longer(self, text: str, num_tokens: int) -> bool:
         """A quick no for a huge text, which stops reading once it has seen enough."""

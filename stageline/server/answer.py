@@ -12,7 +12,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from stageline.server.apis.exchange import Exchange
-from stageline.server.encoding import json_pieces
+from stageline.server.encoding import Piece, json_pieces
 from stageline.server.errors import ApiError, error_response
 from stageline.server.generation import Generation
 from stages.errors import StagelineError
@@ -23,7 +23,7 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold the events back
 ]
-_WRITE_BYTES = 1 << 18
+_GATHER_BYTES, _WRITE_BYTES = 1 << 15, 1 << 18
 
 T = TypeVar("T")
 
@@ -53,13 +53,17 @@ class Answer(Response):
         except StagelineError as error:
             await error_response(error)(scope, receive, send)
             return
-        pieces, length = [bytearray()], 0
+        pieces: list[Piece | bytearray] = []
+        gathered = bytearray()
         for piece in json_pieces(value):
-            if len(pieces[-1]) >= _WRITE_BYTES:
-                pieces.append(bytearray())
+            if len(gathered) + len(piece) < _GATHER_BYTES:
+                gathered += piece
+            else:  # a long piece is not copied
+                pieces += [gathered, piece]
+                gathered = bytearray()
                 await asyncio.sleep(0)
-            pieces[-1] += piece
-            length += len(piece)
+        pieces.append(gathered)
+        length = sum(map(len, pieces))
         headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         for data in pieces:
@@ -101,7 +105,7 @@ async def unless_gone(work: Awaitable[T], receive: Receive) -> T:
     return task.result()
 
 
-async def _write(send: Send, data: bytes | bytearray) -> None:
+async def _write(send: Send, data: Piece | bytearray) -> None:
     """In slices, or the connection's buffer would take a copy of it all."""
     for start in range(0, len(data), _WRITE_BYTES):
         body = bytes(data[start : start + _WRITE_BYTES])

@@ -29,7 +29,9 @@ def make_app(service: Service) -> FastAPI:
     """Routes that are not async run on the framework's own threads, which no prompt can occupy."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # its documentation loads from a CDN
     llm, options, started = service.llm, service.options, int(time.time())
-    app.add_middleware(Middleware, access=options.access, metrics=service.metrics)
+    app.add_middleware(
+        Middleware, access=options.access, metrics=service.metrics, heap=service.heap
+    )
     if options.access.cors_origins:  # outside the gate, since a browser asks first without the key
         app.add_middleware(
             CORSMiddleware,

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stageline.server.access import Access, Client
 from stageline.server.errors import ApiError, error_response
+from stageline.server.heap import Heap
 from stageline.server.telemetry.metrics import Metrics
 
 logger = logging.getLogger("stageline")
@@ -23,8 +24,8 @@ def client_of(request: Request) -> Client:
 
 
 class Middleware:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
-        self._app, self._access, self._metrics = app, access, metrics
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, heap: Heap) -> None:
+        self._app, self._access, self._metrics, self._heap = app, access, metrics, heap
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -58,3 +59,5 @@ class Middleware:
             if not has_begun:
                 failure = ApiError(500, f"The server failed with {name}. Its log says where.")
                 await error_response(failure)(scope, receive, counted)
+        finally:
+            self._heap.tidy_soon()

@@ -19,6 +19,7 @@ from stageline.server.body import Json, parse_body, receive_body
 from stageline.server.encoding import to_json
 from stageline.server.errors import ApiError, json_response
 from stageline.server.generation import Generation
+from stageline.server.heap import Heap
 from stageline.server.middleware import client_of
 from stageline.server.telemetry.metrics import Metrics
 from stages.errors import StagelineError
@@ -49,6 +50,7 @@ class Service:
         self.metrics = Metrics(llm, options.name, self._capacity)
         self._grammars = Grammars()  # those of custom tools
         self._threads, self._thread_for_large = map(ThreadPoolExecutor, (_MAX_THREADS, 1))
+        self.heap = Heap(self._threads)
 
     async def generate(self, kind: type[Exchange], request: Request) -> Response:
         """Whatever is wrong with the request is raised here, before any header is sent."""

@@ -21,7 +21,7 @@ class Budget(NamedTuple):
 
 
 # Any number of grammars may compile within the first. Those that need the second take turns.
-SMALL, LARGE = Budget(0.15, 64 << 20), Budget(1.5, 400 << 20)
+SMALL, LARGE = Budget(0.15, 64 << 20), Budget(1.2, 400 << 20)
 
 
 class GrammarProcess:

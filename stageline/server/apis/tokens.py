@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import Field, StrictInt
 
 from coordinator.coordinator import Coordinator
+from coordinator.text.size import check_text_size
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.apis.chat import Conversation
 from stageline.server.apis.messages import Messages
@@ -33,6 +34,7 @@ def tokenize(llm: Coordinator, values: dict[str, Any]) -> Json:
         token_ids = Conversation.read(values).prompt(llm)
     else:
         body, tokenizer, most = _Text.read(values), _tokenizer(llm), max(2 * context, 1 << 17)
+        check_text_size(body.prompt, context)
         if tokenizer.is_surely_longer(body.prompt, most):
             raise StagelineError(f"The prompt has over {most:,} tokens. Send it in pieces.")
         if body.add_special_tokens:

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from coordinator.deployment import drain as maintenance
 from coordinator.deployment.deployment import Move
+from coordinator.deployment.deployment import drain as maintenance
 from coordinator.deployment.preview import preview_plans
 from coordinator.settings import Settings
 from stageline import Coordinator

@@ -210,7 +210,7 @@ def test_a_job_that_filled_its_disk_goes_on_without_room_for_a_copy(llm, paths, 
     run_batch(llm, *paths, GREEDY)
     whole = read(out)
     out.write_bytes(out.read_bytes()[:-9])
-    monkeypatch.delattr("stageline.batch.output_file.replacing")
+    monkeypatch.delattr("stageline.batch.output.output_file.replacing")
     assert (run_batch(llm, *paths, GREEDY).resumed, read(out)) == (2, whole)
 
 

@@ -9,6 +9,7 @@ import tracemalloc
 import pytest
 
 from coordinator.frontend import request_cost
+from coordinator.text import size
 from stageline import Coordinator, Sampling
 from stageline.server import listening
 from tests.support import tiny
@@ -82,6 +83,19 @@ def test_the_cost_is_as_stated_and_replies_with_no_limit_share_it(server, monkey
     for max_tokens in (7, -1):
         assert server.json(TEXT, body | {"max_tokens": max_tokens})["usage"]["total_tokens"] == 24
     assert "costs 84 or more" in server.call(TEXT, body | {"max_tokens": 8}).text
+
+
+def test_a_text_of_few_tokens_is_limited_by_its_bytes(server, monkeypatch):
+    monkeypatch.setattr(size, "MAX_TEXT_BYTES", 10_000)
+    text = "é" * 5001
+    for path, body in (
+        (TEXT, {"prompt": text}),
+        ("/tokenize", {"prompt": text}),
+        ("/tokenize", {"messages": [{"role": "user", "content": text}]}),
+    ):
+        assert "bytes, and the limit is 10,000" in server.call(path, body).text
+    assert server.call("/tokenize", {"prompt": text[1:]}).status == 200
+    size.check_text_size(text, context=2000)
 
 
 def test_replies_share_their_settings(server):
