@@ -24,7 +24,7 @@ from typing import Annotated, Any, NamedTuple
 import psutil
 import typer
 
-from coordinator.request_cost import MAX_COST
+from coordinator.frontend.request_cost import MAX_COST
 from coordinator.text.size import MAX_TEXT_BYTES
 from stageline.server.body import MAX_ITEMS
 
@@ -97,8 +97,8 @@ def within_limits(server: Server, context: int, num_ids: int) -> Iterator[Case]:
     listed = {"stop": stop, "stop_token_ids": [*range(num_ids)]}
     yield Case("1,024 replies with the most stops", TEXT, replies | listed)
     bias = dict.fromkeys(range(min(num_ids, MAX_COST // 4096 - 8)), 1)
-    steered = {"logit_bias": bias, "repetition_penalty": 1.1}
-    yield Case("1,024 replies with the most bias", TEXT, replies | steered)
+    edited = {"logit_bias": bias, "repetition_penalty": 1.1}
+    yield Case("1,024 replies with the most bias", TEXT, replies | edited)
     length = min(context, MAX_COST // 1024) - 4
     yield Case(
         "1,024 replies to the longest prompts", TEXT, replies | {"prompt": prompts(8, length)}

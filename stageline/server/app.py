@@ -32,7 +32,7 @@ def make_app(service: Service) -> FastAPI:
     app.add_middleware(
         Middleware, access=options.access, metrics=service.metrics, heap=service.heap
     )
-    if options.access.cors_origins:  # outside the gate, since a browser asks first without the key
+    if options.access.cors_origins:  # outside our own, since a browser asks first without the key
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.access.cors_origins,
