@@ -3,13 +3,29 @@
 import os
 import tempfile
 
-_LONGEST_TEMP_PATH = 14  # Ray's socket paths add about 92 bytes, and the limit is 107
-PARENT = "STAGELINE_SOCKETS"  # a folder that is removed even if this process is killed
+from stages.errors import StagelineError
+
+# Names the folder that they are made in. A local Ray's actors are given one that is removed even
+# if they are killed.
+PARENT = "STAGELINE_SOCKETS"
+_LONGEST_SOCKET_PATH = 107
+_NAME_BYTES = len("/sl-12345678")
+_LONGEST_TEMP_PATH = 14  # leaves room for every socket that Ray may make
 
 
-def private_folder() -> str:
-    """A new folder that only this user can enter, with a path short enough for sockets."""
+def private_folder(num_spare_bytes: int) -> str:
+    """A new folder that only this user can enter. Its sockets' paths may add so many bytes."""
     is_short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMP_PATH
-    return tempfile.mkdtemp(
-        prefix="sl-", dir=os.environ.get(PARENT) or (None if is_short else "/tmp")
+    default = tempfile.gettempdir() if is_short else "/tmp"
+    parent = os.path.abspath(os.environ.get(PARENT) or default)
+    longest = _LONGEST_SOCKET_PATH - _NAME_BYTES - num_spare_bytes
+    problem = "its path is too long"
+    if len(os.fsencode(parent)) <= longest:
+        try:
+            return tempfile.mkdtemp(prefix="sl-", dir=parent)
+        except OSError as error:
+            problem = str(error.strerror).lower()
+    raise StagelineError(
+        f"Cannot make sockets in {parent}: {problem}. Set {PARENT} to a folder that exists, that "
+        f"you can write to, and whose path has at most {longest} bytes."
     )

@@ -1,8 +1,9 @@
 """What a process can find out about its own node."""
 
 import logging
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from cluster.pipeline import Node, Placement
@@ -58,6 +59,13 @@ def time_placement(placement: Placement, checkpoint: Checkpoint) -> Speed:
         f"{placement.node.address} {placement.device} {placement.threads} {placement.node.gpu_name}"
     )
     return measure_speed(checkpoint, kernels, name)
+
+
+def stderr_path() -> str:
+    """Where this process's crash log would be."""
+    with suppress(OSError):
+        return os.readlink("/proc/self/fd/2")
+    return ""
 
 
 @contextmanager

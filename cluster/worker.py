@@ -8,8 +8,13 @@ from dataclasses import replace
 
 import zmq
 
-from cluster.crash_log import own_log
-from cluster.node import captured_warnings, inspect_node, open_placement, time_placement
+from cluster.node import (
+    captured_warnings,
+    inspect_node,
+    open_placement,
+    stderr_path,
+    time_placement,
+)
 from cluster.pipeline import Host, Placement, StageFactory
 from cluster.transport.kv_links import KVReceiver, KVSender
 from cluster.transport.links import Links, LinkSetup
@@ -46,7 +51,7 @@ class Worker(Member):
         if device == "cuda":  # Ray shows the actor its own GPU alone; report which that is
             device = f"cuda:{os.environ.get('CUDA_VISIBLE_DEVICES', '0')}"
         kernels = self._kernels
-        return Host(os.getpid(), device, kernels.name, kernels.is_exact, own_log()), warnings
+        return Host(os.getpid(), device, kernels.name, kernels.is_exact, stderr_path()), warnings
 
     def fetch(self, config: StageConfig, files: Sequence[SharedFile]) -> list[tuple[int, Wanted]]:
         """Get this stage's bytes from the Hub. Returns those that the coordinator must `store`."""

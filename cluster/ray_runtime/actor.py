@@ -1,16 +1,15 @@
 """The Ray actor, a thin shell around a Worker, and the coordinator's way of calling it."""
 
 import contextlib
-import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
+from cluster.calls import raised_by
 from cluster.pipeline import BrokenError, Node
-from stages.errors import StagelineError, first_line
+from stages.errors import StagelineError
 
 START_S = 120
 
@@ -86,62 +85,18 @@ class Remote:
     def call(self, method: str, *args: Any) -> Future:
         return self.actor.call.remote(method, *args).future()
 
+    def explain(self, error: BaseException) -> StagelineError:
+        cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
+        if not isinstance(cause, ray.exceptions.RayError):
+            return raised_by(self.name, cause)
+        if isinstance(cause, ray.exceptions.OutOfMemoryError) or "low on memory" in str(cause):
+            return BrokenError(
+                f"{self.name} died: Ray ended it because its node ran out of memory."
+            )
+        return BrokenError(f"{self.name} died: it crashed, was killed or lost its node.")
+
     def kill(self) -> None:
         # Any Ray call would start a new Ray if the caller has already ended theirs.
         if ray.is_initialized():
             with contextlib.suppress(Exception):  # a handle from a session that has ended
                 ray.kill(self.actor)
-
-
-@dataclass(eq=False)
-class Local:
-    """An object in the coordinator's own process, called in the same way."""
-
-    name: str
-    node: Node
-    target: Any
-
-    def call(self, method: str, *args: Any) -> Future:
-        pool = ThreadPoolExecutor(1)
-        try:
-            return pool.submit(getattr(self.target, method), *args)
-        finally:
-            pool.shutdown(wait=False)
-
-
-Callee = Remote | Local
-
-
-def gather(
-    callees: Sequence[Callee],
-    calls: Sequence[Future],
-    timeout_s: float | None = None,
-    meanwhile: Callable[[], None] = lambda: None,
-) -> list[Any]:
-    """Wait for one call to each callee. The first failure ends the wait."""
-    began_s = time.monotonic()
-    while True:
-        done, pending = wait(calls, 0.1, FIRST_EXCEPTION)
-        for callee, call in zip(callees, calls):
-            if call in done and (error := call.exception()):
-                raise explain(callee.name, error) from None
-            if call in pending and timeout_s is not None and time.monotonic() - began_s > timeout_s:
-                raise StagelineError(
-                    f"{callee.name} did not answer within {timeout_s} s. "
-                    "Check `ray status`, that node's free memory, and that Ray's ports are open."
-                )
-        if not pending:
-            return [call.result() for call in calls]
-        meanwhile()
-
-
-def explain(name: str, error: BaseException) -> StagelineError:
-    """One line for a failed call."""
-    cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
-    if isinstance(cause, StagelineError):
-        return StagelineError(f"{name}: {cause}")
-    if isinstance(cause, ray.exceptions.RayError):
-        if isinstance(cause, ray.exceptions.OutOfMemoryError) or "low on memory" in str(cause):
-            return BrokenError(f"{name} died: Ray ended it because its node ran out of memory.")
-        return BrokenError(f"{name} died: it crashed, was killed or lost its node.")
-    return StagelineError(f"{name} failed with {type(cause).__name__}: {first_line(cause)}.")

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-import ray
-
-from cluster.ray_runtime.actor import Remote, actor_class, gather
+from cluster.calls import gather
+from cluster.ray_runtime import private_api
+from cluster.ray_runtime.actor import Remote, actor_class
 from stages.errors import StagelineError
 
 _CHECK_EVERY_S = 2.5
@@ -51,9 +51,8 @@ class _PortCheck:
         if time.monotonic() < self._next_s:
             return
         for remote, call in self._waiting:
-            found = ray._private.state.actors(remote.actor._actor_id.hex()).get("Address", {})
-            address = (found.get("IPAddress"), found.get("Port"))
-            if call.done() or not all(address):
+            address = private_api.actor_address(remote.actor)
+            if call.done() or address is None:
                 continue
             try:
                 socket.create_connection(address, _CHECK_EVERY_S).close()

@@ -3,10 +3,10 @@
 import logging
 import os
 import socket
-from typing import Any
 
 import ray
 
+from cluster.ray_runtime import private_api
 from stages.errors import StagelineError
 
 _CONNECT_S = 3
@@ -20,7 +20,7 @@ def join_ray(address: str) -> None:
         )
     if address == "auto":
         try:
-            address = ray._private.services.get_ray_address_from_environment("auto", None)
+            address = private_api.auto_address()
         except ConnectionError:
             raise StagelineError(
                 "address='auto' finds no Ray on this machine. Run `ray start --head` here, or "
@@ -45,12 +45,11 @@ def join_ray(address: str) -> None:
 
 def _check_membership(address: str) -> None:
     """From a machine that is not one of its nodes, joining a Ray hangs."""
-    core: Any = ray._raylet
     try:
-        nodes = core.GcsClient(address=address).get_all_node_info(timeout=_CONNECT_S)
+        sockets = private_api.raylet_sockets(address, _CONNECT_S)
     except Exception:  # `ray.init` will meet the same fault, and say more about it
         return
-    if not any(os.path.exists(node.raylet_socket_name) for node in nodes.values()):
+    if not any(map(os.path.exists, sockets)):
         raise StagelineError(
             f"This machine is not a node of the Ray at {address}. Join it with `ray start "
             f"--address {address} --num-cpus 0`, or send the job there with `ray job submit`."

@@ -13,7 +13,7 @@ from typing import Any
 
 import zmq
 
-from cluster.crash_log import crash_log
+from cluster.calls import Callee, Local
 from cluster.pipeline import (
     BrokenError,
     Health,
@@ -24,7 +24,8 @@ from cluster.pipeline import (
     StageFactory,
     Timeouts,
 )
-from cluster.ray_runtime.actor import Local, Remote, explain
+from cluster.ray_runtime.actor import Remote
+from cluster.ray_runtime.crash_log import crash_log
 from cluster.ray_runtime.watchdog import CHECK_S, Watchdog
 from cluster.ray_runtime.worker_group import WorkerGroup
 from cluster.transport.links import LinkSetup
@@ -148,7 +149,7 @@ class RayPipeline:
                 shutil.rmtree(Path(address.removeprefix("ipc://")).parent, ignore_errors=True)
 
     def _join(self) -> None:
-        members: list[Local | Remote] = [self._coordinator, *self._workers.stages]
+        members: list[Callee] = [self._coordinator, *self._workers.stages]
         _, *self._inboxes = join_ring(members, self._network, self._workers.gather)
 
     def _clock_offset_s(self, stage: Remote) -> float:
@@ -164,5 +165,5 @@ class RayPipeline:
 
     def _on_served(self, stage: Remote, outcome: Future) -> None:
         if error := outcome.exception():
-            stage.loss = stage.loss or first_line(explain(stage.name, error))
+            stage.loss = stage.loss or first_line(stage.explain(error))
             self.wake()

@@ -13,7 +13,8 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from cluster.pipeline import Health, Node, Placement
-from cluster.ray_runtime.reservation_reaper import start_keeper
+from cluster.ray_runtime import private_api
+from cluster.ray_runtime.reservation_reaper import start_reaper
 
 logger = logging.getLogger("stageline")
 _WAIT_S = 3
@@ -24,7 +25,7 @@ _CLAIM = 0.51  # of the same, which only one pipeline can hold
 
 def list_nodes() -> list[Node]:
     """The live nodes by address, with Ray's counts alone. Each free GPU has 0 bytes for now."""
-    free = ray._private.state.available_resources_per_node()
+    free = private_api.free_resources()
     nodes = []
     for entry in ray.nodes():
         if entry["Alive"]:
@@ -61,7 +62,7 @@ class Reservation:
     def __init__(self, is_shared: bool) -> None:
         self._is_shared = is_shared
         self._groups: list[Any] = []
-        self._keeper: Any = None
+        self._reaper: Any = None
 
     def reserve(self, placements: Sequence[Placement]) -> list[Any]:
         """A group for each placement, or none at all."""
@@ -74,8 +75,8 @@ class Reservation:
             for group in groups:
                 self.release(group)
             return []
-        self._end_keeper()
-        self._keeper = start_keeper(self._groups)
+        self._end_reaper()
+        self._reaper = start_reaper(self._groups)
         if self._is_shared and any(
             placement.device == "cpu" and placement.node.is_busy for placement in placements
         ):
@@ -91,12 +92,12 @@ class Reservation:
     def release_all(self) -> None:
         while self._groups:
             self.release(self._groups[-1])
-        self._end_keeper()
+        self._end_reaper()
 
-    def _end_keeper(self) -> None:
-        if self._keeper is not None:
-            ray.kill(self._keeper)
-            self._keeper = None
+    def _end_reaper(self) -> None:
+        if self._reaper is not None:
+            ray.kill(self._reaper)
+            self._reaper = None
 
 
 def _bundles(placements: Sequence[Placement], is_shared: bool) -> Iterator[dict[str, float]]:
@@ -105,8 +106,8 @@ def _bundles(placements: Sequence[Placement], is_shared: bool) -> Iterator[dict[
     In a Ray of our own there is no one to keep cores from. Inside a task or an actor, holding
     them could starve the job's other tasks for ever, so the node is only claimed.
     """
-    free = ray._private.state.available_resources_per_node()
-    is_in_worker = ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+    free = private_api.free_resources()
+    is_in_worker = private_api.is_in_task_or_actor()
     num_places = Counter(placement.node.id for placement in placements if placement.device == "cpu")
     for placement in placements:
         cores, claim = 0.0, _TOKEN

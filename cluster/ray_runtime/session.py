@@ -19,15 +19,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from types import FrameType
-from typing import Any
 
 import psutil
 import ray
 
 from cluster.folders import PARENT, private_folder
+from cluster.ray_runtime import private_api
 from cluster.ray_runtime.join import join_ray
 from stages.errors import StagelineError, first_line
 
+# Of the longest socket that Ray makes in our folder.
+_SOCKET_BYTES = len("/r/session_YYYY-MM-DD_hh-mm-ss_micros_process/sockets/plasma_store")
 _EXIT_S = 10  # for a killed process to be gone, on a busy machine
 # Nobody reads a private Ray's metrics or logs, and it never grows. Its helpers for those would
 # only take the stages' cores. Ray ignores a variable that it does not know.
@@ -74,14 +76,15 @@ class Session:
         self._ended.wait()
 
     def _keep(self, num_workers: int) -> None:
-        folder, janitor = private_folder(), None
+        folder, reaper = None, None
         # Ray would print the news of a lost node on stdout, in the middle of the model's text.
-        ray._private.worker._worker_logs_enabled = False
+        private_api.set_prints_news(False)
         try:
             if self.address is None:
+                folder = private_folder(_SOCKET_BYTES)
                 _start_local_ray(folder, num_workers)
                 _end_unused_helpers(folder)
-                janitor = _start_janitor(folder)
+                reaper = _start_reaper(folder)
                 self.actor_environment[PARENT] = folder
             else:
                 join_ray(self.address)
@@ -91,12 +94,15 @@ class Session:
             self._started.set_exception(error)
         finally:
             try:
-                _end_ray(folder)
-                if janitor is not None:
-                    janitor.kill()
-                    janitor.communicate()
+                if folder is not None:
+                    _end_local_ray(folder)
+                elif self.address is not None:
+                    ray.shutdown()
+                if reaper is not None:
+                    reaper.kill()
+                    reaper.communicate()
             finally:
-                ray._private.worker._worker_logs_enabled = True
+                private_api.set_prints_news(True)
                 self._ended.set()
 
 
@@ -148,27 +154,19 @@ def _start_local_ray(folder: str, num_workers: int) -> None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     if "RAY_AUTH_MODE" not in os.environ:  # only newer Rays ask for the token by default
         os.environ["RAY_AUTH_MODE"] = "token"
-        core: Any = ray._raylet
-        core.Config.initialize("")  # it has read the environment already
-    constants = ray._private.ray_constants
-    saved, could_cluster = (
-        {name: os.environ.get(name) for name in environment},
-        constants.ENABLE_RAY_CLUSTER,
-    )
+        private_api.reread_environment()
+    saved = {name: os.environ.get(name) for name in environment}
     os.environ.update(environment)
-    constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
     try:
-        ray.init(
-            "local",
+        private_api.init_on_loopback(
+            f"{folder}/r",  # Ray opens this one to all users, so it is not the outermost
             num_cpus=max(num_workers, os.cpu_count() or 1),
             include_dashboard=False,
             object_store_memory=80 << 20,  # close to the minimum: no tensor goes through Ray
             logging_level=logging.ERROR,
             log_to_driver=False,
-            _temp_dir=f"{folder}/r",  # Ray opens this one to all users, so it is not the outermost
         )
     finally:
-        constants.ENABLE_RAY_CLUSTER = could_cluster
         for name, value in saved.items():
             if value is None:
                 del os.environ[name]
@@ -194,7 +192,7 @@ def _end_unused_helpers(folder: str) -> None:
                 process.wait(_EXIT_S)
 
 
-def _start_janitor(folder: str) -> subprocess.Popen:
+def _start_reaper(folder: str) -> subprocess.Popen:
     command = [sys.executable, str(Path(__file__).with_name("process_reaper.py")), folder]
     for process in _ray_processes(folder):
         with contextlib.suppress(psutil.Error):
@@ -205,7 +203,7 @@ def _start_janitor(folder: str) -> subprocess.Popen:
     )
 
 
-def _end_ray(folder: str) -> None:
+def _end_local_ray(folder: str) -> None:
     """`ray.shutdown` returns while agents and workers still run, so end those by their ids."""
     ours = _ray_processes(folder)
     try:

@@ -9,8 +9,9 @@ from dataclasses import replace
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from cluster.calls import Callee, Local, gather
 from cluster.pipeline import CLOSED, Health, LinkSpeed, Node, Placement, Timeouts
-from cluster.ray_runtime.actor import START_S, Callee, Local, Remote, gather
+from cluster.ray_runtime.actor import START_S, Remote
 from cluster.ray_runtime.handshake import start_workers
 from cluster.ray_runtime.pipeline import RayPipeline
 from cluster.ray_runtime.reservation import list_nodes, node_health, wait_for_devices
@@ -173,7 +174,8 @@ class RaySite:
 
     def _with_links(self, nodes: dict[str, Node]) -> dict[str, Node]:
         """Time each link of a ring through the nodes. A node gets the better of its two."""
-        ring = [self._coordinator, *(self._scouts[i] for i in nodes if i != self._here.id)]
+        others = [self._scouts[i] for i in nodes if i != self._here.id]
+        ring: list[Callee] = [self._coordinator, *others]
         links: dict[str, list[LinkSpeed]] = {i: [] for i in (*nodes, self._here.id)}
         for sender, receiver in zip(ring, [*ring[1:], ring[0]] if len(ring) > 2 else ring[1:]):
             try:

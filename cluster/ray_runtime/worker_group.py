@@ -10,6 +10,7 @@ from typing import Any
 
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from cluster.calls import Callee, gather
 from cluster.pipeline import (
     BrokenError,
     Health,
@@ -20,7 +21,7 @@ from cluster.pipeline import (
     StageFactory,
     Timeouts,
 )
-from cluster.ray_runtime.actor import START_S, Callee, Remote, gather
+from cluster.ray_runtime.actor import START_S, Remote
 from cluster.ray_runtime.handshake import start_workers
 from cluster.ray_runtime.reservation import Reservation, node_health
 from cluster.ray_runtime.watchdog import Watchdog

@@ -29,7 +29,7 @@ class LinkSetup:
 
 
 class Links:
-    """One member's two links in one epoch of a ring. The receiving side binds.
+    """One member's two links in one epoch of a ring. The receiver binds.
 
     ZeroMQ's own thread moves the bytes, so receiving and sending overlap with computing.
     """
@@ -53,7 +53,7 @@ class Links:
     def _bind(self) -> str:
         setup = self._setup
         if setup.host is None:
-            self._folder = private_folder()
+            self._folder = private_folder(len("/inbox"))
             self.inbox.bind(f"ipc://{self._folder}/inbox")
             return f"ipc://{self._folder}/inbox"
         if setup.keys and setup.sender_key:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import zmq
 
+from cluster.calls import Callee, gather
 from cluster.pipeline import CutError, LinkSpeed
-from cluster.ray_runtime.actor import Callee, gather
 from cluster.transport.links import LinkSetup
 from cluster.transport.member import HELLO_S
 

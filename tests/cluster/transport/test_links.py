@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import zmq
 
+from cluster.calls import Local
 from cluster.pipeline import Node
-from cluster.ray_runtime.actor import Local
 from cluster.transport.member import Member
 from cluster.transport.ring import Network, join_ring, time_link
 from cluster.transport.wire import pack

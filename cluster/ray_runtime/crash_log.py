@@ -13,14 +13,8 @@ _TAIL_BYTES = 1 << 16
 _WAIT_S = 5
 
 
-def own_log() -> str:
-    with contextlib.suppress(OSError):
-        return os.readlink("/proc/self/fd/2")
-    return ""
-
-
 def crash_log(node: Node, log: str) -> str:
-    """One line, or nothing."""
+    """The last error in that file on that node: one line, or nothing."""
     with contextlib.suppress(OSError, ray.exceptions.RayError):
         if node.id == ray.get_runtime_context().get_node_id():
             return _last_error(log)

@@ -1,0 +1,59 @@
+"""Every use of Ray's private APIs. Check each against a new Ray before raising the cap on it."""
+
+from typing import Any
+
+import ray
+
+_core: Any = ray._raylet
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    return ray._private.state.available_resources_per_node()
+
+
+def actor_address(actor: Any) -> tuple[str, int] | None:
+    """Where its worker process listens, once it has one."""
+    found = ray._private.state.actors(actor._actor_id.hex()).get("Address", {})
+    host, port = found.get("IPAddress"), found.get("Port")
+    return (host, port) if host and port else None
+
+
+def has_actor_died(actor_id: str) -> bool:
+    return ray._private.state.actors(actor_id).get("State") in ("DEAD", "RESTARTING", None)
+
+
+def is_in_task_or_actor() -> bool:
+    return ray.get_runtime_context().worker.mode == ray.WORKER_MODE
+
+
+def auto_address() -> str:
+    """What "auto" stands for. Raises ConnectionError if no Ray runs on this machine."""
+    return ray._private.services.get_ray_address_from_environment("auto", None)
+
+
+def raylet_sockets(address: str, timeout_s: float) -> list[str]:
+    """The path of each node's socket. It asks the head, and does not join it."""
+    nodes = _core.GcsClient(address=address).get_all_node_info(timeout=timeout_s)
+    return [node.raylet_socket_name for node in nodes.values()]
+
+
+def set_prints_news(is_on: bool) -> None:
+    """Whether Ray prints its own messages, such as the loss of a node, on stdout."""
+    ray._private.worker._worker_logs_enabled = is_on
+
+
+def reread_environment() -> None:
+    """Ray's core read its variables when it was imported."""
+    _core.Config.initialize("")
+
+
+def init_on_loopback(temp_dir: str, **options: Any) -> None:
+    """Start a Ray that no other machine can join, with its sockets and logs in that folder."""
+    constants = ray._private.ray_constants
+    could_cluster = constants.ENABLE_RAY_CLUSTER
+    constants.ENABLE_RAY_CLUSTER = False  # read from the environment when Ray was imported
+    try:
+        ray.init("local", _temp_dir=temp_dir, **options)
+    finally:
+        constants.ENABLE_RAY_CLUSTER = could_cluster
