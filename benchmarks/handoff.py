@@ -48,9 +48,9 @@ def _sides(llm: Coordinator, length: int, rounds: int) -> None:
 
 def _read_only(llm: Coordinator, length: int) -> None:
     """The whole request on the prefill side's own stage, with no hand-off."""
-    assert llm._started.handoff is not None
-    job = llm._input_processor.job([5] * length, ONE_TOKEN)
-    llm._started.handoff.prefill.submit([job])
+    assert llm._started.router is not None
+    job = llm._inputs.process([5] * length, ONE_TOKEN)
+    llm._started.router.prefill.submit([job])
     job.future.result()
 
 

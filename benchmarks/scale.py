@@ -14,9 +14,9 @@ import typer
 
 from benchmarks import charts
 from benchmarks.modelled import MAX_CHUNK, VOCAB_SIZE, modelled, seconds, token_at
-from coordinator.frontend.drafters import NgramDrafter
-from coordinator.scheduler.request import Request
-from coordinator.scheduler.speculation import HORIZON, Guess
+from coordinator.scheduler.drafters import NgramDrafter
+from coordinator.scheduler.request import Guess, Request
+from coordinator.scheduler.speculation import HORIZON
 from coordinator.scheduler.step_size import StepSize
 from stageline import Coordinator, Sampling, StepRecord
 from stages.step import Span
@@ -39,7 +39,7 @@ def main(
                 llm.watch_steps(steps.append)
                 print(f"8 stages, a long prompt: {_long_prompt(llm):.1%} efficiency", flush=True)
                 _draw_chunks(steps, charts_in)
-                llm._engine.watchers.clear()  # as at the other depths
+                llm._runner.watchers.clear()  # as at the other depths
             if "mixed" in rows and stages > 2:
                 print(f"{stages} stages, mixed requests: {_mixed(llm):.1%} busy", flush=True)
             if "coordinator" in rows:
@@ -97,7 +97,7 @@ def _mixed(llm: Coordinator) -> float:
 
 def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
     """The engine thread's processor time, which includes the links and turning tokens into text."""
-    clock = time.pthread_getcpuclockid(llm._engine.thread.ident or 0)
+    clock = time.pthread_getcpuclockid(llm._runner.thread.ident or 0)
 
     def per_step_ms() -> float:
         before, began_s = llm.status().steps, time.clock_gettime(clock)

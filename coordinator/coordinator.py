@@ -12,7 +12,7 @@ from typing import Any
 from cluster.pipeline import StageFactory
 from coordinator.deployment.drain import move
 from coordinator.deployment.startup import start
-from coordinator.engine.status import report
+from coordinator.deployment.status import report
 from coordinator.frontend.input_processor import Prompt
 from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.kv_transfer.prefixes import Prefixes
@@ -49,47 +49,41 @@ class Coordinator:
         make_stage = type(self)._make_stage
         self._model, self._moving = os.fspath(model), threading.Lock()
         started = start(self._model, self.settings, make_stage, progress or Progress())
-        self._started, self._engine, self._input_processor = (
+        self._started, self._runner, self._inputs = (
             started,
-            started.engine,
-            started.input_processor,
+            started.runner,
+            started.inputs,
         )
         self._close = weakref.finalize(self, started.close)
         self.tokenizer, self.vocab_size = (
-            self._input_processor.tokenizer,
-            self._input_processor.vocab_size,
+            self._inputs.tokenizer,
+            self._inputs.vocab_size,
         )
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Continue text or token ids."""
-        return self._run([self._input_processor.job(prompt, sampling)])[0]
+        return self._run([self._inputs.process(prompt, sampling)])[0]
 
     def generate_batch(
         self, prompts: Iterable[Prompt], sampling: Samplings = None
     ) -> list[Completion]:
         """Continue all the prompts together. A bad one is refused before any starts."""
-        return self._run(self._input_processor.jobs(prompts, sampling))
+        return self._run(self._inputs.process_all(prompts, sampling))
 
     def submit(self, prompt: Prompt, sampling: Sampling | None = None) -> Future[Completion]:
         """Start a request without waiting for it. Cancelling the future cancels the request.
 
-        The future's callbacks run on the engine's thread, and may call nothing here but `close`.
+        The future's callbacks run on a thread of their own, and must not wait for a reply.
         """
-        job = self._input_processor.job(prompt, sampling)
-        engine, find_job = self._engine, weakref.ref(job)  # a cycle would keep finished jobs
-
-        def drop_if_cancelled(future: Future[Completion]) -> None:
-            if future.cancelled() and (cancelled := find_job()):
-                engine.cancel(cancelled)
-
-        job.future.add_done_callback(drop_if_cancelled)
-        job.owner = self
-        with self._submitted([job]):
-            return job.future
+        output = self._inputs.process(prompt, sampling)
+        output.owner = self
+        with self._submitted([output]):
+            return output.future
 
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Stream:
         """Yield a Delta for each token. Closing the stream cancels the request."""
-        return Stream(self, self._engine, self._input_processor.job(prompt, sampling))
+        self._started.callbacks.check_may_wait()
+        return Stream(self, self._runner, self._inputs.process(prompt, sampling))
 
     def chat(
         self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
@@ -99,7 +93,7 @@ class Coordinator:
 
     def chat_prompt(self, messages: Sequence[Message], **variables: Any) -> list[int]:
         """A conversation's token ids, for `stream` or `generate_batch`."""
-        return self._input_processor.chat_prompt(messages, variables)
+        return self._inputs.chat_prompt(messages, variables)
 
     def score(self, prompt: Prompt) -> list[float]:
         """The log-probability of each token after the first."""
@@ -109,22 +103,22 @@ class Coordinator:
         return [done.prompt_logprobs or [] for done in self.generate_batch(prompts, _SCORING)]
 
     async def agenerate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
-        return (await self._arun([self._input_processor.job(prompt, sampling)]))[0]
+        return (await self._arun([self._inputs.process(prompt, sampling)]))[0]
 
     async def agenerate_batch(
         self, prompts: Iterable[Prompt], sampling: Samplings = None
     ) -> list[Completion]:
-        return await self._arun(self._input_processor.jobs(prompts, sampling))
+        return await self._arun(self._inputs.process_all(prompts, sampling))
 
     def astream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncStream:
-        return AsyncStream(self, self._engine, self._input_processor.job(prompt, sampling))
+        return AsyncStream(self, self._runner, self._inputs.process(prompt, sampling))
 
     def astream_choices(
         self, prompts: Sequence[Prompt], choices: Sequence[Sampling], abandoned: threading.Event
     ) -> list[AsyncStream]:
         """For the server: each prompt with each of `Sampling.choices`, as one request."""
-        jobs = self._input_processor.choices(prompts, choices, abandoned)
-        return [AsyncStream(self, self._engine, job) for job in jobs]
+        outputs = self._inputs.choices(prompts, choices, abandoned)
+        return [AsyncStream(self, self._runner, output) for output in outputs]
 
     async def achat(
         self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
@@ -156,15 +150,17 @@ class Coordinator:
         The note is stored with it, as text. With a salt, it loads only under the same one.
         """
         sampling = Sampling(max_tokens=0, cache_salt=cache_salt)
-        token_ids = self._input_processor.job(prompt, sampling).request.token_ids
+        token_ids = self._inputs.process(prompt, sampling).request.token_ids
+        self._started.callbacks.check_may_wait()
         return self._started.prefixes.save(token_ids, path, str(note), sampling.cache_salt)
 
     def load_prefix(self, path: str | os.PathLike[str], *, cache_salt: str = "") -> int:
         """Cache a saved prefix for requests with this salt. Returns its length in tokens."""
+        self._started.callbacks.check_may_wait()
         return self._started.prefixes.load(path, Sampling(cache_salt=cache_salt).cache_salt)
 
     def status(self) -> Status:
-        return report(self._model, self._started.source, self._engine, self._started.handoff)
+        return report(self._model, self._started.source, self._runner, self._started.router)
 
     def drain(self, node: str) -> None:
         """Move every layer off the node at this address, and keep them off until `restore`.
@@ -178,9 +174,9 @@ class Coordinator:
         self._move(node, is_drained=False)
 
     def watch_steps(self, watcher: Callable[[StepRecord], None]) -> None:
-        """Tell it of every Step from now on. It runs on an engine's thread, so keep it short."""
-        for engine in self._started.engines:
-            engine.watchers.append(watcher)
+        """Tell it of every Step from now on. Replies end on its thread, so keep it short."""
+        for runner in self._started.runners:
+            runner.watchers.append(watcher)
 
     def close(self) -> None:
         """Fail any waiting callers and release the stages. A Ray that the caller started stays."""
@@ -209,25 +205,27 @@ class Coordinator:
 
     def _move(self, node: str, is_drained: bool) -> None:
         with self._moving:
-            move(self._started.engines, node, is_drained)
+            move(self._started.runners, node, is_drained)
 
-    def _run(self, jobs: list[OutputProcessor]) -> list[Completion]:
-        with self._submitted(jobs):
-            return [job.future.result() for job in jobs]
+    def _run(self, outputs: list[OutputProcessor]) -> list[Completion]:
+        self._started.callbacks.check_may_wait()
+        with self._submitted(outputs):
+            return [output.future.result() for output in outputs]
 
-    async def _arun(self, jobs: list[OutputProcessor]) -> list[Completion]:
-        with self._submitted(jobs):
-            return [await asyncio.wrap_future(job.future) for job in jobs]
+    async def _arun(self, outputs: list[OutputProcessor]) -> list[Completion]:
+        self._started.callbacks.check_may_wait()
+        with self._submitted(outputs):
+            return [await asyncio.wrap_future(output.future) for output in outputs]
 
     @contextlib.contextmanager
-    def _submitted(self, jobs: list[OutputProcessor]) -> Iterator[None]:
+    def _submitted(self, outputs: list[OutputProcessor]) -> Iterator[None]:
         """An error or an interrupt cancels what is left, and the pipeline goes on."""
         try:
-            self._engine.submit(jobs)
+            self._runner.submit(outputs)
             yield
         except BaseException:
-            for job in jobs:
-                self._engine.cancel(job)
+            for output in outputs:
+                output.future.cancel()
             raise
 
 

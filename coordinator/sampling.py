@@ -1,13 +1,12 @@
 """How one request's tokens are chosen, and when it ends."""
 
-import hashlib
 import json
-import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
+from coordinator.scheduler.request import mix
 from coordinator.text.constraints.schemas import schema_text
 from coordinator.validated import Validated
 from stages.checkpoints.config.generation import SAMPLER_FIELDS
@@ -119,7 +118,7 @@ class Sampling(Validated):
         """Settings for n different replies to one prompt. The first is these settings."""
         if self.seed is None:
             return [self] * n
-        seeds = [_mix(self.seed, f"choice {i}") if i else self.seed for i in range(n)]
+        seeds = [mix(self.seed, f"choice {i}") if i else self.seed for i in range(n)]
         return [self.model_copy(update={"seed": seed}) for seed in seeds]  # they share the rest
 
     @property
@@ -142,10 +141,9 @@ class Sampling(Validated):
             num_top=min(self.top_logprobs, vocab_size),
         )
 
-    def uniforms(self) -> Callable[[int], float]:
-        """Each position's number in [0, 1). It is a pure function, so there is no state to lose."""
-        seed = secrets.randbits(64) if self.seed is None else self.seed
-        return lambda position: (_mix(seed, position) >> 40) / (1 << 24)
+    def uniforms(self) -> Sequence[float]:
+        """A number in [0, 1) for each token of the reply, if they are not to come from the seed."""
+        return ()
 
 
 class CommandSampling(Sampling):
@@ -176,8 +174,3 @@ def openai_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     if given.get("top_p") == 0:  # there the likeliest token alone; for Sampling it is off
         given["top_p"] = 1e-9
     return given
-
-
-def _mix(seed: int, salt: object) -> int:
-    digest = hashlib.blake2b(f"{seed:x} {salt}".encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little")

@@ -6,7 +6,7 @@ import queue
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from coordinator.engine.runner import Engine
+from coordinator.engine.runner import Runner
 from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.results import Completion, Delta
 from stages.step import Sample
@@ -16,55 +16,55 @@ class _BaseStream:
     def __init__(
         self,
         owner: object,
-        engine: Engine,
-        job: OutputProcessor,
+        runner: Runner,
+        output: OutputProcessor,
         put: Callable[[Delta | None], None],
     ) -> None:
         self._owner = owner  # a Coordinator closes when nothing refers to it
-        self._engine, self._job, self._is_over = engine, job, False
-        job.on_delta = put
-        job.future.add_done_callback(lambda _: put(None))
-        engine.submit([job])
+        self._output, self._is_over = output, False
+        output.on_delta = put
+        output.future.add_done_callback(lambda _: put(None))
+        runner.submit([output])
 
     @property
     def completion(self) -> Completion | None:
         """The whole reply, once the stream has run to its end."""
-        future = self._job.future
-        has_result = future.done() and not future.cancelled() and future.exception() is None
-        return future.result() if has_result else None
+        outcome = None if self._output.future.cancelled() else self._output.outcome
+        return outcome if isinstance(outcome, Completion) else None
 
     @property
     def has_ended(self) -> bool:
         """Whether nothing more will be generated, though some of it may be unread."""
-        return self._job.future.done()
+        return self._output.future.done()
 
     @property
     def prompt_ids(self) -> list[int]:
-        return self._job.request.token_ids[: self._job.request.num_prompt]
+        return self._output.request.token_ids[: self._output.request.num_prompt]
 
     @property
     def prompt_scores(self) -> Sequence[Sample]:
         """With echo and logprobs: each prompt token after the first, from the first Delta on."""
-        return self._job.scores
+        return self._output.scores
 
     def close(self) -> None:
         """Cancel the request and free its KV. Dropping the stream does the same."""
         self._is_over = True
-        self._engine.cancel(self._job)
+        if self._output.outcome is None:
+            self._output.future.cancel()
 
     def _end(self) -> None:
         was_over, self._is_over = self._is_over, True
         if not was_over:
-            self._job.future.result()  # raises what went wrong, if anything did
+            self._output.future.result()  # raises what went wrong, if anything did
 
     def __del__(self) -> None:
         self.close()
 
 
 class Stream(_BaseStream):
-    def __init__(self, owner: object, engine: Engine, job: OutputProcessor) -> None:
+    def __init__(self, owner: object, runner: Runner, output: OutputProcessor) -> None:
         self._queue: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()
-        super().__init__(owner, engine, job, self._queue.put)
+        super().__init__(owner, runner, output, self._queue.put)
 
     def __iter__(self) -> "Stream":
         return self
@@ -88,7 +88,7 @@ class Stream(_BaseStream):
 
 
 class AsyncStream(_BaseStream):
-    def __init__(self, owner: object, engine: Engine, job: OutputProcessor) -> None:
+    def __init__(self, owner: object, runner: Runner, output: OutputProcessor) -> None:
         # The loop is known only at the first read: a stream can be made outside of one.
         self._waiters: list[asyncio.Future[None]] = []
         self._deltas: deque[Delta | None] = deque()
@@ -100,7 +100,7 @@ class AsyncStream(_BaseStream):
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     waiter.get_loop().call_soon_threadsafe(_release, waiter)
 
-        super().__init__(owner, engine, job, put)
+        super().__init__(owner, runner, output, put)
 
     def __aiter__(self) -> "AsyncStream":
         return self

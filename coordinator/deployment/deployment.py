@@ -58,14 +58,15 @@ class Deployment:
         self._describe()
 
     @property
-    def least_rows(self) -> int:
-        return self.plan.chunk if self.is_padded else 1
-
-    @property
     def staging_blocks(self) -> int:
         return blocks_for(self.settings.staging_tokens or self.plan.longest_sequence)
 
-    def open_kv_receivers(self) -> None:
+    def begin_epoch(self, epoch: int) -> None:
+        """On stages that are loaded and linked."""
+        self._open_kv_receivers()
+        self.pipeline.begin_epoch(epoch)
+
+    def _open_kv_receivers(self) -> None:
         if self.settings.prefill_stages:
             kv_receivers = zip(
                 self.plan.split, self.pipeline.open_kv_receivers(self.staging_blocks)

@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Collection, Sequence
 
 from coordinator.deployment.deployment import Deployment, Move
-from coordinator.engine.runner import Engine
+from coordinator.engine.runner import Runner
 from coordinator.planning.planner import DoesNotFitError
 from stages.errors import StagelineError
 
 
-def move(engines: Sequence[Engine], node: str, is_drained: bool) -> None:
+def move(engines: Sequence[Runner], node: str, is_drained: bool) -> None:
     """The plans are made on the caller's thread, so that a refusal disturbs no request."""
     first = engines[0].deployment
     if engines[0].error is not None:
@@ -55,7 +55,7 @@ def plan_move(
     return None
 
 
-def _plan(engine: Engine, engines: Sequence[Engine], node: str, drained: set[str]) -> Move | None:
+def _plan(engine: Runner, engines: Sequence[Runner], node: str, drained: set[str]) -> Move | None:
     if engine.error:  # a prefill side that has stopped holds no node
         return None
     deployment = engine.deployment

@@ -14,15 +14,20 @@ from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.fingerprint import fingerprint
 from coordinator.deployment.provisioning import arrange, open_site, read_model, split_sides
 from coordinator.deployment.role import MAIN, PREFILL, Role
-from coordinator.engine.runner import Engine
-from coordinator.engine.status import describe
-from coordinator.frontend.drafters import ModelDrafter, NgramDrafter
+from coordinator.deployment.status import describe
+from coordinator.engine.core import EngineCore
+from coordinator.engine.failure_policy import FailurePolicy
+from coordinator.engine.meter import Meter
+from coordinator.engine.runner import Runner
+from coordinator.frontend.callbacks import Callbacks
+from coordinator.frontend.draft_model import DraftModel
 from coordinator.frontend.input_processor import InputProcessor
-from coordinator.kv_transfer.handoff import Handoff
 from coordinator.kv_transfer.prefixes import Prefixes
+from coordinator.kv_transfer.router import Router
 from coordinator.planning.needs import guess_rates
 from coordinator.progress import Progress
 from coordinator.scheduler.budget import Budget
+from coordinator.scheduler.drafters import NgramDrafter, given_guesses
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.scheduler import Limits, Scheduler
 from coordinator.scheduler.speculation import Drafter, Speculation
@@ -43,15 +48,16 @@ _SAMPLE_TEXT = "The 12 quick foxes jumped; f(x) -> y.\n"
 @dataclass(frozen=True)
 class Started:
     source: ModelSource
-    engine: Engine
-    handoff: Handoff | None
-    input_processor: InputProcessor
+    runner: Runner
+    router: Router | None
+    inputs: InputProcessor
     prefixes: Prefixes
+    callbacks: Callbacks
     cleanup: contextlib.ExitStack
 
     @property
-    def engines(self) -> list[Engine]:
-        return [self.engine, self.handoff.prefill] if self.handoff else [self.engine]
+    def runners(self) -> list[Runner]:
+        return [self.runner, self.router.prefill] if self.router else [self.runner]
 
     def close(self) -> None:
         """This may be called on one of our own threads, which cannot wait for itself."""
@@ -66,7 +72,7 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
     source, checkpoint = read_model(model, settings)
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
     with contextlib.ExitStack() as cleanup:
-        drafter = _drafter(settings, checkpoint, tokenizer, cleanup)
+        drafter, draft_model = _drafter(settings, checkpoint, tokenizer, cleanup)
         files = ModelFiles(source)
         site = cleanup.enter_context(open_site(files, settings))
         events = Events()
@@ -85,35 +91,36 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
         progress.placed(describe(model, source, main, prefill))
         _load(main, files, progress)
 
-        engine = _run(make_engine(main, drafter), cleanup)
-        if isinstance(drafter, ModelDrafter):
-            drafter.on_guess = engine.wake
-        handoff = None
-        if prefill:
-            handoff = Handoff(engine, _run(make_engine(prefill, None), cleanup))
-            handoff.thread.start()
-            cleanup.callback(handoff.stop)
-            cleanup.callback(engine.stop, CLOSED)
         spec = checkpoint.spec
         stop_ids = source.stop_token_ids.union(tokenizer.stop_token_ids if tokenizer else ())
-        input_processor = InputProcessor(
+        inputs = InputProcessor(
             tokenizer, spec.vocab_size, stop_ids, main.plan, spec.rope_switch, source.generation
         )
-        cleanup.callback(input_processor.close)
-        cleanup.callback(engine.stop, CLOSED)  # first, so that no reply sees its grammar fail
-        prefixes = Prefixes(model, engine, partial(fingerprint, files, checkpoint), tokenizer)
-        return Started(source, engine, handoff, input_processor, prefixes, cleanup.pop_all())
+        cleanup.callback(inputs.close)  # after the engines, so that no reply sees its grammar fail
+        (callbacks := Callbacks()).start()
+        cleanup.callback(callbacks.stop)
+        core, router = make_core(main, drafter), None
+        if prefill:
+            reader = _run(Runner(prefill, make_core(prefill, None), callbacks), cleanup)
+            router = Router(core, main, reader)
+        follow = draft_model.follow if draft_model else None
+        runner = _run(Runner(main, core, callbacks, router, follow), cleanup)
+        prefixes = Prefixes(model, runner, partial(fingerprint, files, checkpoint), tokenizer)
+        return Started(source, runner, router, inputs, prefixes, callbacks, cleanup.pop_all())
 
 
-def make_engine(deployment: Deployment, drafter: Drafter | None) -> Engine:
+def make_core(deployment: Deployment, drafter: Drafter | None) -> EngineCore:
     plan, settings, spec = deployment.plan, deployment.settings, deployment.checkpoint.spec
     tokens_per_read = max(150 if s.kind == "cuda" else 3 * s.placement.threads for s in plan.slots)
-    guess = guess_rates(spec, tokens_per_read)
-    pace = Budget(guess, deployment.pipeline.num_parallel, settings.chunk is not None)
-    memory = KVManager(plan.capacity, spec.window, plan.chunk, settings.prefix_cache)
+    guess, clock = guess_rates(spec, tokens_per_read), deployment.clock
+    budget = Budget(guess, deployment.pipeline.num_parallel, settings.chunk is not None)
+    kv = KVManager(plan.capacity, spec.window, plan.chunk, settings.prefix_cache)
     limits = Limits(settings.max_running, plan.chunk, 1 if deployment.is_padded else plan.chunk)
-    drafting = Speculation(drafter, pace) if drafter else None
-    return Engine(deployment, Scheduler(memory, limits, pace, deployment.clock, drafting), pace)
+    drafting = Speculation(drafter, budget) if drafter else None
+    scheduler = Scheduler(kv, limits, budget, clock, drafting)
+    policy, meter = FailurePolicy(settings.max_recoveries, clock), Meter(len(deployment.stages))
+    num_rows = plan.chunk if deployment.is_padded else None
+    return EngineCore(scheduler, budget, policy, meter, deployment.role, clock, num_rows)
 
 
 def _drafter(
@@ -121,12 +128,12 @@ def _drafter(
     checkpoint: Checkpoint,
     tokenizer: Tokenizer | None,
     cleanup: contextlib.ExitStack,
-) -> Drafter | None:
+) -> tuple[Drafter | None, DraftModel | None]:
     model, spec = settings.speculate or "ngram", checkpoint.spec
     if model == "off" or spec.is_recurrent:
-        return None
+        return None, None
     if model == "ngram":
-        return NgramDrafter() if spec.vocab_size <= sys.maxunicode else None
+        return NgramDrafter() if spec.vocab_size <= sys.maxunicode else None, None
     own = Settings(
         runtime="inline",
         device=settings.draft_device,
@@ -140,13 +147,13 @@ def _drafter(
             f"speculate is not off, ngram or a model that loads: {error}"
         ) from None
     cleanup.callback(small.close)
-    other = small.input_processor.tokenizer
+    other = small.inputs.tokenizer
     if tokenizer and other and tokenizer.encode(_SAMPLE_TEXT) != other.encode(_SAMPLE_TEXT):
         raise StagelineError(
             f"speculate={model!r} has another tokenizer, so its drafts would be wrong. Use a "
             "small model of the same family, or ngram."
         )
-    return ModelDrafter(small.engine, small.input_processor, spec.vocab_size)
+    return given_guesses, DraftModel(small.runner, small.inputs, spec.vocab_size)
 
 
 def _deploy(
@@ -180,8 +187,8 @@ def _load(deployment: Deployment, files: ModelFiles, progress: Progress) -> None
         deployment.load(progress)
 
 
-def _run(engine: Engine, cleanup: contextlib.ExitStack) -> Engine:
-    engine.begin()
-    engine.thread.start()
-    cleanup.callback(engine.stop, CLOSED)
-    return engine
+def _run(runner: Runner, cleanup: contextlib.ExitStack) -> Runner:
+    runner.deployment.begin_epoch(0)
+    runner.thread.start()
+    cleanup.callback(runner.stop, CLOSED)
+    return runner

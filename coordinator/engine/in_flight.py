@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cluster.pipeline import BrokenError, Pipeline
+from cluster.pipeline import BrokenError
 from coordinator.deployment.role import Role
 from stages.step import Fault, Step
 
@@ -12,50 +12,52 @@ from stages.step import Fault, Step
 # A slow stage merely answers the probes late.
 _PROBE_AFTER_S = 0.75
 
+TRIAL = "trial"  # the purpose of the first Step after a repair
 
-class Sent(NamedTuple):
+
+class _Sent(NamedTuple):
     sequence: int
+    purpose: object  # what the core keeps of the Step, or None if its return means nothing
     at_s: float
-    on_return: Callable[[Step, float], None] | None  # with the time at which it was sent
 
 
 class StepFailedError(BrokenError):
     """A stage raised an error while it computed the oldest Step."""
 
-    def __init__(self, message: str, stage: int, sent: Sent) -> None:
+    def __init__(self, message: str, stage: int, purpose: object) -> None:
         super().__init__(message)
-        self.stage, self.sent = stage, sent
+        self.stage, self.purpose = stage, purpose
 
 
-class Circuit:
-    def __init__(
-        self, pipeline: Pipeline, epoch: int, clock: Callable[[], float], side: Role
-    ) -> None:
-        self._pipeline, self._epoch, self._clock = pipeline, epoch, clock
-        self._side = side
-        self._sent: deque[Sent] = deque()
+class InFlight:
+    def __init__(self, epoch: int, role: Role, clock: Callable[[], float]) -> None:
+        self._epoch, self._role, self._clock = epoch, role, clock
+        self._sent: deque[_Sent] = deque()
         self._sequence = 0
         self._heard_s = clock()
+        self._is_watched = False
 
-    def send(self, on_return: Callable[[Step, float], None] | None, **fields: Any) -> None:
+    @property
+    def is_new(self) -> bool:
+        return self._sequence == 0
+
+    @property
+    def purposes(self) -> list[object]:
+        return [sent.purpose for sent in self._sent]
+
+    def add(self, purpose: object, **fields: Any) -> Step:
+        """Number a Step that is about to be sent."""
+        now_s, sequence = self._clock(), self._sequence
         if not self._sent:
-            self._heard_s = self._clock()
-        self._sent.append(Sent(self._sequence, self._clock(), on_return))
-        self._pipeline.send(Step(self._epoch, self._sequence, **fields))
+            self._heard_s = now_s
+        self._sent.append(_Sent(sequence, purpose, now_s))
         self._sequence += 1
+        return Step(self._epoch, sequence, **fields)
 
-    def receive(self) -> tuple[Step, Sent] | None:
-        """Wait a while for the oldest Step. Raises BrokenError if the epoch is over."""
-        is_watched = bool(self._sent) or self._pipeline.can_break
-        wait_s = max(0.001, self._heard_s + _PROBE_AFTER_S - self._clock())
-        step = self._pipeline.receive(wait_s if is_watched else None)
-        if step is None:
-            if is_watched and self._clock() - self._heard_s >= _PROBE_AFTER_S:
-                self._heard_s = self._clock()
-                self.send(None)
-            return None
+    def take(self, step: Step) -> tuple[object, float]:
+        """Its purpose, and when it was sent. Raises BrokenError if the epoch is over."""
         if step.epoch < self._epoch:  # whatever it computed has been sent again
-            return None
+            return None, 0.0
         expected = (self._epoch, self._sent[0].sequence if self._sent else None)
         if step.fault and step.fault.is_gap:
             raise BrokenError(self._word(step.fault), is_crash=False)
@@ -63,9 +65,21 @@ class Circuit:
             message = f"The coordinator expected Step {expected} and received {received}"
             raise BrokenError(message, is_crash=False)
         if step.fault:
-            raise StepFailedError(self._word(step.fault), step.fault.stage, self._sent[0])
+            raise StepFailedError(self._word(step.fault), step.fault.stage, self._sent[0].purpose)
         self._heard_s = self._clock()
-        return step, self._sent.popleft()
+        return self._sent.popleft()[1:]
+
+    def patience_s(self, can_break: bool) -> float | None:
+        """Until a probe is due. None for an idle pipeline that cannot break."""
+        self._is_watched = bool(self._sent) or can_break
+        wait_s = self._heard_s + _PROBE_AFTER_S - self._clock()
+        return max(0.001, wait_s) if self._is_watched else None
+
+    def probe(self) -> Step | None:
+        if not self._is_watched or self._clock() - self._heard_s < _PROBE_AFTER_S:
+            return None
+        self._heard_s = self._clock()
+        return self.add(None)
 
     def _word(self, fault: Fault) -> str:
-        return f"{self._side.stage_title} {fault.stage} {fault.message}"
+        return f"{self._role.stage_title} {fault.stage} {fault.message}"

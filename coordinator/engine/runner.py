@@ -1,258 +1,293 @@
-"""The main loop: plan a Step, send it down the pipeline, record what comes back."""
+"""The thread that owns an engine's core, and does its I/O. Others reach it through one queue."""
 
+import contextlib
 import logging
+import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.repair import BeyondRepairError, repair
-from coordinator.engine.control_ops import Errands
-from coordinator.engine.in_flight import Circuit, StepFailedError
-from coordinator.engine.meter import Meter
-from coordinator.engine.recovery import Recovery
-from coordinator.frontend.masks import Masks
-from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.engine import recovery
+from coordinator.engine.core import Aborted, Drafted, EngineCore, Recovered, Sampled, State
+from coordinator.engine.kv_ops import ControlOp
+from coordinator.engine.snapshot import Snapshot
+from coordinator.frontend.callbacks import Callbacks
+from coordinator.frontend.logits_edits import LogitsEdits
+from coordinator.frontend.output_processor import OutputProcessor, Outputs
 from coordinator.results import StepRecord
-from coordinator.scheduler.budget import Budget
 from coordinator.scheduler.request import Request
-from coordinator.scheduler.scheduler import Flight, Scheduler, Work
 from stages.errors import StagelineError, first_line
-from stages.step import KVOps, Pick, Span, Step
+from stages.step import Step
 
 logger = logging.getLogger("stageline")
 
+T = TypeVar("T")
+Command = Callable[[EngineCore], object]
+Follower = Callable[[Request, Callable[[Command], None]], None]  # with the way to send guesses
 
-class Engine:
-    """One thread drives the pipeline. `lock` guards the scheduler, and is free while it waits."""
+_CANCEL_WAIT_S = 1.0
+_NAP_S = 0.05
 
-    def __init__(self, deployment: Deployment, scheduler: Scheduler, pace: Budget) -> None:
-        self.lock = threading.Lock()  # a bare one, which an interrupt cannot leave held
-        self._settled = threading.Condition(self.lock)  # it is ready, has stalled or has halted
-        self.deployment, self.scheduler, self.recovery = deployment, scheduler, Recovery(deployment)
-        self.meter = Meter(len(deployment.stages))
-        self.epoch = 0
-        self.is_ready = True
-        self.error: str | None = None  # once set, nothing more is served
-        self.watchers: list[Callable[[StepRecord], None]] = []
-        self.errands = Errands(self.wake)
-        # A Handoff replaces these: where new jobs go, and the fields of the Step for some work.
-        self.route: Callable[[Iterable[OutputProcessor]], None] = self.add
-        self.dress: Callable[[Work], dict[str, Any]] = self._with_imports
-        name = deployment.role.name
-        self.thread = threading.Thread(target=self._run, name=f"stageline-{name}", daemon=True)
-        self._pipeline, self._clock = deployment.pipeline, deployment.clock
-        self._pace, self._name = pace, name
-        self._jobs: dict[Request, OutputProcessor] = {}
-        self._masks = Masks(self.wake)
-        self._cancelled: deque[OutputProcessor] = deque()
-        self._circuit: Circuit | None = None
-        self._must_renew = self._is_stalled = False
-        self._halted, self._ended = threading.Event(), threading.Event()
+
+class Routing(Protocol):
+    """Stands before the core, and may have a prompt read elsewhere first."""
+
+    def add(self, request: Request) -> None: ...
+
+    def cancel(self, request: Request) -> None: ...
+
+    def turn(self) -> float | None:
+        """Returns the time within which it wants another turn, if it does."""
+
+
+class Runner:
+    """`turn` and the private methods belong to its thread. Any thread may use the rest."""
+
+    def __init__(
+        self,
+        deployment: Deployment,
+        core: EngineCore,
+        callbacks: Callbacks,
+        router: Routing | None = None,
+        draft_model: Follower | None = None,
+        sleep: Callable[[float], None] = time.sleep,
+    ) -> None:
+        self.deployment, self.watchers = deployment, list[Callable[[StepRecord], None]]()
+        name = f"stageline-{deployment.role.name}"
+        self.thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._core, self._pipeline, self._callbacks = core, deployment.pipeline, callbacks
+        self._router, self._draft_model, self._sleep = router, draft_model, sleep
+        self._outputs, self._edits = Outputs(callbacks), LogitsEdits(core, self._pipeline.wake)
+        self._commands: queue.SimpleQueue[tuple[Command, Callable[[StagelineError], object]]]
+        self._commands = queue.SimpleQueue()
+        self._answers: list[Callable[[], None]] = []  # given once the snapshot shows their effect
+        self._ops: dict[ControlOp, Future[Step | None]] = {}
+        self._awaiting_service: list[Future[None]] = []
+        self._router_s: float | None = None
+        self._submitting, self._num_submitted, self._num_heard = threading.Lock(), 0, 0
+        self._last_cancel: tuple[Future[None], float] | None = None
+        self.snapshot = Snapshot.of(core, 0, 0)
+
+    def turn(self) -> None:
+        """Take one Step back, send all that can be sent, and only then turn tokens into text."""
+        core, pipeline = self._core, self._pipeline
+        try:
+            if core.state is State.REPAIRING:
+                self._repair()
+            elif step := pipeline.receive(self._patience_s()):
+                core.record(step)
+            self._run_commands()
+            self._router_s = self._router.turn() if self._router else None
+            self._edits.update()
+            while step := core.next_step():
+                pipeline.send(step)
+        except StagelineError as error:
+            self._recover(error)
+        self._report()
+
+    # For any thread.
 
     @property
-    def is_serving(self) -> bool:
-        return self.is_ready and self.error is None
+    def error(self) -> str | None:
+        """Why it has stopped, if it has."""
+        return self.snapshot.error
 
-    def begin(self) -> None:
-        """Start the epoch on stages that are loaded and linked."""
-        self.deployment.open_kv_receivers()
-        self._pipeline.begin_epoch(self.epoch)
-        self._circuit = Circuit(self._pipeline, self.epoch, self._clock, self.deployment.role)
-
-    def submit(self, jobs: Iterable[OutputProcessor]) -> None:
-        with self.lock:
-            if self.error is not None:
-                raise StagelineError(self.error)
-            self.route(jobs)
-
-    def add(self, jobs: Iterable[OutputProcessor]) -> None:
-        """For a caller that holds the lock, and has seen that there is no error."""
-        self.wake()  # first, so that an interrupt below cannot leave jobs unnoticed
-        for job in jobs:
-            if job.request.needs_computing:
-                self._jobs[job.request] = job
-                self.scheduler.add(job.request)
-            else:
-                job.feed([], "length", self._clock())
-
-    def cancel(self, job: OutputProcessor) -> None:
-        """It takes no lock, so a finaliser may call it on any thread."""
-        if job.future.cancel():  # true again if asyncio has cancelled it already
-            self._cancelled.append(job)
-            self.wake()
-
-    def wake(self) -> None:
-        self._pipeline.wake()
-
-    def drop_cancelled(self) -> None:
-        """For a caller that holds the lock."""
-        while self._cancelled:
-            self._drop(self._cancelled.popleft().request)
-
-    def renew(self) -> None:
-        """Have a new epoch, in which the deployment makes its move, and wait for it.
-
-        A side that never gives up on a node is not waited for while it lacks one.
-        """
-        is_bounded = self.deployment.role.is_awaited
-        with self.lock:
-            self._must_renew = True
-            self.wake()
-            self.wait_until_ready(unless=lambda: self._is_stalled and not is_bounded)
-
-    def wait_until_ready(self, unless: Callable[[], bool] = lambda: False) -> None:
-        """For a caller that holds the lock."""
-        self._settled.wait_for(
-            lambda: self.error or (self.is_ready and not self._must_renew) or unless()
-        )
+    def submit(self, outputs: Sequence[OutputProcessor]) -> None:
+        """To cancel one, cancel its future."""
         if self.error is not None:
             raise StagelineError(self.error)
+        for output in outputs:
+            output.future.add_done_callback(partial(self._cancel_if_cancelled, output.request))
+        with self._submitting:
+            total = self._num_submitted + len(outputs)
+            self._put(partial(self._add, outputs, total), partial(_fail_all, outputs))
+            self._num_submitted = total
+
+    def tell(self, command: Command) -> None:
+        """Have the thread call this with the core. It must be quick, and never raise."""
+        self._put(command, lambda error: None)
+
+    def ask(self, question: Callable[[EngineCore], T]) -> Future[T]:
+        """As `tell`, with a future for what it returns or raises."""
+        future: Future[T] = Future()
+
+        def answer(core: EngineCore) -> None:
+            try:
+                self._answers.append(partial(future.set_result, question(core)))
+            except Exception as error:
+                future.set_exception(error)
+
+        self._put(answer, future.set_exception)
+        return future
+
+    def control(self, op: ControlOp) -> Future[Step | None]:
+        future: Future[Step | None] = Future()
+
+        def send(core: EngineCore) -> None:
+            self._ops[op] = future
+            core.control(op)
+
+        self._put(send, future.set_exception)
+        return future
+
+    def when_serving(self) -> Future[None]:
+        """A prefill side never gives up on a node, so it is not waited for while it lacks one."""
+        future: Future[None] = Future()
+        self._put(lambda core: self._awaiting_service.append(future), future.set_exception)
+        return future
+
+    def renew(self) -> None:
+        """Have a new epoch, in which the deployment makes its move, and wait for it."""
+        self.tell(EngineCore.renew)
+        self.when_serving().result()
+
+    def current(self) -> Snapshot:
+        """With the requests that are on their way, and soon without those that were cancelled."""
+        if (last := self._last_cancel) and not last[0].done():
+            wait([last[0]], max(0, last[1] + _CANCEL_WAIT_S - time.monotonic()))
+        snapshot = self.snapshot
+        num_unheard = 0 if snapshot.error else max(0, self._num_submitted - snapshot.num_submitted)
+        return snapshot._replace(waiting=snapshot.waiting + num_unheard)
 
     def stop(self, reason: str) -> None:
         """Fail every waiting caller with the reason, and end the thread."""
-        self._halt(reason)
-        self.wake()
-        self._ended.wait()
+        self.tell(lambda core: core.stop(reason))
+        self.thread.join()
 
-    def turn(self) -> None:
-        """Send what can be sent, and take one Step back. A failure begins a recovery."""
-        try:
-            if self._must_renew:
-                self._end_epoch()
-            if self._circuit is None:
-                self._repair()
-            assert self._circuit is not None
-            with self.lock:
-                self._send_work(self._circuit)
-            if (returned := self._circuit.receive()) and (on_return := returned[1].on_return):
-                with self.lock:
-                    on_return(returned[0], returned[1].at_s)
-        except BeyondRepairError as error:
-            self._give_up(error)
-        except StagelineError as error:
-            self._recover(error)
+    def _put(self, command: Command, refuse: Callable[[StagelineError], object]) -> None:
+        """It takes no lock, so a finaliser may call it."""
+        self._commands.put((command, refuse))
+        self._pipeline.wake()
+        self._refuse_if_stopped()
 
-    def pause(self, seconds: float) -> None:
-        with self.lock:
-            self._is_stalled = seconds > 0
-            self._settled.notify_all()
-        if self._halted.wait(seconds):
-            raise BeyondRepairError(self.error)
-        with self.lock:
-            self._is_stalled = False
-            self.drop_cancelled()
+    def _refuse_if_stopped(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while self.error is not None:
+                self._commands.get_nowait()[1](StagelineError(self.error))
+
+    def _cancel_if_cancelled(self, request: Request, future: Future[Any]) -> None:
+        if future.cancelled():
+            self._last_cancel = self.ask(lambda core: self._drop(request)), time.monotonic()
+
+    # On its own thread.
 
     def _run(self) -> None:
         try:
-            while self.error is None:
+            while self._core.state is not State.STOPPED:
                 self.turn()
         except BaseException as error:
             logger.exception("The engine failed")
-            self._halt(f"The engine failed with {type(error).__name__}: {first_line(error)}.")
-        finally:
-            self._ended.set()
+            self._core.stop(f"The engine failed with {type(error).__name__}: {first_line(error)}.")
+            self._report()
 
-    def _send_work(self, circuit: Circuit) -> None:
-        self.drop_cancelled()
-        self._masks.collect()
-        if self.is_serving:
-            self.scheduler.isolate(self.recovery.suspects.next_alone(self._jobs))
-            while work := self.scheduler.plan():
-                circuit.send(self._record, picks=work.picks, **self.dress(work))
-            self.errands.send(circuit)
+    def _patience_s(self) -> float | None:
+        waits_s = (self._core.in_flight.patience_s(self._pipeline.can_break), self._router_s)
+        return min(filter(None, waits_s), default=None)
 
-    def _with_imports(self, work: Work) -> dict[str, Any]:
-        memory = self.scheduler.memory
-        imports, memory.imports = memory.imports, []
-        return {"spans": work.spans, "kv_ops": KVOps(imports) if imports else None}
+    def _run_commands(self) -> None:
+        """Those that come meanwhile wait for the next turn, so a flood cannot hold Steps up."""
+        for _ in range(self._commands.qsize()):
+            if self._core.state is not State.STOPPED:
+                self._commands.get_nowait()[0](self._core)
 
-    def _record(self, step: Step, sent_s: float) -> None:
-        """The next Steps leave before tokens are turned into text."""
-        assert self._circuit is not None
-        flight, news = self.scheduler.flights[0], self.scheduler.record(step.samples)
-        self._masks.order(news)
-        self._send_work(self._circuit)
-        self._observe(step, flight, sent_s)
-        now_s = self._clock()
-        for request, samples in news:
-            self.recovery.num_failures = 0
-            if (job := self._jobs.get(request)) and job.feed(samples, request.finish_reason, now_s):
-                self._drop(request)
+    def _add(self, outputs: Sequence[OutputProcessor], total: int, core: EngineCore) -> None:
+        self._num_heard = total
+        for output in outputs:
+            if not output.future.done():
+                self._outputs.add(output)
+                self._edits.add(output.request, output.logits_processor)
+                (self._router or core).add(output.request)
 
-    def _observe(self, step: Step, flight: Flight, sent_s: float) -> None:
-        _, decode_tokens, load = flight
-        self.meter.add(sent_s, step.timings)
-        seconds = [end - begin for begin, end in step.timings]
-        self._pace.learn(load, seconds, self.meter.links_s, len(self.scheduler.running))
-        for watcher in self.watchers:
-            counts = (int(load.tokens) - decode_tokens, decode_tokens)
-            times = (sent_s, tuple(step.timings))
-            watcher(StepRecord(self._name, step.epoch, step.sequence, *counts, *times))
+    def _drop(self, request: Request) -> None:
+        self._outputs.remove(request)
+        self._edits.remove(request)
+        self._core.cancel(request)
+        if self._router:
+            self._router.cancel(request)
 
-    def _drop(self, request: Request) -> OutputProcessor | None:
-        self.scheduler.remove(request)
-        self._masks.drop(request)
-        return self._jobs.pop(request, None)
+    def _report(self, is_stalled: bool = False) -> None:
+        """Pass the core's events on. No caller hears of an end before the snapshot shows it."""
+        core, outputs = self._core, self._outputs
+        for event in core.take_events():
+            match event:
+                case StepRecord():
+                    for watcher in self.watchers:
+                        self._callbacks.call(watcher, event)
+                case Sampled(news, at_s):
+                    outputs.feed(news, at_s)
+                case Drafted(request) if self._draft_model:
+                    self._draft_model(request, self.tell)
+                case Aborted(request, error):
+                    outputs.fail(request, error)
+                case ControlOp() if event in self._ops:
+                    self._answers.append(partial(self._ops.pop(event).set_result, event.answer))
+                case Recovered(after_s):
+                    recovery.announce(after_s, len(outputs), self.deployment)
+        if core.stop_reason is not None:
+            outputs.fail_all(core.stop_reason)
+        for output in outputs.ended:
+            if output.request in core.scheduler:  # its text ended it, and others may have its place
+                self._pipeline.wake()
+            self._drop(output.request)
+        self.snapshot = Snapshot.of(core, len(outputs), self._num_heard)
+        outputs.settle()
+        self._answer(is_stalled)
+
+    def _answer(self, is_stalled: bool) -> None:
+        answers, self._answers, state = self._answers, [], self._core.state
+        for answer in answers:
+            answer()
+        is_excused = is_stalled and not self.deployment.role.is_awaited
+        while self._awaiting_service and (state is State.SERVING or is_excused):
+            self._awaiting_service.pop().set_result(None)
+        if self.error is not None:
+            while self._awaiting_service:
+                self._awaiting_service.pop().set_exception(StagelineError(self.error))
+            self._refuse_if_stopped()
 
     def _recover(self, error: StagelineError) -> None:
-        """No KV can be trusted now. Every request is replayed, unless it is to blame."""
-        with self.lock:
-            flights = [*self.scheduler.flights]
-            if isinstance(error, StepFailedError):
-                flights = flights[: error.sent.on_return == self._record]
-            shares = [share for flight in flights for share in flight.shares]
-            requests = dict.fromkeys(request for request, *_ in shares if request in self._jobs)
-        self._end_epoch()
+        core = self._core
         try:
-            verdict = None if self.error else self.recovery.note_failure(error, requests)
+            if isinstance(error, BeyondRepairError):
+                raise error
+            if core.state is not State.STOPPED:
+                verdict = core.fail(error)
+                self._report()
+                recovery.carry_out(verdict, error, core, self.deployment)
         except BeyondRepairError as last:
-            self._give_up(last)
-            return
-        with self.lock:
-            if verdict and (job := self._drop(verdict[0])):
-                job.fail(verdict[1])
-
-    def _end_epoch(self) -> None:
-        with self.lock:
-            self.is_ready = self._must_renew = False
-            self._circuit = None
-            self.epoch += 1
-            self.scheduler.restart()
-            self.errands.abandon()
+            if core.state is not State.STOPPED:
+                self.deployment.events.add("stopped", str(last))
+                core.stop(str(last))
+                self._report()
+                self._pipeline.close()
 
     def _repair(self) -> None:
-        """Requests wait until one token of no request has crossed every stage."""
-        repair(self.deployment, self.pause)
-        with self.lock:
-            if (capacity := self.deployment.plan.capacity) != self.scheduler.memory.capacity:
-                self.scheduler.memory.reset(capacity)
-            self._pace.resize(self._pipeline.num_parallel)
-            self.meter.resize(len(self.deployment.stages))
-        self.begin()
-        assert self._circuit is not None
-        self._circuit.send(
-            self._resume, spans=[Span.into(0, self.deployment.least_rows)], picks=[Pick(0)]
-        )
+        deployment = self.deployment
+        repair(deployment, self._pause)
+        sizes = (deployment.plan.capacity, len(deployment.stages), self._pipeline.num_parallel)
+        self._core.begin_epoch(*sizes)
+        if self._core.state is State.TRYING:
+            deployment.begin_epoch(self._core.epoch)
 
-    def _resume(self, step: Step, sent_s: float) -> None:
-        self.is_ready = True
-        self.recovery.note_ready(len(self._jobs))
-        self._settled.notify_all()
+    def _pause(self, seconds: float) -> None:
+        """Commands are still heard during a repair."""
+        until_s = self.deployment.clock() + seconds
+        while True:
+            self._run_commands()
+            self._report(is_stalled=seconds > 0)
+            if self.error is not None:
+                raise BeyondRepairError(self.error)
+            if self.deployment.clock() >= until_s:
+                return
+            self._sleep(_NAP_S)
 
-    def _give_up(self, error: BeyondRepairError) -> None:
-        if self.error is None:
-            self.deployment.events.add("stopped", str(error))
-            self._halt(str(error))
-            self._pipeline.close()
 
-    def _halt(self, reason: str) -> None:
-        with self.lock:
-            self.error = self.error or reason
-            self._halted.set()
-            self.errands.abandon()
-            self._settled.notify_all()
-            for request in list(self._jobs):
-                if job := self._drop(request):
-                    job.fail(StagelineError(self.error))
+def _fail_all(outputs: Sequence[OutputProcessor], error: StagelineError) -> None:
+    for output in outputs:
+        output.outcome = error
+        output.settle()

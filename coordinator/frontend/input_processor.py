@@ -1,6 +1,7 @@
-"""Checks a prompt and its sampling, in the caller's thread, and makes a OutputProcessor of them."""
+"""Checks a prompt and its sampling, in the caller's thread, and makes a request of them."""
 
 import operator
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -50,8 +51,8 @@ class InputProcessor:
     generation: GenerationConfig = field(default_factory=GenerationConfig)
     _grammars: Grammars = field(default_factory=Grammars, init=False, repr=False, compare=False)
 
-    def job(self, prompt: Prompt, sampling: Sampling | None) -> OutputProcessor:
-        return self._checked_job(prompt, sampling, {})
+    def process(self, prompt: Prompt, sampling: Sampling | None) -> OutputProcessor:
+        return self._checked_output(prompt, sampling, {})
 
     def choices(
         self, prompts: Sequence[Prompt], choices: Sequence[Sampling], abandoned: threading.Event
@@ -66,17 +67,17 @@ class InputProcessor:
             check_wanted(abandoned)
             given.append(self._tokens(prompt, first))
             cost.add_prompt(len(given[-1]))
-        turn, jobs = _turn_of(prompts[0]), []
+        turn, outputs = _turn_of(prompts[0]), []
         choices = [own.model_copy(update={"max_tokens": cost.max_tokens}) for own in choices]
         given = [*map(self._checked, given)]
         shared = self._share(first, turn, abandoned)
         for token_ids in given:
             for index, own in enumerate(choices):
                 check_wanted(abandoned)
-                jobs.append(self._job(token_ids[:], own, turn, shared, may_score=index == 0))
-        return jobs
+                outputs.append(self._output(token_ids[:], own, turn, shared, may_score=index == 0))
+        return outputs
 
-    def jobs(
+    def process_all(
         self, prompts: Iterable[Prompt], sampling: Sampling | Sequence[Sampling] | None
     ) -> list[OutputProcessor]:
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
@@ -90,13 +91,13 @@ class InputProcessor:
                 f"There are {len(prompts)} prompts and {len(each)} Sampling objects; "
                 "give one for all or one for each."
             )
-        jobs, known = [], _Known()
+        outputs, known = [], _Known()
         for index, (prompt, own) in enumerate(zip(prompts, each)):
             try:
-                jobs.append(self._checked_job(prompt, own, known))
+                outputs.append(self._checked_output(prompt, own, known))
             except StagelineError as error:
                 raise StagelineError(f"Prompt {index}: {error}") from None
-        return jobs
+        return outputs
 
     def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
         tokenizer = self._need_tokenizer("Chat messages")
@@ -111,7 +112,7 @@ class InputProcessor:
         """Ends the processes of its grammars."""
         self._grammars.close()
 
-    def _checked_job(
+    def _checked_output(
         self, prompt: Prompt, given: Sampling | None, known: _Known
     ) -> OutputProcessor:
         sampling = Sampling() if given is None else given
@@ -121,9 +122,9 @@ class InputProcessor:
         key = (id(given), id(turn) if turn and _needs_grammar(sampling, turn) else None)
         if key not in known:
             known[key] = self._share(sampling, turn, None)
-        return self._job(token_ids, sampling, turn, known[key])
+        return self._output(token_ids, sampling, turn, known[key])
 
-    def _job(
+    def _output(
         self,
         token_ids: list[int],
         sampling: Sampling,
@@ -146,22 +147,24 @@ class InputProcessor:
             pick=sampling.pick(self.vocab_size)._replace(
                 logits_edit=None if processor else logits_edit
             ),
-            uniform_at=sampling.uniforms(),
+            seed=secrets.randbits(64) if sampling.seed is None else sampling.seed,
+            uniforms=sampling.uniforms(),
             stop_token_ids=shared.stop_token_ids,
             scores_prompt=may_score and sampling.echo and sampling.wants_logprobs,
             rope_switch=self.rope_switch,
-            steer=processor,
+            is_edited=processor is not None,
             cache_salt=sampling.cache_salt.encode(errors="surrogatepass"),
         )
         if self.tokenizer is None:
-            return OutputProcessor(request, sampling, None)
-        if turn is None or sampling.echo:
-            return OutputProcessor(
-                request, sampling, ReplyText(self.tokenizer, token_ids, sampling.stop)
-            )
-        return OutputProcessor(
-            request, sampling, *chat_readers(self.tokenizer, token_ids, sampling, turn)
-        )
+            output = OutputProcessor(request, sampling)
+        elif turn is None or sampling.echo:
+            reply = ReplyText(self.tokenizer, token_ids, sampling.stop)
+            output = OutputProcessor(request, sampling, reply)
+        else:
+            readers = chat_readers(self.tokenizer, token_ids, sampling, turn)
+            output = OutputProcessor(request, sampling, *readers)
+        output.logits_processor = processor
+        return output
 
     def _share(
         self, sampling: Sampling, turn: Turn | None, abandoned: threading.Event | None

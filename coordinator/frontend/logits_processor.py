@@ -9,6 +9,7 @@ from concurrent.futures import Future
 import numpy as np
 
 from coordinator.sampling import Sampling
+from coordinator.text.constraints.launcher import GrammarError
 from coordinator.text.constraints.matcher import Matcher
 from stages.errors import StagelineError
 from stages.step import LogitsEdit
@@ -72,33 +73,19 @@ class _Penalties:
 
 
 class LogitsProcessor:
-    """It reads each token once, so being asked again after a replay changes nothing.
-
-    It holds memory of its own only from the reply's first token until `close`.
-    """
+    """It holds memory of its own only from its first `read` until `close`."""
 
     def __init__(
         self, num_prompt: int, sampling: Sampling, bias: Bias, matcher: Matcher | None
     ) -> None:
-        self.matcher = matcher
-        self._sampling, self._bias = sampling, bias
-        self._num_read = num_prompt
+        self._sampling, self._bias, self._matcher = sampling, bias, matcher
+        self._num_prompt = self._num_read = num_prompt
         self._penalties: _Penalties | None = None
 
     @property
-    def error(self) -> ReplyGrammarError | None:
-        """Why the grammar allows no token. The empty mask fails this request alone."""
-        if self.matcher is None or (reason := self.matcher.error) is None:
-            return None
-        return ReplyGrammarError(
-            f"The reply's grammar cannot go on: {reason}. Simplify the schema."
-        )
-
-    def __call__(self, token_ids: list[int]) -> LogitsEdit:
-        """It waits for the mask, unless the future from `read` is done."""
-        self.read(token_ids)
-        logits_edit = (self._penalties or self._bias).logits_edit
-        return logits_edit._replace(mask=self.matcher.mask()) if self.matcher else logits_edit
+    def is_quick(self) -> bool:
+        """Whether the mask that `read` began is likely to be there in a moment."""
+        return self._matcher is None or self._matcher.is_quick
 
     def read(self, token_ids: list[int]) -> Future[bytes] | None:
         """Takes in the tokens known. Returns the next mask, if one has now to be computed."""
@@ -108,9 +95,26 @@ class LogitsProcessor:
         if self._penalties is not None:
             for token_id in new:
                 self._penalties.add(token_id)
-        return self.matcher.advance(new) if new and self.matcher else None
+        return self._matcher.advance(new) if new and self._matcher else None
+
+    def edit(self) -> LogitsEdit:
+        """For the position after the tokens read. It waits for the mask."""
+        edit = (self._penalties or self._bias).logits_edit
+        try:
+            return edit._replace(mask=self._matcher.mask()) if self._matcher else edit
+        except GrammarError as error:
+            raise ReplyGrammarError(
+                f"The reply's grammar cannot go on: {error}. Simplify the schema."
+            ) from None
+
+    def roll_back(self, token_ids: list[int]) -> Future[bytes] | None:
+        """As `read`, for a reply that has lost some of its tokens, or has others in their place."""
+        self._penalties, self._num_read = None, self._num_prompt
+        if self._matcher is not None:
+            self._matcher.restart()
+        return self.read(token_ids)
 
     def close(self) -> None:
         self._penalties = None
-        if self.matcher is not None:
-            self.matcher.close()
+        if self._matcher is not None:
+            self._matcher.close()

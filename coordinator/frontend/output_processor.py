@@ -1,34 +1,53 @@
 """A request as its caller sees it: samples turn into text, deltas and a Completion."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 
 from coordinator.chat_reply import ChatReply
+from coordinator.frontend.callbacks import Callbacks
 from coordinator.frontend.logits_processor import LogitsProcessor
 from coordinator.results import Completion, Delta
 from coordinator.sampling import Sampling
 from coordinator.scheduler.request import Request
+from coordinator.scheduler.scheduler import News
 from coordinator.text.reply import ReplyText
-from stages.errors import StagelineError
+from stages.errors import StagelineError, first_line
 from stages.step import Sample
+
+logger = logging.getLogger("stageline")
+
+
+def as_reply_error(error: Exception) -> StagelineError:
+    """Whatever a reply's tokens set off outside the core ends that request alone."""
+    if isinstance(error, StagelineError):
+        return error
+    logger.error("A reply could not be processed", exc_info=error)
+    return StagelineError(
+        f"This reply could not be processed: {type(error).__name__}: {first_line(error)}. That is "
+        "a fault in Stageline; please report it."
+    )
 
 
 class OutputProcessor:
-    """The engine's thread feeds it. Any thread may wait on `future`."""
+    """One request's. The runner's thread feeds it, and any thread may wait on `future`."""
 
     def __init__(
         self,
         request: Request,
         sampling: Sampling,
-        reply: ReplyText | None,
+        reply: ReplyText | None = None,
         chat: ChatReply | None = None,
     ) -> None:
         self.request = request
         self.future: Future[Completion] = Future()
+        self.future.add_done_callback(_notify_waiters)
+        self.logits_processor: LogitsProcessor | None = None
         self.owner: object = None  # kept alive meanwhile: a Coordinator closes once it is dropped
         self.on_delta: Callable[[Delta], None] | None = None
         self.scores: list[Sample] = []
+        self.outcome: Completion | StagelineError | None = None
         self._sampling = sampling
         self._reply, self._chat = reply, chat
         self._echo = self._reply.echo() if self._reply and sampling.echo else ""
@@ -36,24 +55,31 @@ class OutputProcessor:
         self._token_ids: list[int] = []
         self._samples: list[Sample] | None = [] if sampling.wants_logprobs else None
         self._first_token_s: float | None = None
+        self._last_delta: Delta | None = None
 
-    def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> bool:
-        """Returns whether it has ended. Tokens are read one by one, however many came at once."""
+    def feed(self, samples: Sequence[Sample], finish_reason: str | None, now_s: float) -> None:
+        """Tokens are read one by one, however many came at once."""
         if finish_reason == "error":
-            self.fail(self._explain_error())
-            return True
+            raise StagelineError(
+                f"The logits after {len(self.request.token_ids)} tokens are not finite. "
+                "Check that the model file is intact, or try dtype='float32'."
+            )
         if len(samples) == 1 and self._token_ids:  # the usual case
             finish_reason = self._take(samples[0], finish_reason)
         else:
             finish_reason = self._take_each(samples, finish_reason, now_s)
         if finish_reason:
-            with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
-                self.future.set_result(self._completion(finish_reason, now_s))
-        return bool(finish_reason)
+            self.outcome = self._completion(finish_reason, now_s)
 
-    def fail(self, error: StagelineError) -> None:
-        with contextlib.suppress(InvalidStateError):
-            self.future.set_exception(error)
+    def settle(self) -> None:
+        """Let the caller know the outcome. This runs the future's callbacks."""
+        with contextlib.suppress(InvalidStateError):  # cancelled by the caller just now
+            if isinstance(self.outcome, Completion):
+                if self.on_delta and self._last_delta:
+                    self.on_delta(self._last_delta)
+                self.future.set_result(self.outcome)
+            else:
+                self.future.set_exception(self.outcome)
 
     def _take_each(self, samples: Sequence[Sample], ending: str | None, now_s: float) -> str | None:
         num_scores = self.request.num_scored - len(self.scores)
@@ -65,13 +91,6 @@ class OutputProcessor:
             if reason := self._take(sample, None):
                 return reason
         return self._take(new[-1] if new else None, ending) if new or ending else None
-
-    def _explain_error(self) -> StagelineError:
-        steer = self.request.steer
-        return (isinstance(steer, LogitsProcessor) and steer.error) or StagelineError(
-            f"The logits after {len(self.request.token_ids)} tokens are not finite. "
-            "Check that the model file is intact, or try dtype='float32'."
-        )
 
     def _take(self, sample: Sample | None, finish_reason: str | None) -> str | None:
         """Pass on at most one token. Returns why the reply ends, if it does."""
@@ -93,7 +112,9 @@ class OutputProcessor:
         if self._chat is not None:
             delta = self._chat.read(delta)
         self._pieces.append(delta.text)
-        if self.on_delta is not None:
+        if delta.finish_reason:
+            self._last_delta = delta
+        elif self.on_delta is not None:
             self.on_delta(delta)
         return delta.finish_reason
 
@@ -124,3 +145,51 @@ class OutputProcessor:
 
     def _top(self, samples: Sequence[Sample]) -> list[dict[int, float]] | None:
         return [dict(sample.top) for sample in samples] if self._sampling.top_logprobs else None
+
+
+class Outputs:
+    """Those of one engine's live requests. It belongs to the runner's thread."""
+
+    def __init__(self, callbacks: Callbacks) -> None:
+        self.ended: list[OutputProcessor] = []  # and not yet settled
+        self._callbacks = callbacks
+        self._live: dict[int, OutputProcessor] = {}
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def add(self, output: OutputProcessor) -> None:
+        self._live[output.request.id] = output
+
+    def remove(self, request: Request) -> None:
+        self._live.pop(request.id, None)
+
+    def feed(self, news: News, at_s: float) -> None:
+        for request, samples in news:
+            if output := self._live.get(request.id):
+                try:
+                    output.feed(samples, request.finish_reason, at_s)
+                except Exception as error:
+                    output.outcome = as_reply_error(error)
+                if output.outcome is not None:
+                    self.ended.append(self._live.pop(request.id))
+
+    def fail(self, request: Request, error: StagelineError) -> None:
+        if output := self._live.pop(request.id, None):
+            output.outcome = error
+            self.ended.append(output)
+
+    def fail_all(self, reason: str) -> None:
+        for output in [*self._live.values()]:
+            self.fail(output.request, StagelineError(reason))
+
+    def settle(self) -> None:
+        for output in self.ended:
+            self._callbacks.call(output.settle)
+        self.ended.clear()
+
+
+def _notify_waiters(future: Future[Completion]) -> None:
+    """Only after this does `concurrent.futures.wait` count a cancelled future as done."""
+    if future.cancelled():
+        future.set_running_or_notify_cancel()

@@ -2,16 +2,20 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from coordinator.engine.runner import Engine
+from coordinator.engine.core import EngineCore, State
+from coordinator.engine.kv_ops import ControlOp
+from coordinator.engine.runner import Runner
 from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.kv_transfer.prefix_segment import Entry, Segment
 from coordinator.sampling import Sampling
-from coordinator.scheduler.kv_manager import first_in_window
+from coordinator.scheduler.kv_manager import KVManager, first_in_window
 from coordinator.scheduler.request import Holding, Request
 from stages.errors import StagelineError
 from stages.step import BLOCK_SIZE, KVOps, KVRange, Step
@@ -20,7 +24,10 @@ _SLICE_BYTES = 2 << 20  # in one Step: small enough to stay in the processor's c
 _IN_FLIGHT = 4
 _TRIES = 5
 
-Errand = tuple[KVOps, dict[int, np.ndarray]]
+# It yields each future that it needs, and goes on once that is done. Files are thus read and
+# written on the caller's thread, and a simulation can run it between an engine's turns.
+Task = Generator[Future[Any], None, None]
+Slice = tuple[KVOps, dict[int, np.ndarray]]
 # Begins a segment whose layers have these shapes.
 Begin = Callable[[dict[str, Entry]], contextlib.AbstractContextManager[Segment]]
 
@@ -29,10 +36,38 @@ class _LostError(Exception):
     """The blocks were evicted, or the epoch ended."""
 
 
+def wait_for(task: Task) -> None:
+    with contextlib.closing(task):
+        for future in task:
+            future.exception()
+
+
+class _Lease:
+    """Blocks that are held for no running request. Its methods are commands for the core."""
+
+    def __init__(self) -> None:
+        self.holder, self.epoch = Request([], 0), -1
+
+    def take(self, hold: Callable[[KVManager], Holding], core: EngineCore) -> None:
+        if core.state is not State.SERVING:
+            raise _LostError
+        self.holder.held, self.epoch = hold(core.scheduler.kv), core.epoch
+
+    def publish(self, request: Request, count: int, core: EngineCore) -> None:
+        if self.epoch != core.epoch:
+            raise _LostError
+        held = request.held = self.holder.held
+        held.num_window_published = held.first_window
+        core.scheduler.kv.publish(request, count)
+
+    def release(self, core: EngineCore) -> None:
+        if self.epoch == core.epoch:  # a new epoch has new pools
+            core.scheduler.kv.release(self.holder)
+
+
 class PrefixKV:
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._memory = engine, engine.scheduler.memory
-        checkpoint = engine.deployment.checkpoint
+    def __init__(self, runner: Runner) -> None:
+        self._runner, checkpoint = runner, runner.deployment.checkpoint
         self._spec, self._dtype = checkpoint.spec, checkpoint.kv_type.name
         layers = filter(self._spec.kv_shape, range(self._spec.num_layers))
         self._windows = {layer: self._spec.window_of(layer) for layer in layers}
@@ -54,51 +89,67 @@ class PrefixKV:
         count, num_window = segment.num_blocks, _count_window(segment)
         return num_window <= count and found == self.shapes(count, num_window)
 
-    def compute(self, request: Request, count: int) -> None:
+    def compute(self, request: Request, count: int) -> Task:
         """Have its first blocks in the cache."""
         if count:
-            job = OutputProcessor(request.for_kv(count * BLOCK_SIZE), Sampling(), None)
+            output = OutputProcessor(request.for_kv(count * BLOCK_SIZE), Sampling())
             try:
-                self._engine.submit([job])
-                job.future.result()
+                self._runner.submit([output])
+                yield from _done(output.future)
             finally:
-                self._engine.cancel(job)
+                output.future.cancel()
 
-    def save(self, request: Request, first: int, count: int, begin: Begin) -> None:
+    def save(self, request: Request, first: int, count: int, begin: Begin) -> Task:
         """Write its blocks from `first` up to `count` as one segment."""
-        _retry(lambda: self._save(request, first, count, begin))
+        return self._retry(partial(self._save, request, first, count, begin))
 
-    def load(self, request: Request, segments: Sequence[Segment]) -> None:
+    def load(self, request: Request, segments: Sequence[Segment]) -> Task:
         """The segments fit, and have the request's tokens."""
-        _retry(lambda: self._load(request, segments))
+        return self._retry(partial(self._load, request, segments))
 
-    def _save(self, request: Request, first: int, count: int, begin: Begin) -> None:
-        self.compute(request, count)
-        keys = [*request.block_keys(0, count)]
-        with (
-            self._holding(lambda: self._hold_cached(keys)) as (held, epoch),
-            begin(self.shapes(count - first, count - max(first, held.first_window))) as segment,
-        ):
-            ranges = self._slices(held, first, count)
-            saves: Iterator[Errand] = ((KVOps(save=r), {}) for r in ranges)
-            for step in self._round_trips(epoch, saves):
+    def _retry(self, attempt: Callable[[_Lease], Task]) -> Task:
+        for _ in range(_TRIES):
+            lease = _Lease()
+            try:
+                yield from attempt(lease)
+                break
+            except _LostError:
+                continue
+            finally:
+                released = self._runner.ask(lease.release)
+        else:
+            raise StagelineError(f"The prefix was lost {_TRIES} times. Try again under less load.")
+        yield released
+
+    def _hold(self, lease: _Lease, hold: Callable[[KVManager], Holding]) -> Task:
+        yield from _done(self._runner.when_serving())
+        yield from _done(self._runner.ask(partial(lease.take, hold)))
+
+    def _save(self, request: Request, first: int, count: int, begin: Begin, lease: _Lease) -> Task:
+        yield from self.compute(request, count)
+        yield from self._hold(lease, partial(_hold_cached, [*request.block_keys(0, count)]))
+        held = lease.holder.held
+        with begin(self.shapes(count - first, count - max(first, held.first_window))) as segment:
+
+            def write(step: Step) -> None:
                 for layer, pages in step.pages.items():
                     segment.write(f"layers.{layer}", pages)
 
-    def _load(self, request: Request, segments: Sequence[Segment]) -> None:
+            ranges = self._slices(held, first, count)
+            yield from self._round_trips(lease, ((KVOps(save=r), {}) for r in ranges), write)
+
+    def _load(self, request: Request, segments: Sequence[Segment], lease: _Lease) -> Task:
         count, num_window = request.num_prompt // BLOCK_SIZE, 0
         for segment in segments if self._spec.window else ():  # the unbroken run at the end
             rows = _count_window(segment)
             num_window = rows + num_window * (rows == segment.num_blocks)
-        with self._holding(lambda: self._hold_empty(count, num_window)) as (held, epoch):
-            deque(self._round_trips(epoch, self._loads(held, segments)), maxlen=0)
-            with self._engine.lock:
-                if epoch != self._engine.epoch:
-                    raise _LostError
-                request.held, held.num_window_published = held, held.first_window
-                self._memory.publish(request, count)
+        yield from self._hold(lease, partial(_hold_empty, count, num_window))
+        yield from self._round_trips(
+            lease, self._loads(lease.holder.held, segments), lambda _: None
+        )
+        yield from _done(self._runner.ask(partial(lease.publish, request, count)))
 
-    def _loads(self, held: Holding, segments: Sequence[Segment]) -> Iterator[Errand]:
+    def _loads(self, held: Holding, segments: Sequence[Segment]) -> Iterator[Slice]:
         stop = 0
         for segment in segments:
             first, stop = stop, stop + segment.num_blocks
@@ -113,71 +164,52 @@ class PrefixKV:
                 pages = {i: segment.read(f"layers.{i}", n) for i, n in counts.items() if n}
                 yield KVOps(load=kv_range), pages
 
-    def _hold_cached(self, keys: list[bytes]) -> Holding:
-        """With all the window blocks that are cached, so that a shorter match can hit too."""
-        memory, count = self._memory, len(keys)
-        found, sliding = memory.blocks.find(keys), memory.window_blocks.find(reversed(keys))[::-1]
-        first = count - len(sliding)
-        if len(found) < count or (
-            memory.window and first > first_in_window(count * BLOCK_SIZE, memory.window)
-        ):
-            raise _LostError
-        window_blocks = memory.window_blocks.hold(sliding, 0, first)
-        return Holding(memory.blocks.hold(found, 0), 0, window_blocks, first)
-
-    def _hold_empty(self, count: int, num_window: int) -> Holding:
-        memory = self._memory
-        first = count - min(num_window, memory.window_blocks.num_free)
-        needed = first_in_window(count * BLOCK_SIZE, memory.window) if memory.window else count
-        if count > memory.blocks.num_free or first > needed:
-            raise StagelineError(
-                f"Running requests leave too little KV for {count * BLOCK_SIZE} more tokens. "
-                "Load the prefix when they have ended."
-            )
-        window_blocks = memory.window_blocks.hold([], count - first, first)
-        return Holding(memory.blocks.hold([], count), 0, window_blocks, first)
-
-    @contextlib.contextmanager
-    def _holding(self, hold: Callable[[], Holding]) -> Iterator[tuple[Holding, int]]:
-        engine = self._engine
-        with engine.lock:
-            engine.wait_until_ready()
-            holder, epoch = Request([], 0), engine.epoch
-            holder.held = hold()
-        try:
-            yield holder.held, epoch
-        finally:
-            with engine.lock:
-                if epoch == engine.epoch:  # a new epoch has new pools
-                    self._memory.release(holder)
-                    engine.wake()
-
     def _slices(self, held: Holding, first: int, stop: int) -> Iterator[KVRange]:
         size = self._slice_blocks
         return (held.kv_range(i, min(i + size, stop)) for i in range(first, stop, size))
 
-    def _round_trips(self, epoch: int, errands: Iterator[Errand]) -> Iterator[Step]:
-        engine = self._engine
+    def _round_trips(
+        self, lease: _Lease, slices: Iterator[Slice], on_return: Callable[[Step], None]
+    ) -> Task:
         futures: deque[Future[Step | None]] = deque()
-        while (errand := next(errands, None)) or futures:
-            if errand:
-                with engine.lock:
-                    if epoch != engine.epoch or engine.error:
-                        raise _LostError
-                    futures.append(engine.errands.add(*errand))
-            if not errand or len(futures) >= _IN_FLIGHT:
+        while (part := next(slices, None)) or futures:
+            if part:
+                futures.append(self._runner.control(ControlOp(lease.epoch, *part)))
+            if not part or len(futures) >= _IN_FLIGHT:
+                yield futures[0]
                 if (step := futures.popleft().result()) is None:
                     raise _LostError
-                yield step
+                on_return(step)
+
+
+def _done(future: Future[Any]) -> Task:
+    yield future
+    future.result()
+
+
+def _hold_cached(keys: list[bytes], kv: KVManager) -> Holding:
+    """With all the window blocks that are cached, so that a shorter match can hit too."""
+    count = len(keys)
+    found, sliding = kv.blocks.find(keys), kv.window_blocks.find(reversed(keys))[::-1]
+    first = count - len(sliding)
+    if len(found) < count or (kv.window and first > first_in_window(count * BLOCK_SIZE, kv.window)):
+        raise _LostError
+    window_blocks = kv.window_blocks.hold(sliding, 0, first)
+    return Holding(kv.blocks.hold(found, 0), 0, window_blocks, first)
+
+
+def _hold_empty(count: int, num_window: int, kv: KVManager) -> Holding:
+    first = count - min(num_window, kv.window_blocks.num_free)
+    needed = first_in_window(count * BLOCK_SIZE, kv.window) if kv.window else count
+    if count > kv.blocks.num_free or first > needed:
+        raise StagelineError(
+            f"Running requests leave too little KV for {count * BLOCK_SIZE} more tokens. "
+            "Load the prefix when they have ended."
+        )
+    window_blocks = kv.window_blocks.hold([], count - first, first)
+    return Holding(kv.blocks.hold([], count), 0, window_blocks, first)
 
 
 def _count_window(segment: Segment) -> int:
     """The blocks that its sliding layers have, which is all of them if there are none."""
     return min((entry.shape[0] for entry in segment.layers.values()), default=0)
-
-
-def _retry(action: Callable[[], None]) -> None:
-    for _ in range(_TRIES):
-        with contextlib.suppress(_LostError):
-            return action()
-    raise StagelineError(f"The prefix was lost {_TRIES} times. Try again under less load.")

@@ -5,11 +5,11 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
-from coordinator.engine.runner import Engine
+from coordinator.engine.runner import Runner
 from coordinator.kv_transfer import prefix_file
 from coordinator.kv_transfer.prefix_file import Messages, PrefixFile
 from coordinator.kv_transfer.prefix_identity import Identity
-from coordinator.kv_transfer.prefix_kv import PrefixKV
+from coordinator.kv_transfer.prefix_kv import PrefixKV, wait_for
 from coordinator.kv_transfer.prefix_segment import DamagedError, Entry, Segment, written
 from coordinator.kv_transfer.prefix_writer import PrefixWriter, protect_conversation
 from coordinator.scheduler.request import Request
@@ -22,11 +22,11 @@ class Prefixes:
     def __init__(
         self,
         model: str,
-        engine: Engine,
+        runner: Runner,
         fingerprint: Callable[[], str],
         tokenizer: Tokenizer | None,
     ) -> None:
-        self._deployment, self._kv = engine.deployment, PrefixKV(engine)
+        self._deployment, self._kv = runner.deployment, PrefixKV(runner)
         self._spec, self._exactness = self._deployment.checkpoint.spec, self._deployment.exactness
         sizes = (self._spec.vocab_size, self._kv.shapes(0, 0))
         self._identity = Identity(model, fingerprint, tokenizer, *sizes)
@@ -81,7 +81,7 @@ class Prefixes:
             if not all(map(self._kv.fits, segments)):
                 raise DamagedError(saved.path, "its tensors do not have this model's shapes")
             with prefix_file.reading(saved.path):
-                self._kv.load(request, segments)
+                wait_for(self._kv.load(request, segments))
         except DamagedError:
             if saved.messages:  # a conversation does not go down with its cache
                 return False
@@ -90,7 +90,7 @@ class Prefixes:
 
     def compute_kv(self, saved: PrefixFile, salt: str) -> None:
         request = self._stored_request(saved, salt)
-        self._kv.compute(request, request.num_prompt // BLOCK_SIZE)
+        wait_for(self._kv.compute(request, request.num_prompt // BLOCK_SIZE))
 
     def renew(self, writer: PrefixWriter, saved: PrefixFile, salt: str) -> None:
         """Write all that the file holds again, with today's KV."""
@@ -129,7 +129,7 @@ class Prefixes:
             self._replace(writer, request, count, messages, "")
         elif added := wanted[len(stored) :]:
             begin = partial(self._segment, writer, messages, None, added)
-            self._kv.save(request, len(stored) // BLOCK_SIZE, count, begin)
+            wait_for(self._kv.save(request, len(stored) // BLOCK_SIZE, count, begin))
 
     def _request(self, token_ids: list[int], salt: str) -> Request:
         switch, key = self._spec.rope_switch, salt.encode(errors="surrogatepass")
@@ -145,7 +145,11 @@ class Prefixes:
     ) -> None:
         notes = self._first_notes(request, messages, note)
         token_ids = request.token_ids[: count * BLOCK_SIZE]
-        self._kv.save(request, 0, count, partial(self._segment, writer, messages, notes, token_ids))
+        wait_for(
+            self._kv.save(
+                request, 0, count, partial(self._segment, writer, messages, notes, token_ids)
+            )
+        )
 
     def _first_notes(self, request: Request, messages: Messages, note: str) -> dict[str, str]:
         notes = self._identity.notes(request.cache_salt) | _conversation(messages)

@@ -7,7 +7,7 @@ from coordinator.scheduler.cost_model import CostModel
 from coordinator.scheduler.step_size import StepSize
 
 _LONGEST_GAP = 8  # between a stream's tokens while prompts are read, in usual gaps
-_SPREAD = 2  # under load, the prompts at hand are spread over this many trips round the ring
+_SPREAD = 2  # under size, the prompts at hand are spread over this many trips round the ring
 _SPARE_GROUP_AT = 3.5  # a Step of streams still takes this many times as long as an empty one
 _SHORT_EVERY = 200  # Steps of equal time do not show what a Step with no prompt costs
 
@@ -20,7 +20,7 @@ class Budget:
 
     def resize(self, num_parallel: int) -> None:
         if num_parallel != self.num_parallel:
-            self.times = CostModel(self._guess, num_parallel)
+            self.costs = CostModel(self._guess, num_parallel)
             self.num_parallel = self.num_groups = num_parallel
             self._slowest_s = 0.0
             self._since_short = _SHORT_EVERY
@@ -31,38 +31,38 @@ class Budget:
         return self.num_groups + (self.num_parallel > 1)
 
     def learn(
-        self, load: StepSize, seconds: Sequence[float], links_s: float, num_running: int
+        self, size: StepSize, seconds: Sequence[float], links_s: float, num_running: int
     ) -> None:
         """From each stage's time for a Step, and the time that a trip spends on the links."""
-        self._since_short = 0 if load.tokens == load.picks else self._since_short + 1
+        self._since_short = 0 if size.tokens == size.picks else self._since_short + 1
         if self.num_parallel == 1:
-            self.times.add(load, [sum(seconds)])
+            self.costs.add(size, [sum(seconds)])
             return
-        self.times.add(load, seconds)
+        self.costs.add(size, seconds)
         self._slowest_s += (max(seconds) - self._slowest_s) * (0.05 if self._slowest_s else 1)
         on_links = int(links_s / max(self._slowest_s, 1e-9) + 0.7)  # Steps that no stage has
         num_groups = self.num_parallel + min(on_links, self.num_parallel)
         # A spare group fills the waits that uneven Steps leave, if the streams can afford one.
         smaller_s = self.decode_s(num_running // (num_groups + 1), 1, 0)
-        self.num_groups = num_groups + (smaller_s >= _SPARE_GROUP_AT * self.times.rates.steps)
+        self.num_groups = num_groups + (smaller_s >= _SPARE_GROUP_AT * self.costs.rates.steps)
 
     def cost(self, count: int, start: int) -> float:
-        rates = self.times.rates
+        rates = self.costs.rates
         return count * (rates.tokens + rates.pairs * (start + count / 2)) + rates.keys * start
 
     def decode_s(self, num_streams: int, count: int, context: int) -> float:
         """A Step in which each stream has so many tokens, all sampled."""
-        rates = self.times.rates
+        rates = self.costs.rates
         return rates.steps + num_streams * (self.cost(count, context) + count * rates.picks)
 
-    def budget(self, prompts: float, num_streams: int, context: int) -> float:
+    def for_prompts(self, prompts: float, num_streams: int, context: int) -> float:
         if self._is_chunk_fixed or not (num_streams or self.num_parallel > 1):
             return math.inf
         if self._since_short >= _SHORT_EVERY:
             self._since_short = 0
             return 0
         # Each Step pays to read the weights, and the last one keeps the other stages waiting.
-        fixed_s, budget = self.times.rates.steps, math.inf
+        fixed_s, budget = self.costs.rates.steps, math.inf
         if self.num_parallel > 1:
             budget = max(2 * fixed_s, math.sqrt(prompts * fixed_s / (self.num_parallel - 1)))
         if num_streams:

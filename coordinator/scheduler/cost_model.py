@@ -28,16 +28,16 @@ class CostModel:
         self._logs: np.ndarray | None = None  # of each stage's rates over the guess
         self._pull = _PULL * (np.eye(len(guess)) - 1 / len(guess))
 
-    def add(self, load: StepSize, seconds: Sequence[float]) -> None:
-        self._pending.append((load, seconds))
+    def add(self, size: StepSize, seconds: Sequence[float]) -> None:
+        self._pending.append((size, seconds))
         self._num_seen += 1
         if len(self._pending) == _FIT_EVERY or self._num_seen <= _FIT_EVERY:
             self._fit()
 
     def _fit(self) -> None:
-        loads, seconds = map(np.array, zip(*self._pending))
-        kept, self._pending = _KEPT ** len(loads), []
-        rows = loads * self._guess / np.maximum(seconds.T[:, :, None], 1e-7)  # [stage, Step, term]
+        sizes, seconds = map(np.array, zip(*self._pending))
+        kept, self._pending = _KEPT ** len(sizes), []
+        rows = sizes * self._guess / np.maximum(seconds.T[:, :, None], 1e-7)  # [stage, Step, term]
         self._products = kept * self._products + rows.transpose(0, 2, 1) @ rows
         self._sums = kept * self._sums + rows.sum(axis=1)
         if self._logs is None:
@@ -46,7 +46,7 @@ class CostModel:
         for _ in range(4 if self._num_seen <= 4 * _FIT_EVERY else 1):
             self._logs += np.clip(self._correction(self._logs[:, :, None]), -1, 1)
         rates = np.exp(self._logs) * self._guess
-        self.rates = StepSize(*rates[np.argmax(rates @ loads.sum(axis=0))].tolist())
+        self.rates = StepSize(*rates[np.argmax(rates @ sizes.sum(axis=0))].tolist())
 
     def _correction(self, logs: np.ndarray) -> np.ndarray:
         """One Gauss-Newton step."""

@@ -1,12 +1,29 @@
-"""A request as the scheduler sees it: integers and lists."""
+"""A request as the scheduler sees it. It is plain data, so any core can go on from its tokens."""
 
+import hashlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 from coordinator.scheduler.block_pool import block_key, root_key
-from stages.step import BLOCK_SIZE, KVRange, LogitsEdit, Pick, Sample, block_table
+from stages.step import BLOCK_SIZE, KVRange, Pick, Route, Sample, block_table
+
+Guess = tuple[int, int]  # a token, and how sure the drafter is of it, from 0 to 3
+
+
+def mix(seed: int, salt: object) -> int:
+    """64 random bits. They are a pure function, so there is no random state to lose."""
+    digest = hashlib.blake2b(f"{seed:x} {salt}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")
+
+
+class Guesses(NamedTuple):
+    """What a draft model expects, from some position on."""
+
+    first: int = 0
+    tokens: Sequence[Guess] = ()
 
 
 class Transfer(NamedTuple):
@@ -15,6 +32,16 @@ class Transfer(NamedTuple):
     number: int
     first_block: int  # those before were in the prefix cache
     stop: int  # the position after its last token
+
+
+@dataclass
+class Export:
+    """On the prefill side: where a request's KV goes as it is computed."""
+
+    transfer: Transfer
+    routes: tuple[Route, ...]
+    first_window: int
+    next_block: int
 
 
 @dataclass(slots=True)
@@ -42,18 +69,21 @@ class Request:
     token_ids: list[int]  # the tokens known: the prompt, then those sampled
     max_length: int  # it ends at this many tokens
     pick: Pick = field(default_factory=lambda: Pick(row=0))  # how its tokens are sampled
-    uniform_at: Callable[[int], float] = lambda position: 0.0
+    seed: int = 0
+    uniforms: Sequence[float] = ()  # one for each token of the reply, in place of the seed's
     stop_token_ids: frozenset[int] = frozenset()
     scores_prompt: bool = False
     rope_switch: int | None = None  # past this length, all its KV uses RoPE variant 1
-    # From the tokens known to the next one's logits edit. It may be asked twice, and never raises.
-    steer: Callable[[list[int]], LogitsEdit | None] | None = None
+    is_edited: bool = False  # each of its positions needs a logits edit of its own
     is_for_kv: bool = False  # it is computed although it asks for no token
     cache_salt: bytes = b""  # it shares cached KV only with requests that have the same
-    awaits_mask: bool = False  # its grammar's next mask is being computed, so it is passed over
+    export: Export | None = None
+    id: int = field(default_factory=count().__next__)
 
     # The rest belongs to the scheduler.
     num_prompt: int = field(init=False)
+    awaits_edit: bool = field(init=False)  # then it is not ready, and is passed over
+    guesses: Guesses = field(default_factory=Guesses)
     rope_variant: int = 0
     num_sent: int = 0
     drafts: list[int] = field(default_factory=list)  # guesses that were sent after `token_ids`
@@ -67,14 +97,14 @@ class Request:
     _keys: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.num_prompt = len(self.token_ids)
+        self.num_prompt, self.awaits_edit = len(self.token_ids), self.is_edited
         self.update_rope_variant()
 
-    def for_kv(self, count: int) -> "Request":
+    def for_kv(self, length: int) -> "Request":
         """A request that only computes the KV of this one's first tokens."""
         switch = 0 if self.rope_variant else None
-        token_ids, salt = [*self.token_ids[:count], 0], self.cache_salt
-        return Request(token_ids, count + 1, rope_switch=switch, is_for_kv=True, cache_salt=salt)
+        token_ids, salt = [*self.token_ids[:length], 0], self.cache_salt
+        return Request(token_ids, length + 1, rope_switch=switch, is_for_kv=True, cache_salt=salt)
 
     def update_rope_variant(self) -> bool:
         """Whether it changed, which makes all of the sequence's KV stale."""
@@ -133,11 +163,13 @@ class Request:
 
     def _pick(self, row: int, position: int) -> Pick:
         """Samples the token at this position."""
-        logits_edit = self.steer(self.token_ids) if self.steer else self.pick.logits_edit
-        uniform = self.uniform_at(position) if self.pick.temperature else 0.0
-        return tuple.__new__(
-            Pick, (row, uniform, *self.pick[2:-1], logits_edit)
-        )  # Pick() is slower
+        if not self.pick.temperature:
+            uniform = 0.0
+        elif self.uniforms:
+            uniform = self.uniforms[position - self.num_prompt]
+        else:
+            uniform = (mix(self.seed, position) >> 40) / (1 << 24)
+        return tuple.__new__(Pick, (row, uniform, *self.pick[2:]))  # Pick() is slower
 
     def accept(self, sample: Sample) -> None:
         """Take the answer to the oldest pick that is outstanding."""
@@ -147,6 +179,7 @@ class Request:
             self.num_scored += 1
         else:
             self.token_ids.append(sample.token_id)
+            self.awaits_edit = self.is_edited
             if sample.token_id in self.stop_token_ids:
                 self.finish_reason = "stop"
         if len(self.token_ids) >= self.max_length and not (self.finish_reason or self.is_scoring):

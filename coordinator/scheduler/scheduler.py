@@ -7,7 +7,7 @@ A draft is a token that is sent before it is known.
 
 from bisect import bisect_right
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -21,7 +21,7 @@ _LEAST_CHUNK = 4  # fewer tokens would take as long
 _LOOK_AHEAD = 16  # waiting requests that count towards the budget
 
 
-class Pacing(Protocol):
+class Budgeting(Protocol):
     num_groups: int  # streams form this many, so that every stage has one to work on
 
     @property
@@ -30,7 +30,7 @@ class Pacing(Protocol):
     def cost(self, count: int, start: int) -> float:
         """Of so many prompt tokens, from this position on."""
 
-    def budget(self, prompts: float, num_streams: int, context: int) -> float:
+    def for_prompts(self, prompts: float, num_streams: int, context: int) -> float:
         """What a Step may spend on prompts, given the cost of all those at hand."""
 
 
@@ -45,8 +45,9 @@ class Limits:
     max_prompts: int = 1 << 30  # that share a Step
 
 
-# One request's part in a Step: its generation, the position after its last token, and its picks.
-Share = tuple[Request, int, int, int]
+# One request's part in a Step: its generation, where its tokens start and stop, and its picks.
+Share = tuple[Request, int, int, int, int]
+News = list[tuple[Request, list[Sample]]]  # the answers that still count
 
 
 class Work(NamedTuple):
@@ -60,19 +61,19 @@ class Flight(NamedTuple):
 
     shares: list[Share]
     decode_tokens: int
-    load: StepSize
+    size: StepSize
 
 
 class Scheduler:
     def __init__(
         self,
-        memory: KVManager,
+        kv: KVManager,
         limits: Limits,
-        pace: Pacing,
+        budget: Budgeting,
         clock: Callable[[], float],
         drafting: Drafting | None = None,
     ) -> None:
-        self.memory, self.limits, self.pace = memory, limits, pace
+        self.kv, self.limits, self.budget = kv, limits, budget
         self._clock, self._drafting = clock, drafting
         # The dicts are sets that keep their order, oldest first.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
@@ -83,9 +84,22 @@ class Scheduler:
         self.num_generated = self.num_preemptions = self.num_drafted = self.num_accepted = 0
         self._num_groups_out = self._context = 0
         self._isolated: Request | None = None
+        self._drafted: dict[Request, None] = {}
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self.running or request in self.waiting
+
+    def upcoming(self) -> Iterator[Request]:
+        """The waiting requests that the next Steps could admit."""
+        return islice(self.waiting, self.limits.max_running - len(self.running))
+
+    def take_drafted(self) -> Iterable[Request]:
+        """The streams that drafts were wanted for since the last call."""
+        drafted, self._drafted = self._drafted, {}
+        return drafted
 
     def add(self, request: Request) -> None:
-        assert blocks_for(request.max_length - 1) <= self.memory.capacity.num_blocks
+        assert blocks_for(request.max_length - 1) <= self.kv.capacity.num_blocks
         assert request.num_unsent
         self.waiting[request] = None
 
@@ -103,7 +117,7 @@ class Scheduler:
             self._send_back(request)
         for request in self.waiting:
             request.transfer = None
-        self.memory.reset(self.memory.capacity)
+        self.kv.reset(self.kv.capacity)
 
     def isolate(self, request: Request | None) -> None:
         """Run nothing but this request, until this is called with None."""
@@ -114,7 +128,7 @@ class Scheduler:
 
     def plan(self) -> Work | None:
         """The next Step's work, or None if nothing should be sent until one comes back."""
-        if len(self.flights) >= self.pace.max_in_flight:
+        if len(self.flights) >= self.budget.max_in_flight:
             return None
         grants = self._choose_decodes()
         decode_tokens = sum(grants.values())
@@ -123,13 +137,13 @@ class Scheduler:
         if not grants:
             return None
         spans, picks, shares = work = Work([], [], [])
-        num_rows, make_span = 0, self.memory.span
+        num_rows, make_span = 0, self.kv.span
         for request, count in grants.items():
             start = request.num_sent
             stop = start + count
             picks += (own := request.picks(num_rows, start, stop))
             spans.append(make_span(request, request.tokens(start, stop)))
-            shares.append((request, request.generation, stop, len(own)))
+            shares.append((request, request.generation, start, stop, len(own)))
             request.num_sent = stop
             num_rows += count
         if self._readers:
@@ -138,11 +152,11 @@ class Scheduler:
         self._num_groups_out += decode_tokens > 0
         return work
 
-    def record(self, samples: Sequence[Sample]) -> list[tuple[Request, list[Sample]]]:
-        """Take the oldest Step's answers, and return those that still count, by request."""
+    def record(self, samples: Sequence[Sample]) -> News:
+        """Take the oldest Step's answers."""
         flight, news, first = self.flights.popleft(), [], 0
         self._num_groups_out -= flight.decode_tokens > 0
-        for request, generation, stop, num_picks in flight.shares:
+        for request, generation, _, stop, num_picks in flight.shares:
             first += num_picks
             if generation == request.generation:
                 own = self._take(request, samples[first - num_picks : first], stop)
@@ -162,10 +176,10 @@ class Scheduler:
                 break
         if request.is_for_kv and stop == request.max_length - 1:
             request.finish_reason = "length"
-        has_new_block = self.memory.has_cache and stop // BLOCK_SIZE > request.held.num_published
+        has_new_block = self.kv.has_cache and stop // BLOCK_SIZE > request.held.num_published
         if has_new_block and request.finish_reason != "error" and not is_switching:
             num_final = min(stop, request.num_sent, len(request.token_ids))
-            self.memory.publish(request, num_final // BLOCK_SIZE)
+            self.kv.publish(request, num_final // BLOCK_SIZE)
         if request.finish_reason:
             self.remove(request)
         elif is_switching:
@@ -185,10 +199,10 @@ class Scheduler:
 
     def _choose_decodes(self) -> dict[Request, int]:
         """An even share of the streams. More groups would only read the weights more often."""
-        num_groups, num_streams = self.pace.num_groups, len(self.running) - len(self._readers)
+        num_groups, num_streams = self.budget.num_groups, len(self.running) - len(self._readers)
         if self._num_groups_out >= num_groups:
             return {}
-        free = (request for request in self._ready if not request.awaits_mask)
+        free = (request for request in self._ready if not request.awaits_edit)
         chosen = list(islice(free, -(-num_streams // num_groups)))
         for request in chosen:
             if request.num_sent % BLOCK_SIZE == 0:
@@ -205,7 +219,7 @@ class Scheduler:
         return grants
 
     def _grow(self, request: Request) -> None:
-        while request in self.running and not self.memory.extend(request, request.num_sent + 1):
+        while request in self.running and not self.kv.extend(request, request.num_sent + 1):
             self._send_back(next(reversed(self.running)))
             self.num_preemptions += 1
 
@@ -213,10 +227,11 @@ class Scheduler:
         assert self._drafting is not None
         stop = len(request.token_ids) + len(request.drafts)
         room = min(request.max_length - 1 - stop, self.limits.chunk)
-        if room <= 0 or request.steer or request.is_scoring:
+        if room <= 0 or request.is_edited or request.is_scoring:
             return 0
+        self._drafted[request] = None
         drafts = self._drafting(request, num_groups)[:room]
-        if not (drafts and self.memory.extend(request, stop + len(drafts))):
+        if not (drafts and self.kv.extend(request, stop + len(drafts))):
             return 0
         request.drafts += drafts
         self.num_drafted += len(drafts)
@@ -227,36 +242,39 @@ class Scheduler:
         grants: dict[Request, int] = {}
         num_left, budget = self.limits.chunk, 0.0
         for request in islice(self._prompts(), self.limits.max_prompts):
-            start, budget = request.num_sent, budget if grants else self._budget()
-            most = min(self.memory.longest_span(request), num_left)
-            count = bisect_right(range(1, most + 1), budget, key=lambda n: self.pace.cost(n, start))
+            start, budget = request.num_sent, budget if grants else self._prompt_budget()
+            most = min(self.kv.longest_span(request), num_left)
+            count = bisect_right(
+                range(1, most + 1), budget, key=lambda n: self.budget.cost(n, start)
+            )
             count = count if grants else max(count, min(most, _LEAST_CHUNK))
-            if not (count and self.memory.extend(request, start + count)):
+            if not (count and self.kv.extend(request, start + count)):
                 break
             grants[request] = count
-            budget, num_left = budget - self.pace.cost(count, start), num_left - count
+            budget, num_left = budget - self.budget.cost(count, start), num_left - count
             if count < request.num_unsent or not num_left:
                 break
         return grants
 
-    def _budget(self) -> float:
-        num_places = self.limits.max_running - len(self.running)
-        at_hand = [*self._readers, *islice(self.waiting, min(num_places, _LOOK_AHEAD))]
-        prompts = sum(self.pace.cost(len(request.token_ids), 0) for request in at_hand)
-        return self.pace.budget(prompts, len(self.running) - len(self._readers), self._context)
+    def _prompt_budget(self) -> float:
+        at_hand = [*self._readers, *islice(self.upcoming(), _LOOK_AHEAD)]
+        prompts = sum(self.budget.cost(len(request.token_ids), 0) for request in at_hand)
+        return self.budget.for_prompts(
+            prompts, len(self.running) - len(self._readers), self._context
+        )
 
     def _prompts(self) -> Iterator[Request]:
         """Running requests with a prompt to read, then new ones, admitted only when asked for."""
-        yield from [request for request in self._readers if not request.awaits_mask]
+        yield from [request for request in self._readers if not request.awaits_edit]
         while self.waiting and len(self.running) < self.limits.max_running:
             request = self._isolated or next(iter(self.waiting))
-            if request not in self.waiting or not self.memory.admit(request, len(self.running)):
+            if request not in self.waiting or not self.kv.admit(request, len(self.running)):
                 return
             del self.waiting[request]
             self.running[request] = self._readers[request] = None
             if request.started_s is None:
                 request.started_s = self._clock()
-            if not request.awaits_mask:
+            if not request.awaits_edit:
                 yield request
 
     def _send_back(self, request: Request) -> None:
@@ -267,6 +285,6 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         for requests in (self.running, self._readers, self._ready):
             requests.pop(request, None)
-        self.memory.release(request)
+        self.kv.release(request)
         request.drafts, request.num_sent = [], 0
         request.generation += 1

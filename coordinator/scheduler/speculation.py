@@ -6,9 +6,8 @@ from itertools import accumulate, islice
 from weakref import WeakKeyDictionary
 
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.request import Request
+from coordinator.scheduler.request import Guess, Request
 
-Guess = tuple[int, int]  # a token, and how sure the drafter is of it, from 0 to 3
 Drafter = Callable[[Request], Iterable[Guess]]  # of what follows its tokens and its drafts
 
 HORIZON = 24  # guesses that are looked at
@@ -44,8 +43,8 @@ class _Record:
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, pace: Budget) -> None:
-        self._drafter, self._pace = drafter, pace
+    def __init__(self, drafter: Drafter, budget: Budget) -> None:
+        self._drafter, self._budget = drafter, budget
         self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
 
     def __call__(self, request: Request, num_groups: int) -> list[int]:
@@ -78,6 +77,6 @@ class Speculation:
 
         def time_s(rows: int) -> float:
             num_steps = num_groups - 1 + gains[-1] / gains[rows - 1]
-            return num_steps * self._pace.decode_s(1, rows, context)
+            return num_steps * self._budget.decode_s(1, rows, context)
 
         return min(range(1, len(chances) + 1), key=time_s)

@@ -3,7 +3,8 @@
 import codecs
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -33,23 +34,23 @@ def xorshift_star(state: int) -> Iterator[float]:
 
 
 class _Turn(Sampling):
-    """One number is drawn for each sampled position, and kept in case it is computed again."""
-
     overhang: ClassVar[int] = 1
-    numbers: Any
+    numbers: Any = ()  # one for each sampled position
 
-    def uniforms(self) -> Callable[[int], float]:
-        drawn: dict[int, float] = {}
-        return lambda at: drawn[at] if at in drawn else drawn.setdefault(at, next(self.numbers))
+    def uniforms(self) -> Sequence[float]:
+        return self.numbers
 
 
 class _Transcript:
     """The tokens so far, printed as llama2.c prints them."""
 
-    def __init__(self, llm: Coordinator, tokenizer: Tokenizer, turn: _Turn, steps: int) -> None:
+    def __init__(
+        self, llm: Coordinator, tokenizer: Tokenizer, turn: _Turn, seed: int, steps: int
+    ) -> None:
         self.token_ids: list[int] = []
         self._llm, self._tokenizer, self._turn = llm, tokenizer, turn
         self._max_length = 1 + steps  # BOS is not counted
+        self._numbers = tuple(islice(xorshift_star(seed), steps))  # those not yet used
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="ignore")
 
     @property
@@ -65,10 +66,13 @@ class _Transcript:
         if self.is_full:
             return None
         count = self._max_length - len(self.token_ids)
-        sampling = self._turn.replace(max_tokens=count, stop_token_ids=[stop_id])
+        sampling = self._turn.replace(
+            max_tokens=count, stop_token_ids=[stop_id], numbers=self._numbers
+        )
         with self._llm.stream(list(self.token_ids), sampling) as stream:
             for delta in stream:
                 self._extend(delta.token_ids, is_shown=delta.finish_reason != "stop")
+        self._numbers = self._numbers[count - (self._max_length - len(self.token_ids)) :]
         return stream.completion
 
     def _extend(self, token_ids: Iterable[int], is_shown: bool) -> None:
@@ -110,7 +114,6 @@ def llama2c(
         temperature=max(temperature, 0),
         top_p=top_p if 0 <= top_p <= 1 else 0.9,
         ignore_eos=True,
-        numbers=xorshift_star(seed & _MASK or int(time.time())),
     )
     with open_coordinator(model, settings.replace(tokenizer=tokenizer)) as llm:
         if llm.tokenizer is None or (llm.tokenizer.bos_id, llm.tokenizer.eos_id) != (BOS, EOS):
@@ -119,7 +122,11 @@ def llama2c(
             )
         context = min(llm.status().context, llm.status().kv_tokens)
         transcript = _Transcript(
-            llm, llm.tokenizer, turn, steps if 0 < steps < context else context
+            llm,
+            llm.tokenizer,
+            turn,
+            seed & _MASK or int(time.time()),
+            steps if 0 < steps < context else context,
         )
         if mode == "generate":
             transcript.add_prompt(prompt or "", is_shown=True)

@@ -16,11 +16,14 @@ from coordinator.deployment.drain import plan_move
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.role import MAIN
-from coordinator.deployment.startup import make_engine
-from coordinator.frontend.drafters import NgramDrafter
+from coordinator.deployment.startup import make_core
+from coordinator.engine.core import EngineCore, State
+from coordinator.engine.runner import Runner
+from coordinator.frontend.callbacks import Callbacks
 from coordinator.frontend.input_processor import InputProcessor
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.progress import Progress
+from coordinator.scheduler.drafters import NgramDrafter
 from stageline import Sampling, Settings
 from stages.checkpoints.formats import open_model
 from stages.stage import Stage
@@ -67,7 +70,7 @@ class World:
         return len(self.stages)
 
     def sleep(self, seconds):
-        self.now_s += seconds
+        self.now_s += max(seconds, 0.5)
 
     def spares(self, is_wanted):
         if self.rng.random() < self.joining_rate:
@@ -216,10 +219,13 @@ def start_in(world, checkpoint, settings, side=MAIN, beside=None):
     deployment.clock = lambda: world.now_s
     deployment.load(Progress())
     drafter = world.rng.choice([None, NgramDrafter(), guessing(world.rng)])
-    engine = make_engine(deployment, None if checkpoint.spec.is_recurrent else drafter)
-    engine.pause = world.sleep
-    engine.begin()
-    return engine
+    core = make_core(deployment, None if checkpoint.spec.is_recurrent else drafter)
+    deployment.begin_epoch(0)
+    return Runner(deployment, core, Callbacks(), sleep=lambda seconds: world.sleep(seconds))
+
+
+def is_serving(engine):
+    return engine.snapshot.state is State.SERVING
 
 
 def simulate(checkpoint, seed):
@@ -251,25 +257,26 @@ def simulate(checkpoint, seed):
             jobs[job] = _Witness(job, world)
             engine.submit([job])
         elif action == "cancel" and jobs:
-            engine.cancel(rng.choice([*jobs]))
-        elif action == "drain" and engine.is_ready:
+            rng.choice([*jobs]).future.cancel()
+        elif action == "drain" and is_serving(engine):
             _drain(engine, rng.choice(deployment.plan.split)[0].placement.node.address, world)
         for _ in range(rng.randint(0, 15) if action == "run" else 0):
             engine.turn()
     for turn in range(20_000):
-        if engine.is_ready and all(job.future.done() for job in jobs):
+        if is_serving(engine) and all(job.future.done() for job in jobs):
             break
         world.fault_rate *= turn < 300
         engine.turn()
     assert engine.error is None, engine.error
     for job, witness in jobs.items():
         _check(job, witness, world)
-    engine.drop_cancelled()
-    assert not (engine.scheduler.running or engine.scheduler.waiting)
-    assert_all_free(engine.scheduler.memory)
+    world.fault_rate = 0
+    engine.turn()
+    assert not (engine._core.scheduler.running or engine._core.scheduler.waiting)
+    assert_all_free(engine._core.scheduler.kv)
     world.mishaps.update(event.kind for event in deployment.events.latest)
-    world.mishaps.update(preemption=engine.scheduler.num_preemptions)
-    world.mishaps.update(draft=engine.scheduler.num_drafted, step=engine.meter.num_steps)
+    world.mishaps.update(preemption=engine._core.scheduler.num_preemptions)
+    world.mishaps.update(draft=engine._core.scheduler.num_drafted, step=engine.snapshot.steps)
     return world.mishaps
 
 
@@ -279,7 +286,7 @@ def _make_job(input_processor, rng):
     if rng.random() < 0.01:
         prompt[rng.randrange(len(prompt))] = POISON
     sampling = Sampling(max_tokens=rng.randint(1, 50), echo=is_scored, logprobs=True)
-    return input_processor.job(prompt, sampling)
+    return input_processor.process(prompt, sampling)
 
 
 def _drain(engine, address, world):
@@ -287,7 +294,8 @@ def _drain(engine, address, world):
         engine.deployment.move = plan_move(engine.deployment, {address})
     except DoesNotFitError:
         return
-    engine.deployment.drained, engine._must_renew = {address}, True
+    engine.deployment.drained = {address}
+    engine.tell(EngineCore.renew)
     world.mishaps.update(["drain"])
 
 

@@ -39,7 +39,7 @@ def main(model):
         return status | {"outcomes": sorted(set(outcomes)), "num_done": len(outcomes)}
 
     def set_node_timeout(seconds):
-        llm._engine.deployment.settings = llm.settings.replace(node_timeout_s=seconds)
+        llm._runner.deployment.settings = llm.settings.replace(node_timeout_s=seconds)
 
     for index in range(len(REQUESTS)):
         threading.Thread(target=keep_streaming, args=(index,), daemon=True).start()

@@ -15,12 +15,12 @@ class Matcher:
 
     def __init__(self, grammars: Grammars, grammar: Grammar, first_mask: bytes) -> None:
         assert grammar.launcher.vocabulary is not None
-        self.error: str | None = None
         self._grammars, self._grammar = grammars, grammar
         self._vocabulary = grammar.launcher.vocabulary
         self._process: GrammarProcess | None = None
         self._token_ids: list[int] = []
-        self._mask, self._num_digits = first_mask, 0
+        self._first_mask = self._mask = first_mask
+        self._num_digits = 0
         self._next: Future[bytes] | None = None
 
     @property
@@ -39,14 +39,21 @@ class Matcher:
         return self._next
 
     def mask(self) -> bytes:
-        """The tokens that may come next. After an error there are none."""
+        """The tokens that may come next. Raises GrammarError if it cannot tell."""
         if self._next is not None:
             try:
                 self._mask = self._next.result()
-            except (GrammarError, CancelledError) as error:
-                self.error, self._mask = str(error), bytes(len(self._mask))
+            except CancelledError:
+                raise GrammarError("it was cancelled") from None
             self._next = None
         return self._end_number(self._mask) if self._num_digits >= _MAX_DIGITS else self._mask
+
+    def restart(self) -> None:
+        """Forget the tokens read."""
+        if self._process is not None:
+            self._process.forget(id(self))
+        self._token_ids, self._num_digits = [], 0
+        self._mask, self._next = self._first_mask, None
 
     def close(self) -> None:
         if self._process is not None:

@@ -1,6 +1,7 @@
 """Where layers go when a node does not come back. The machines are simulated."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 from cluster.pipeline import Node
 from coordinator.deployment.drain import plan_move
 from coordinator.deployment.role import MAIN, PREFILL
+from coordinator.engine.core import EngineCore
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.planning.replanning import replan
 from stageline import Coordinator, Settings
@@ -18,7 +20,7 @@ from stages.stage import Stage, StageConfig
 from stages.step import Capacity, Pick, Span, Step
 from stages.tensors.tensor import Tensor
 from tests.support.checks import refused
-from tests.support.simulation import World, start_in
+from tests.support.simulation import World, is_serving, start_in
 
 MIB = 1 << 20
 
@@ -38,18 +40,19 @@ def start(checkpoint, free_bytes, side=MAIN, beside=None, **settings):
 
 def lose(world, engine, node_id):
     world.gone.add(node_id)
-    engine._must_renew = True
-    while engine._must_renew or not (engine.is_ready or engine.error):
+    engine.tell(EngineCore.renew)
+    served = engine.when_serving()
+    while not served.done():
         engine.turn()
     return [event.kind for event in engine.deployment.events.latest]
 
 
 def join_after(world, engine, when_s, node):
     def pause(seconds):
-        world.sleep(seconds)
+        World.sleep(world, seconds)
         world.nodes[2:] = [node] * (world.now_s > when_s)
 
-    engine.pause = pause
+    world.sleep = pause
 
 
 def test_survivors_take_the_layers_and_kv_shrinks_to_what_fits(checkpoint):
@@ -57,7 +60,7 @@ def test_survivors_take_the_layers_and_kv_shrinks_to_what_fits(checkpoint):
     survivor = world.stages[1]
     assert lose(world, engine, "id0") == ["move"]
     assert world.stages == [survivor] and survivor.config.layers == range(7)
-    assert 256 <= engine.scheduler.memory.capacity.num_blocks * 16 < 2048
+    assert 256 <= engine.snapshot.kv_tokens < 2048
 
 
 def test_what_does_not_fit_waits_for_a_node_and_then_fails_with_the_reason(checkpoint):
@@ -87,14 +90,14 @@ def test_the_prefill_side_outwaits_the_limit_and_its_move_ends_exactness_for_bot
 
 def test_a_move_does_not_wait_for_a_prefill_side_that_lacks_a_node(checkpoint):
     world, engine = start(checkpoint, 101 * MIB, PREFILL, context=64, node_timeout_s=0)
-    del engine.pause  # the real one, which sleeps
+    world.sleep = lambda seconds: (time.sleep(0.001), World.sleep(world, seconds))
     world.gone.add("id1")
-    engine._end_epoch()
+    engine._core.renew()
     engine.thread.start()
     with ThreadPoolExecutor(1) as pool:
         try:
             pool.submit(engine.renew).result(timeout=60)
-            assert not engine.is_ready and engine.error is None
+            assert not is_serving(engine) and engine.error is None
         finally:
             engine.stop("The test is over.")
 

@@ -43,7 +43,7 @@ def test_streams_outlive_every_kind_of_kill_to_the_bit(model, expected, caplog):
     survivors_kept, since = [], [0]
 
     with start_with(slow(lambda index, step: 0.002), model, stages=3, chunk=16) as llm:
-        engine = llm._engine
+        engine = llm._runner
 
         def strike(record):
             since[0] += 1
@@ -105,12 +105,10 @@ def test_a_request_that_keeps_killing_a_stage_fails_and_the_others_finish(model,
 def test_an_error_is_blamed_on_one_request_of_a_step(model, expected):
     with start_with(failing_on(1, 1), model, stages=2, runtime="inline") as llm:
         kept = [i for i, (prompt, _) in enumerate(REQUESTS) if 1 not in prompt + expected[i][0]]
-        with llm._engine.lock:  # so that they share a Step
-            jobs = llm._input_processor.jobs(
-                [[5, 1], *(REQUESTS[i][0] for i in kept)],
-                [greedy(3), *(REQUESTS[i][1] for i in kept)],
-            )
-            llm._engine.add(jobs)
+        jobs = llm._inputs.process_all(
+            [[5, 1], *(REQUESTS[i][0] for i in kept)], [greedy(3), *(REQUESTS[i][1] for i in kept)]
+        )
+        llm._runner.submit(jobs)  # together, so that they share a Step
         with refused("Stage 1", "a poisoned token"):
             jobs[0].future.result()
         assert [bits(job.future.result()) for job in jobs[1:]] == [expected[i] for i in kept] != []

@@ -55,7 +55,7 @@ def test_the_cpu_sampler_steers_as_the_reference_does(size):
 def test_logits_edit_that_does_not_fit_the_vocabulary_is_an_error(name):
     one = np.float32(1).tobytes()
     for logits_edit in (LogitsEdit(np.int32(20).tobytes(), one, one), LogitsEdit(mask=b"\xff")):
-        with pytest.raises(ValueError, match="logits_edit"):
+        with pytest.raises(ValueError, match="logits edit"):
             sample(KERNELS[name](), np.zeros(20), [Pick(0, logits_edit=logits_edit)])
 
 
@@ -186,7 +186,7 @@ def test_what_cannot_be_enforced_is_refused(llm, options, fragment):
 
 
 def test_a_grammar_that_breaks_down_fails_its_own_request_only(llm):
-    broken = llm._input_processor.job(PROMPT, Sampling(json_object=True))
+    broken = llm._inputs.process(PROMPT, Sampling(json_object=True))
     broken.request.token_ids += llm.tokenizer.encode("]")
     good = llm.submit(PROMPT, greedy(20))
     with refused("grammar cannot go on"):
@@ -196,4 +196,24 @@ def test_a_grammar_that_breaks_down_fails_its_own_request_only(llm):
 
 
 def test_a_plain_request_is_not_edited(llm):
-    assert llm._input_processor.job(PROMPT, Sampling(logit_bias={})).request.steer is None
+    assert llm._inputs.process(PROMPT, Sampling(logit_bias={})).logits_processor is None
+
+
+def test_a_processor_that_rolls_back_gives_the_edits_of_a_new_one(llm):
+    sampling = Sampling(json_object=True, repetition_penalty=1.3, frequency_penalty=0.5)
+    used, new = (llm._inputs.process(PROMPT, sampling).logits_processor for _ in range(2))
+    prompt, encode = llm._inputs.process(PROMPT, None).request.token_ids, llm.tokenizer.encode
+    used.read(prompt + encode('{"a":[1,'))
+    ahead = used.edit()
+    for reply in ("", '{"b'):
+        used.roll_back(prompt + encode(reply))
+        new.read(prompt + encode(reply))
+        assert used.edit() == new.edit() and new.edit().mask != ahead.mask
+    used.close(), new.close()
+
+
+def test_more_edited_requests_than_may_run_all_end_as_they_would_alone(model):
+    samplings = [greedy(6, repetition_penalty=1 + i / 10) for i in range(1, 8)]
+    with Coordinator(model, max_running=2, device="cpu") as llm:
+        together = llm.generate_batch([PROMPT] * 7, samplings)
+        assert [*map(bits, together)] == [bits(llm.generate(PROMPT, own)) for own in samplings]

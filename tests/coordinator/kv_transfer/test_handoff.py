@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from coordinator.engine.core import State
 from coordinator.scheduler.request import Request
 from stageline import Coordinator, Settings
 from stages.stage import Stage
@@ -38,21 +39,15 @@ def alone(model, requests):
 
 
 def assert_nothing_is_held(llm):
-    handoff = llm._started.handoff
-
-    def is_settled():
-        with handoff.main.lock:
-            return not (handoff._journeys or handoff._num_untold or handoff._num_told)
-
-    wait_until(is_settled)
+    started = llm._started
+    wait_until(lambda: started.runner.ask(lambda core: started.router.is_idle).result())
     assert_idle(llm)
-    for engine in llm._started.engines:
-        with engine.lock:
-            engine.drop_cancelled()
-            memory = engine.scheduler.memory
-            assert all(p.num_free == p.num_blocks for p in (memory.blocks, memory.window_blocks))
-    for stage in getattr(llm._engine.deployment.pipeline, "_stages", ()):
-        assert not isinstance(stage, Stage) or not stage.shipping.staging._transfers
+    for runner in started.runners:
+        kv = runner.ask(lambda core: core.scheduler.kv).result()
+        assert all(p.num_free == p.num_blocks for p in (kv.blocks, kv.window_blocks))
+    if llm.status().runtime == "inline":
+        stages = started.runner.deployment.pipeline._stages
+        assert stages and not any(stage.shipping.staging._transfers for stage in stages)
 
 
 @pytest.mark.parametrize(("prefill_stages", "stages"), [(1, 2), (2, 3), (3, 1)])
@@ -74,7 +69,7 @@ def test_the_output_equals_one_pipelines_to_the_bit(variant_folder, name, prefil
 
 def test_the_fixtures_layers_differ_in_heads_and_head_size(variant_folder):
     with Coordinator(variant_folder("gemma4-moe")) as llm:
-        spec = llm._engine.deployment.checkpoint.spec
+        spec = llm._runner.deployment.checkpoint.spec
     heads, sizes = zip(*filter(None, map(spec.kv_shape, range(spec.num_layers))))
     assert len(set(heads)) > 1 and len(set(sizes)) > 1
 
@@ -191,11 +186,11 @@ def test_a_prefill_stage_that_fails_is_named_and_the_decode_side_reads_the_promp
 
 def test_a_prompt_does_not_wait_for_a_prefill_side_that_went_down_as_it_set_out(model, monkeypatch):
     with Coordinator(model, prefill_stages=1, **INLINE) as llm, ThreadPoolExecutor(1) as pool:
-        prefill, for_kv, is_back = llm._started.handoff.prefill, Request.for_kv, threading.Event()
+        prefill, for_kv, is_back = llm._started.router.prefill, Request.for_kv, threading.Event()
 
         def go_down(request, count):
             pool.submit(prefill.renew)
-            wait_until(lambda: not prefill.is_serving)
+            wait_until(lambda: prefill.snapshot.state is State.REPAIRING)
             return for_kv(request, count)
 
         monkeypatch.setattr(prefill.deployment, "reload", is_back.wait)
@@ -204,6 +199,15 @@ def test_a_prompt_does_not_wait_for_a_prefill_side_that_went_down_as_it_set_out(
             assert [bits(llm.submit(*LONG[0]).result(60))] == alone(model, LONG[:1])
         finally:
             is_back.set()
+
+
+def test_after_a_fault_in_the_router_the_decode_side_reads_the_prompts(model, monkeypatch, caplog):
+    monkeypatch.setattr("coordinator.kv_transfer.router.Router._send_survey", lambda _: 1 / 0)
+    with Coordinator(model, prefill_stages=1, **INLINE) as llm:
+        assert [*map(bits, llm.generate_batch(*zip(*LONG)))] == alone(model, LONG)
+        assert [bits(llm.generate(*request)) for request in REQUESTS] == alone(model, REQUESTS)
+        assert_idle(llm)
+    assert caplog.text.count("ZeroDivisionError") == 1
 
 
 def test_on_ray_a_stage_killed_on_either_side_in_mid_transfer_loses_nothing(model, shared_ray):

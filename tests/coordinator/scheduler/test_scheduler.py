@@ -45,7 +45,10 @@ class Pretend:
             Capacity(num_blocks, num_window, num_states), window, chunk, prefix_cache
         )
         pace = SimpleNamespace(
-            num_groups=num_stages, max_in_flight=num_stages + 1, cost=cost, budget=lambda *_: budget
+            num_groups=num_stages,
+            max_in_flight=num_stages + 1,
+            cost=cost,
+            for_prompts=lambda *_: budget,
         )
         drafting = None if share_right is None or num_states else guessing(share_right)
         self.scheduler = Scheduler(self.memory, Limits(max_running, chunk), pace, float, drafting)
@@ -59,7 +62,7 @@ class Pretend:
         while work := self.scheduler.plan():
             self.flying.append(work[:2])
             self.log.append(work.spans)
-            assert all(stop < request.max_length for request, _, stop, _ in work.shares)
+            assert all(stop < request.max_length for request, _, _, stop, _ in work.shares)
 
     def finish_step(self):
         return self.scheduler.record(self.model.compute(*self.flying.popleft()))

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from coordinator.frontend.drafters import NgramDrafter
+from coordinator.scheduler.drafters import NgramDrafter
 from coordinator.scheduler.request import Request
 from stageline import Coordinator, Settings
 from tests.support.checks import assert_idle, bits, greedy, refused, seeded

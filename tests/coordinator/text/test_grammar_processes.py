@@ -28,7 +28,7 @@ def asking_for(schema):
 
 
 def launchers_of(llm):
-    running = (launcher._running for launcher in llm._input_processor._grammars._launchers)
+    running = (launcher._running for launcher in llm._inputs._grammars._launchers)
     return [psutil.Process(own[0].pid) for own in running if own]
 
 
@@ -132,7 +132,7 @@ def test_compiling_stops_when_its_clients_leave_and_holds_up_no_other(server, mo
         assert server.call(CHAT, asking_for({"type": "null"})).status == 200
         for connection in connections:
             connection.close()
-        wait_until(lambda: not server.llm._input_processor._grammars._num_users)
+        wait_until(lambda: not server.llm._inputs._grammars._num_users)
     finally:
         signal_each(compiling, psutil.Process.resume)
     wait_until(lambda: not compiling & workers_of(server.llm))

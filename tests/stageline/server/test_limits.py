@@ -103,7 +103,7 @@ def test_replies_share_their_settings(server):
         choices = Sampling(max_tokens=1, seed=1, **options).choices(128)
         tracemalloc.start()
         try:
-            jobs = server.llm._input_processor.choices([[5], [6]], choices, threading.Event())
+            jobs = server.llm._inputs.choices([[5], [6]], choices, threading.Event())
             assert len(jobs) == 256
             return tracemalloc.get_traced_memory()[0]
         finally:
@@ -130,7 +130,7 @@ def test_a_prompt_is_scored_once_and_every_choice_gets_its_rows(server):
     ):
         rows[chunk.choices[0].index] += chunk.choices[0].logprobs.top_logprobs
     assert rows == [choice["logprobs"]["top_logprobs"] for choice in whole]
-    jobs = server.llm._input_processor.choices(prompts, choices, threading.Event())
+    jobs = server.llm._inputs.choices(prompts, choices, threading.Event())
     assert [job.request.scores_prompt for job in jobs] == [True, False, False] * 2
 
 

@@ -1,0 +1,210 @@
+"""The engine's decisions. Commands and returned Steps go in, and Steps and events come out.
+
+It does no I/O, has no lock or thread, and calls no user code. Only its runner's thread touches it.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from enum import Enum, auto
+from typing import NamedTuple
+
+from coordinator.deployment.role import Role
+from coordinator.engine.failure_policy import FailurePolicy, Verdict
+from coordinator.engine.in_flight import TRIAL, InFlight, StepFailedError
+from coordinator.engine.kv_ops import ControlOp, exports_of, padded
+from coordinator.engine.meter import Meter
+from coordinator.results import StepRecord
+from coordinator.scheduler.budget import Budget
+from coordinator.scheduler.request import Guesses, Request
+from coordinator.scheduler.scheduler import Flight, News, Scheduler, Work
+from stages.errors import StagelineError
+from stages.step import Capacity, KVOps, LogitsEdit, Pick, Route, Span, Step
+
+
+class State(Enum):
+    SERVING = auto()
+    REPAIRING = auto()  # the epoch has ended, and the runner has yet to `begin_epoch`
+    TRYING = auto()  # requests wait until one token of no request has crossed every stage
+    STOPPED = auto()
+
+
+class Sampled(NamedTuple):
+    news: News
+    at_s: float
+
+
+class Aborted(NamedTuple):
+    request: Request
+    error: StagelineError
+
+
+class Drafted(NamedTuple):
+    """Guesses for this stream were wanted, so a draft model should keep ahead of it."""
+
+    request: Request
+
+
+class Recovered(NamedTuple):
+    after_s: float
+
+
+Event = Sampled | Aborted | Drafted | Recovered | StepRecord | ControlOp
+
+
+class EngineCore:
+    """With `num_rows`, every Step is padded to that many."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        budget: Budget,
+        policy: FailurePolicy,
+        meter: Meter,
+        role: Role,
+        clock: Callable[[], float],
+        num_rows: int | None = None,
+    ) -> None:
+        self.scheduler, self.policy, self.meter = scheduler, policy, meter
+        self.state, self.epoch = State.SERVING, 0
+        self.stop_reason: str | None = None
+        self.in_flight = InFlight(self.epoch, role, clock)
+        self._budget, self._role, self._clock, self._num_rows = budget, role, clock, num_rows
+        self._events: list[Event] = []
+        self._unsent_ops: deque[ControlOp] = deque()
+        self._routes: tuple[Route, ...] = ()
+        self._must_renew = False
+
+    # The main loop.
+
+    def next_step(self) -> Step | None:
+        """A Step to send now, if there is one."""
+        if self.state is State.SERVING:
+            scheduler = self.scheduler
+            scheduler.isolate(self.policy.next_alone(scheduler))
+            if (work := scheduler.plan()) or scheduler.kv.imports:
+                return self._step_for(work)
+            if self._unsent_ops:
+                op = self._unsent_ops.popleft()
+                return self.in_flight.add(op, kv_ops=op.kv_ops, pages=op.pages)
+        elif self.state is State.TRYING and self.in_flight.is_new:
+            spans = [Span.into(0, self._num_rows or 1)]
+            return self.in_flight.add(TRIAL, spans=spans, picks=[Pick(0)])
+        return self.in_flight.probe() if self.state in (State.SERVING, State.TRYING) else None
+
+    def record(self, step: Step) -> None:
+        """Take in a Step that has come back. Raises BrokenError if it shows a failure."""
+        purpose, sent_s = self.in_flight.take(step)
+        if isinstance(purpose, Flight):
+            news = self.scheduler.record(step.samples)
+            self.policy.note_return(purpose.shares)
+            self._events += (self._time(step, purpose, sent_s), Sampled(news, self._clock()))
+        elif isinstance(purpose, ControlOp):
+            self._events.append(purpose.end(step))
+        elif purpose is TRIAL:
+            self.state = State.SERVING
+            if (after_s := self.policy.note_ready()) is not None:
+                self._events.append(Recovered(after_s))
+
+    def take_events(self) -> list[Event]:
+        events, self._events = self._events, []
+        events += map(Drafted, self.scheduler.take_drafted())
+        return events
+
+    # Commands.
+
+    def add(self, request: Request) -> None:
+        if not request.needs_computing:
+            request.finish_reason = "length"
+            self._events.append(Sampled([(request, [])], self._clock()))
+            return
+        if request.export:  # an older reader's routes would make the stages dial again
+            self._routes = request.export.routes
+        self.scheduler.add(request)
+
+    def cancel(self, request: Request) -> None:
+        self.scheduler.remove(request)
+
+    def abort(self, request: Request, error: StagelineError) -> None:
+        """Its caller gets the error after any tokens that came before."""
+        self.cancel(request)
+        self._events.append(Aborted(request, error))
+
+    def set_logits_edit(self, request: Request, edit: LogitsEdit) -> None:
+        request.pick, request.awaits_edit = request.pick._replace(logits_edit=edit), False
+
+    def set_guesses(self, request: Request, guesses: Guesses) -> None:
+        request.guesses = guesses
+
+    def control(self, op: ControlOp) -> None:
+        if op.epoch == self.epoch and self.state is State.SERVING:
+            self._unsent_ops.append(op)
+        else:
+            self._events.append(op.end(None))
+
+    def renew(self) -> None:
+        """Have a repair that begins after now, in which layers may move."""
+        if self.state is State.REPAIRING:
+            self._must_renew = True
+        elif self.state is not State.STOPPED:
+            self._end_epoch()
+
+    def stop(self, reason: str) -> None:
+        if self.state is not State.STOPPED:
+            self._end_ops()
+            self.state, self.stop_reason = State.STOPPED, reason
+
+    # Failures.
+
+    def fail(self, error: StagelineError) -> Verdict:
+        """No KV can be trusted now. Every request will be replayed, unless it is to blame."""
+        flights = [*self.scheduler.flights]
+        if isinstance(error, StepFailedError):
+            flights = [error.purpose] if isinstance(error.purpose, Flight) else []
+        verdict = self.policy.judge(error, flights, self.scheduler)
+        self._end_epoch()
+        return verdict
+
+    def begin_epoch(self, capacity: Capacity, num_stages: int, num_parallel: int) -> None:
+        """The repair is done, and the stages now have these sizes."""
+        if self._must_renew:
+            self._end_epoch()
+        elif self.state is State.REPAIRING:
+            if capacity != self.scheduler.kv.capacity:
+                self.scheduler.kv.reset(capacity)
+            self._budget.resize(num_parallel)
+            self.meter.resize(num_stages)
+            self.state = State.TRYING
+
+    def _end_epoch(self) -> None:
+        self._end_ops()
+        self.state, self.epoch, self._must_renew = State.REPAIRING, self.epoch + 1, False
+        self.in_flight = InFlight(self.epoch, self._role, self._clock)
+        self.scheduler.restart()
+
+    def _end_ops(self) -> None:
+        ops = [p for p in self.in_flight.purposes if isinstance(p, ControlOp)]
+        self._events += [op.end(None) for op in (*ops, *self._unsent_ops)]
+        self._unsent_ops.clear()
+
+    def _step_for(self, work: Work | None) -> Step:
+        """Imports leave at once, since their blocks may be given to another request after them."""
+        kv = self.scheduler.kv
+        imports, kv.imports = kv.imports, []
+        if work is None:
+            return self.in_flight.add(None, kv_ops=KVOps(imports))
+        spans, kv_ops = work.spans, KVOps(imports) if imports else None
+        if self._routes:
+            kv_ops = KVOps(imports, exports_of(work), self._routes)
+        if self._num_rows:
+            spans = padded(spans, self._num_rows, kv.capacity)
+        flight = self.scheduler.flights[-1]
+        return self.in_flight.add(flight, spans=spans, picks=work.picks, kv_ops=kv_ops)
+
+    def _time(self, step: Step, flight: Flight, sent_s: float) -> StepRecord:
+        _, decode_tokens, size = flight
+        self.meter.add(sent_s, step.timings)
+        seconds = [end - begin for begin, end in step.timings]
+        self._budget.learn(size, seconds, self.meter.links_s, len(self.scheduler.running))
+        counts = (int(size.tokens) - decode_tokens, decode_tokens)
+        times = (sent_s, tuple(step.timings))
+        return StepRecord(self._role.name, step.epoch, step.sequence, *counts, *times)

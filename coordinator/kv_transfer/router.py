@@ -1,0 +1,194 @@
+"""Has the prefill side read long prompts, and gives each to the main core once its KV is there.
+
+A prompt stays out of the main scheduler until every decode stage has its part. So a transfer that
+is late, lost or cancelled holds no block there, and the main pipeline can always read the prompt.
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from coordinator.deployment.deployment import Deployment
+from coordinator.engine.core import EngineCore, State
+from coordinator.engine.kv_ops import ControlOp
+from coordinator.engine.runner import Runner
+from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.sampling import Sampling
+from coordinator.scheduler.kv_manager import first_in_window
+from coordinator.scheduler.request import Export, Request, Transfer
+from stages.errors import StagelineError
+from stages.step import BLOCK_SIZE, Awaited, KVOps, blocks_for
+
+logger = logging.getLogger("stageline")
+
+_POLL_S = 0.02
+_REST_S = 60  # after a transfer that never arrived
+_SAMPLING = Sampling()
+
+
+@dataclass(eq=False)
+class _Handoff:
+    reader: OutputProcessor  # of the request that the prefill side computes
+    transfer: Transfer
+    awaited: Awaited
+    epochs: tuple[int, int]  # the main side's and the prefill side's
+    due_s: float | None = None  # set once it is computed
+    is_delivered: bool = False  # its request is in the main scheduler
+
+
+class Router:
+    """It belongs to the main runner's thread. The prefill side it reaches as any caller does."""
+
+    def __init__(self, core: EngineCore, deployment: Deployment, prefill: Runner) -> None:
+        self.prefill, self.num_handed = prefill, 0
+        self._core, self._deployment = core, deployment
+        self._settings, self._clock = deployment.settings, deployment.clock
+        self._queue: dict[Request, None] = {}  # they wait for room in the staging area
+        self._handoffs: dict[Request, _Handoff] = {}
+        self._newest = -1
+        self._survey: ControlOp | None = None
+        self._asked_s = self._surveyed_s = -math.inf  # when that one left, and the one before
+        # Blocks of closed transfers, which count until the stages have heard: not yet told, told.
+        self._num_untold = self._num_told = 0
+        self._rest_until_s, self._num_rests = -math.inf, 0
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._queue or self._handoffs or self._num_untold or self._num_told)
+
+    def add(self, request: Request) -> None:
+        if self._first_block(request) is None:
+            self._core.add(request)
+        else:
+            self._queue[request] = None
+
+    def cancel(self, request: Request) -> None:
+        self._queue.pop(request, None)
+        if request in self._handoffs:
+            self._close(request)
+
+    def turn(self) -> float | None:
+        if self.is_idle or self._core.state is State.STOPPED:
+            return None
+        try:
+            arrived = self._hear_survey()
+            for request, handoff in [*self._handoffs.items()]:
+                self._advance(request, handoff, handoff.transfer.number in arrived)
+            while self._queue and self._start(request := next(iter(self._queue))):
+                del self._queue[request]
+            self._send_survey()
+        except Exception:
+            logger.exception("The hand-off failed, so the decode side reads all prompts itself")
+            self._give_up()
+        return _POLL_S
+
+    def _first_block(self, request: Request) -> int | None:
+        """The first that the main pipeline lacks, or None if it should read the prompt itself."""
+        stop, plan = _handed_tokens(request), self.prefill.deployment.plan
+        if self.prefill.snapshot.state is not State.SERVING or self._clock() < self._rest_until_s:
+            return None
+        if request.is_scoring or not request.needs_computing or stop > plan.longest_sequence:
+            return None
+        first = self._core.scheduler.kv.count_cached(request, stop // BLOCK_SIZE)
+        is_long = stop - first * BLOCK_SIZE >= self._settings.handoff_tokens
+        fits = blocks_for(stop) - first <= self._deployment.staging_blocks
+        return first if is_long and fits else None
+
+    def _start(self, request: Request) -> bool:
+        """False if it must wait for room in the staging area."""
+        core, deployment = self._core, self._deployment
+        if (first := self._first_block(request)) is None:
+            core.add(request)
+            return True
+        stop, staged = _handed_tokens(request), self._num_untold + self._num_told
+        staged += sum(handoff.awaited.num_blocks for handoff in self._handoffs.values())
+        count = blocks_for(stop)
+        if core.state is not State.SERVING or staged + count - first > deployment.staging_blocks:
+            return False
+        self._newest += 1
+        transfer, own = Transfer(self._newest, first, stop), request.for_kv(stop)
+        first_window = max(first, first_in_window(stop, core.scheduler.kv.window))
+        routes = tuple(route._replace(attempt=self._num_rests) for route in deployment.routes)
+        own.export = Export(transfer, routes, first_window, next_block=first)
+        reader = OutputProcessor(own, _SAMPLING)
+        reader.future.add_done_callback(lambda _: deployment.pipeline.wake())
+        awaited = Awaited(transfer.number, count - first, count - first_window)
+        epochs = (core.epoch, self.prefill.snapshot.epoch)
+        try:
+            self.prefill.submit([reader])
+        except StagelineError:
+            core.add(request)
+        else:
+            self._handoffs[request] = _Handoff(reader, transfer, awaited, epochs)
+        return True
+
+    def _advance(self, request: Request, handoff: _Handoff, has_arrived: bool) -> None:
+        if handoff.is_delivered:
+            if request.transfer is None:  # it has been imported, or the epoch has ended
+                self._close(request)
+            return
+        reader, prefill, now_s = handoff.reader.future, self.prefill.snapshot, self._clock()
+        is_lost = handoff.epochs != (self._core.epoch, prefill.epoch)
+        is_lost |= prefill.state is not State.SERVING  # it may have failed just before this set out
+        if has_arrived and handoff.epochs[0] == self._core.epoch:
+            request.transfer, request.started_s = handoff.transfer, handoff.reader.request.started_s
+            handoff.is_delivered = True
+            self.num_handed += 1
+            self._core.add(request)
+        elif is_lost or (reader.done() and reader.exception()) or self._is_overdue(handoff, now_s):
+            self._close(request)
+            self._core.add(request)
+        elif reader.done() and handoff.due_s is None:  # it may travel as long as it took to compute
+            handoff.due_s = now_s + reader.result().prefill_s + 2 * self._settings.stage_timeout_s
+
+    def _is_overdue(self, handoff: _Handoff, now_s: float) -> bool:
+        """Only a survey that has come back can tell, since the ring itself may be slow."""
+        if handoff.due_s is None or self._surveyed_s < handoff.due_s:
+            return False
+        if now_s >= self._rest_until_s:
+            self._rest_until_s, self._num_rests = now_s + _REST_S, self._num_rests + 1
+            self._deployment.events.add(
+                "link",
+                f"KV from the prefill side has not arrived, so for {_REST_S} s the decode side "
+                "reads prompts itself. Allow TCP from every prefill node to every decode node.",
+            )
+        return True
+
+    def _close(self, request: Request) -> None:
+        handoff = self._handoffs.pop(request)
+        handoff.reader.future.cancel()
+        self._num_untold += handoff.awaited.num_blocks
+
+    def _give_up(self) -> None:
+        """What is staged stays so, since a delivered request may still import it."""
+        for handoff in self._handoffs.values():
+            handoff.reader.future.cancel()
+        for request in (*self._handoffs, *self._queue):
+            if request not in self._core.scheduler and not request.finish_reason:
+                self._core.add(request)
+        self._handoffs, self._queue, self._rest_until_s = {}, {}, math.inf
+        self._num_untold = self._num_told = 0
+
+    def _hear_survey(self) -> set[int]:
+        if self._survey is None or not self._survey.has_ended:
+            return set()
+        step, self._survey, self._num_told = self._survey.answer, None, 0
+        self._surveyed_s = self._asked_s
+        return {own.number for own in step.kv_ops.awaited} if step and step.kv_ops else set()
+
+    def _send_survey(self) -> None:
+        """It tells the stages what is still wanted, and asks which transfers they have whole."""
+        handoffs, now_s, core = self._handoffs.values(), self._clock(), self._core
+        awaited = [h.awaited for h in handoffs if h.due_s is not None and not h.is_delivered]
+        is_due = self._survey is None and now_s >= self._asked_s + _POLL_S / 2
+        if is_due and core.state is State.SERVING and (awaited or self._num_untold):
+            live = [handoff.transfer.number for handoff in handoffs]
+            kv_ops = KVOps(newest=self._newest, live=live, awaited=awaited)
+            self._survey = ControlOp(core.epoch, kv_ops)
+            core.control(self._survey)
+            self._num_untold, self._num_told, self._asked_s = 0, self._num_untold, now_s
+
+
+def _handed_tokens(request: Request) -> int:
+    """The main pipeline computes the last one, because it samples from it."""
+    return min(request.num_prompt, request.max_length - 1) - 1
