@@ -10,20 +10,20 @@ GUESS = StepSize(3e-4, 1e-4, 1e-8, 1e-8, 1e-5)  # like a CPU
 GPU = StepSize(0.02, 1e-4, 1e-4 / 32_000, 0, 0)
 
 
-def seconds(rates, load):
-    return sum(rate * count for rate, count in zip(rates, load))
+def seconds(rates, size):
+    return sum(rate * count for rate, count in zip(rates, size))
 
 
 def read_prompt(budget, rates, length):
     """Yields each chunk's size and time. The second stage is the slowest."""
     start = 0
     while start < length:
-        seconds = budget.for_prompts(budget.cost(length, 0), 0, 0)
-        count = max(4, *(n for n in range(0, 1025, 4) if budget.cost(n, start) <= seconds or not n))
-        load = StepSize.of([Span([0] * count, start, ())], 0)
-        time_s = seconds(rates, load)
+        most_s = budget.for_prompts(budget.cost(length, 0), 0, 0)
+        count = max(4, *(n for n in range(0, 1025, 4) if budget.cost(n, start) <= most_s or not n))
+        size = StepSize.of([Span([0] * count, start, ())], 0)
+        time_s = seconds(rates, size)
         budget.learn(
-            load, [time_s * (0.5 if i != 1 else 1) for i in range(budget.num_parallel)], 0, 1
+            size, [time_s * (0.5 if i != 1 else 1) for i in range(budget.num_parallel)], 0, 1
         )
         start += count
         yield count, time_s
@@ -50,6 +50,6 @@ def test_a_prompt_gets_less_of_a_step_beside_streams_and_all_of_it_with_a_fixed_
     ("rates", "links_s", "expected"), [(GPU, 0, 8), (GPU, 0.018, 9), (GUESS, 0, 9), (GUESS, 99, 17)]
 )
 def test_slow_links_and_cheap_steps_add_groups(rates, links_s, expected):
-    budget, load = Budget(rates, 8), StepSize.of([Span([0], 10, ())] * 32, 32)
-    budget.learn(load, [seconds(rates, load)] * 8, links_s, 256)
+    budget, size = Budget(rates, 8), StepSize.of([Span([0], 10, ())] * 32, 32)
+    budget.learn(size, [seconds(rates, size)] * 8, links_s, 256)
     assert budget.num_groups == expected
