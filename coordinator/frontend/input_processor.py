@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from math import inf
 from typing import Any, NamedTuple
 
-from coordinator.chat_reply import chat_readers
+from coordinator.frontend.chat_reader import chat_readers
 from coordinator.frontend.logits_processor import Bias, LogitsProcessor
 from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.frontend.request_cost import RequestCost

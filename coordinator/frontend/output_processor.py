@@ -5,8 +5,8 @@ import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 
-from coordinator.chat_reply import ChatReply
 from coordinator.frontend.callbacks import Callbacks
+from coordinator.frontend.chat_reader import ChatReply
 from coordinator.frontend.logits_processor import LogitsProcessor
 from coordinator.results import Completion, Delta
 from coordinator.sampling import Sampling

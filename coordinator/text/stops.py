@@ -7,9 +7,14 @@ from itertools import compress
 class Stops:
     def __init__(self, strings: Sequence[str]) -> None:
         self.found: str | None = None  # the one that has ended the text
-        self.held = ""  # it could be the beginning of a stop string
+        self._held = ""  # it could be the beginning of a stop string
         self._strings = strings
+        self._longest = max(map(len, strings), default=0)
         self._is_shown: list[bool] = []
+
+    @property
+    def num_held(self) -> int:
+        return len(self._held)
 
     def add(self, text: str, is_shown: bool = True) -> str:
         """What is now safe to show. Text that is not shown still counts for stop strings."""
@@ -17,24 +22,24 @@ class Stops:
             return text if is_shown else ""
         if self.found is not None:
             return ""
-        self.held += text
+        self._held += text
         self._is_shown += [is_shown] * len(text)
         # The stop string that is complete first wins, however the text is cut into tokens.
-        found = [(i + len(s), i, s) for s in self._strings if (i := self.held.find(s)) >= 0]
+        found = [(i + len(s), i, s) for s in self._strings if (i := self._held.find(s)) >= 0]
         if found:
             _, start, self.found = min(found)
-            text, self.held = self._release(start), ""
+            text, self._held = self._release(start), ""
             return text
-        for start in range(len(self.held)):
-            rest = self.held[start:]
+        for start in range(max(0, len(self._held) - self._longest), len(self._held)):
+            rest = self._held[start:]
             if any(stop.startswith(rest) for stop in self._strings):
                 return self._release(start)
         return self.flush()
 
     def flush(self) -> str:
-        return self._release(len(self.held))
+        return self._release(len(self._held))
 
     def _release(self, count: int) -> str:
-        text = "".join(compress(self.held[:count], self._is_shown))
-        self.held, self._is_shown = self.held[count:], self._is_shown[count:]
+        text = "".join(compress(self._held[:count], self._is_shown))
+        self._held, self._is_shown = self._held[count:], self._is_shown[count:]
         return text

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coordinator.chat_reply import ChatReply
+from coordinator.frontend.chat_reader import ChatReply
 from coordinator.results import Delta
 from coordinator.text.chat.conversation import FORMATS
 from coordinator.text.chat.formats.format import Turn

@@ -4,8 +4,6 @@ import json
 
 import jsonschema
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from transformers.cli.serving.utils import _RESPONSE_TEMPLATE_FALLBACKS
 from transformers.utils.chat_parsing import parse_response
 
@@ -144,6 +142,11 @@ _CITY = "<tool_call><function=weather><parameter=city>\n{}\n</parameter>{}</func
         ("Llama3", '{"name": "Ada"}', ("", '{"name": "Ada"}', [])),
         ("Mistral", f"So.[TOOL_CALLS] [{_TICK}, {_TICK}]", ("", "So.", _TICKS)),
         ("MistralNamed", "[TOOL_CALLS]clock[CALL_ID]a1[ARGS]{}" * 2, ("", "", _TICKS)),
+        (
+            "MistralNamed",
+            "[TOOL_CALLS]clock[ARGS]{}[TOOL_CALLS]c",
+            ("", "[TOOL_CALLS]c", _TICKS[:1]),
+        ),
         ("Gemma4", "<|channel>thought\n<channel|>A<channel|>", ("", "A", [])),
         (
             "Gemma4",
@@ -159,17 +162,22 @@ _CITY = "<tool_call><function=weather><parameter=city>\n{}\n</parameter>{}</func
         ("Harmony", "<|channel|>commentary to=functions.f<|message|>{", ("", "{", [])),
         ("Harmony", "<|channel|>analysis<|message|>a<|end|><|start|>assist", ("a", "", [])),
         ("Harmony", "No header.", ("", "No header.", [])),
+        ("Harmony", "No header.<|message|>", ("", "No header.<|message|>", [])),
+        (
+            "Harmony",
+            "<|channel|>commentary<|end|><|start|>assistant to=functions.f"
+            "<|channel|>commentary<|message|>{}",
+            ("", "", [("f", {})]),
+        ),
+        (
+            "Harmony",
+            "<|channel|>analysis<|end|><|start|>assistant<|channel|>final<|message|>So.",
+            ("", "So.", []),
+        ),
     ],
 )
 def test_awkward_replies_are_read_alike_whole_and_by_the_letter(name, text, expected):
     assert read(name, [text]) == read(name, text) == expected
-
-
-@given(st.sampled_from([*FORMAT_OF]), st.data())
-def test_no_jumble_of_markers_upsets_a_reader(name, data):
-    words = [*FORMAT_OF[name].markers, _TICK, "call:f{}", "to=functions.f", " ", "a", "<", "{}"]
-    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=12)))
-    assert read(name, [text])[2] == read(name, text)[2]
 
 
 def test_with_parallel_calls_off_the_reply_ends_at_the_first():

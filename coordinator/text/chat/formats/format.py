@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from coordinator.text.chat.formats.reader import Part, Reader
+from coordinator.text.chat.formats.scanner import skip_blanks
 from coordinator.text.chat.tools import Tool, Tools
 from coordinator.text.constraints.lark import SPACE, TEXT, Rules
 from coordinator.text.constraints.schemas import schema_text
@@ -71,7 +72,10 @@ class ChatFormat(ABC):
 
     @abstractmethod
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
-        """The calls in what follows an opener, and the text left over. Raises ValueError."""
+        """The calls at the front of what follows an opener, and the rest of the text, unchanged.
+
+        Any text either gives calls or raises ValueError, after work that is linear in its length.
+        """
 
     @abstractmethod
     def call_rule(self, rules: Rules, tool: Tool) -> str:
@@ -118,8 +122,7 @@ def _finite(text: str) -> float:
 _DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=str, strict=False)
 
 
-def read_json(text: str) -> tuple[Any, str]:
-    """The value at the front, and the rest without its leading blanks."""
-    text = text.lstrip()
-    value, end = _DECODER.raw_decode(text)
-    return value, text[end:].lstrip()
+def read_json(text: str, at: int = 0) -> tuple[Any, int]:
+    """The value that begins there, and where the blanks after it end."""
+    value, end = _DECODER.raw_decode(text, skip_blanks(text, at))
+    return value, skip_blanks(text, end)

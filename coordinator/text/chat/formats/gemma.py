@@ -7,7 +7,7 @@ import json
 import re
 from typing import Any
 
-from coordinator.text.chat.formats.format import ChatFormat, History, call_part, read_json
+from coordinator.text.chat.formats.format import ChatFormat, History, call_part
 from coordinator.text.chat.formats.history import with_results, with_short_ids
 from coordinator.text.chat.formats.reader import Part
 from coordinator.text.chat.tools import (
@@ -23,7 +23,7 @@ from coordinator.text.constraints.lark import Rules
 _QUOTE = '<|"|>'
 _HEAD = re.compile(r"\s*call:([^\s{]+)\s*(?=\{)")
 _WORD = re.compile(
-    r'<\|"\|>(?P<string>.*?)<\|"\|>|"(?:\\.|[^"\\])*"'
+    r'<\|"\|>(?P<string>.*?)<\|"\|>|"(?:\\.|[^"\\])*+"?|[{}]'
     r'|(?<=[{,])\s*(?P<key>[^\s"<{}\[\],:][^"<{}\[\],:]*):|(?P<none>\bNone\b)',
     re.DOTALL,
 )
@@ -59,8 +59,8 @@ class Gemma4(ChatFormat):
         head = _HEAD.match(text)
         if head is None:
             raise ValueError("not a call")
-        arguments, rest = read_json(_WORD.sub(_as_json, text[head.end() :]))
-        return [call_part(head[1], arguments)], rest
+        arguments, end = _object_as_json(text, head.end())
+        return [call_part(head[1], arguments)], text[end:].lstrip()
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         """Whatever its own notation cannot hold to the schema is written as JSON."""
@@ -79,6 +79,17 @@ def _words_first(message: dict[str, Any], source: str) -> History:
         return [{"role": "assistant", "content": message["content"]}, message | {"content": ""}]
     thought = "\n\n".join(filter(None, (message.get("reasoning_content"), message["content"])))
     return [message | {"content": "", "reasoning": thought, "reasoning_content": thought}]
+
+
+def _object_as_json(text: str, at: int) -> tuple[str, int]:
+    """The object that begins there, and where it ends."""
+    pieces, depth = [], 0
+    for word in _WORD.finditer(text, at):
+        pieces += [text[at : word.start()], _as_json(word)]
+        at, depth = word.end(), depth + (word[0] == "{") - (word[0] == "}")
+        if depth == 0:
+            return "".join(pieces), at
+    raise ValueError("not an object")
 
 
 def _as_json(word: re.Match[str]) -> str:

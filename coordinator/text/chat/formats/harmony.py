@@ -16,6 +16,7 @@ from coordinator.text.constraints.lark import TEXT, Rules
 
 _START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
+_HEADER_STARTS = ("<|", "to=", "assistant")
 _INSTRUCTING = ("system", "developer")
 
 
@@ -57,8 +58,8 @@ class Harmony(ChatFormat):
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
         """The text is a whole message, with its header."""
         header, _, body = text.partition(_MESSAGE)
-        arguments = read_json(body)[0] if body.strip() else None
-        return [call_part(_RECIPIENT.findall(header)[0], arguments)], ""
+        recipient = _RECIPIENT.search(header)
+        return [call_part(recipient and recipient[1], read_json(body)[0])], ""
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         """The model names the tool after the channel, and its template before."""
@@ -86,17 +87,23 @@ def _with_text_default(schema: Any) -> Any:
 
 class _HarmonyReader(Reader):
     def _begin(self) -> bool:
-        """A header is read only once it is whole."""
-        header, is_whole, body = self._held.partition(_MESSAGE)
-        if not is_whole:
-            text = header.lstrip()
-            if any(lead.startswith(text[: len(lead)]) for lead in ("<|", "to=", "assistant")):
-                return False
-            return self._enter(self._say)  # the model has left the header out
+        start = self._scanner.peek_past_blanks(max(map(len, _HEADER_STARTS)))
+        if start.startswith(_HEADER_STARTS):
+            return self._enter(self._header)
+        if any(lead.startswith(start) for lead in _HEADER_STARTS):
+            return False
+        return self._enter(self._say)  # the model has left the header out
+
+    def _header(self) -> bool:
+        """It is read only once it is whole."""
+        if not (marker := self._scanner.read_until((_MESSAGE, _END))):
+            return False
+        header = self._scanner.take()
+        if marker == _END:  # a message with no body
+            return self._enter(self._begin)
         if _RECIPIENT.search(header) and self._tools.offered:
-            self._lead, self._num_searched, self._state = "", 0, self._call
-            return True
-        self._held = body
+            self._scanner.keep(header + _MESSAGE)
+            return self._enter(self._call)
         return self._enter(self._reason if f"{_CHANNEL}analysis" in header else self._say)
 
     def _reason(self) -> bool:
@@ -106,10 +113,9 @@ class _HarmonyReader(Reader):
         return bool(self._pass_on("content", (_END, _START))) and self._enter(self._begin)
 
     def _call(self) -> bool:
-        message, is_whole, after = self._held.partition(_END)
-        if not (is_whole or self._is_last):
+        if not (self._scanner.read_until((_END,)) or self._scanner.is_last):
             return False
-        if not self._read_calls(message, after):
-            self._is_fresh, self._held = True, after
+        message = self._scanner.take()
+        if self._read_calls(message) is None:
             self._emit("content", message.partition(_MESSAGE)[2])
         return self._enter(self._begin)

@@ -7,6 +7,7 @@ from typing import Any
 from coordinator.text.chat.formats.format import ChatFormat, History, call_part, read_json
 from coordinator.text.chat.formats.history import joined, one_call_at_a_time, with_short_ids
 from coordinator.text.chat.formats.reader import Part
+from coordinator.text.chat.formats.scanner import skip_blanks
 from coordinator.text.chat.tools import Tool, Tools
 from coordinator.text.constraints.lark import SPACE, Rules
 
@@ -18,14 +19,15 @@ class _JsonCalls(ChatFormat):
 
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
         values: list[Any] = []
-        while not values or text.startswith("{"):
-            value, text = read_json(text)
+        at = 0
+        while not values or text.startswith("{", at):
+            value, at = read_json(text, at)
             values += value if isinstance(value, list) and value else [value]
-            text = text.removeprefix(";").lstrip()
+            at = skip_blanks(text, at + text.startswith(";", at))
         if not all(isinstance(value, dict) for value in values):
             raise ValueError("not a call")
         arguments = (value.get("arguments", value.get("parameters")) or {} for value in values)
-        return [call_part(value.get("name"), a) for value, a in zip(values, arguments)], text
+        return [call_part(value.get("name"), a) for value, a in zip(values, arguments)], text[at:]
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         # In JSON's own words at first, or the lexer could not tell it from an answer in JSON.
@@ -110,14 +112,11 @@ class MistralNamed(Mistral):
     _HEAD = re.compile(r"\s*([^\s\[\]{]+)\s*(?:\[CALL_ID\]\w*)?(?:\[ARGS\])?")
 
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
-        calls = []
-        while head := self._HEAD.match(text):
-            arguments, text = read_json(text[head.end() :])
-            calls.append(call_part(head[1], arguments))
-            if not text.startswith(self.opener):
-                return calls, text
-            text = text.removeprefix(self.opener)
-        raise ValueError("not a call")
+        head = self._HEAD.match(text)
+        if head is None:
+            raise ValueError("not a call")
+        arguments, end = read_json(text, head.end())
+        return [call_part(head[1], arguments)], text[end:]
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         return f"{rules.text(f'{tool.name}[ARGS]')} {rules.json(tool.schema, tool.is_strict)}"

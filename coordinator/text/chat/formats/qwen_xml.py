@@ -18,9 +18,10 @@ from coordinator.text.chat.formats.reader import Part
 from coordinator.text.chat.tools import Tool, Tools, is_plain_string, keywords, string_choices
 from coordinator.text.constraints.lark import Rules
 
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
+_HEAD = re.compile(r"\s*<function=([^>\n]+)>\s*")
+_TAIL = re.compile(r"</function>\s*+(?=</tool_call>|\Z)")
 _PARAMETER = re.compile(
-    r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL
+    rf"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>\s*+(?=<parameter=|{_TAIL.pattern})", re.DOTALL
 )
 _VALUE_END = "\n</parameter>\n"
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as its template writes them
@@ -44,21 +45,19 @@ class QwenXml(ChatFormat):
         return joined(messages, ("system", "system"))
 
     def read_calls(self, text: str, tools: Tools) -> tuple[list[Part], str]:
-        function = _FUNCTION.fullmatch(text)
-        if function is None:
+        head = _HEAD.match(text)
+        if head is None:
             raise ValueError("not a call")
-        name, body = function[1], function[2].strip()
-        if body.startswith("{"):
-            return [call_part(name, body)], ""
-        tool, arguments, at = tools.find(name), {}, 0
-        properties = tool.schema.get("properties") if tool else None
-        while at < len(body):
-            if (parameter := _PARAMETER.match(body, at)) is None:
-                raise ValueError("not a parameter")
-            key, value, at = parameter[1], parameter[2], parameter.end()
-            schema = properties.get(key) if isinstance(properties, dict) else None
-            arguments[key] = _typed(value, schema)
-        return [call_part(name, arguments)], ""
+        name, at = head[1], head.end()
+        if text.startswith("{", at):
+            arguments, at = read_json(text, at)
+            tail = _TAIL.search(text, at)
+        else:
+            arguments, at = _read_parameters(text, at, tools.find(name))
+            tail = _TAIL.match(text, at)
+        if tail is None:
+            raise ValueError("not a call")
+        return [call_part(name, arguments)], text[tail.end() :]
 
     def call_rule(self, rules: Rules, tool: Tool) -> str:
         """Whatever the tags cannot hold to its schema is written as JSON."""
@@ -68,6 +67,15 @@ class QwenXml(ChatFormat):
             body = rf'{rules.json(tool.schema, tool.is_strict)} "\n"'
         head, tail = f"\n<function={tool.name}>\n", "</function>\n"
         return f"{rules.text(head)} {body} {rules.text(tail)}"
+
+
+def _read_parameters(text: str, at: int, tool: Tool | None) -> tuple[dict[str, Any], int]:
+    properties, arguments = tool.schema.get("properties") if tool else None, {}
+    while parameter := _PARAMETER.match(text, at):
+        key, value, at = parameter[1], parameter[2], parameter.end()
+        schema = properties.get(key) if isinstance(properties, dict) else None
+        arguments[key] = _typed(value, schema)
+    return arguments, at
 
 
 def _parameter_rule(rules: Rules, tool: Tool, key: str) -> str:
@@ -88,12 +96,14 @@ def _parameter_rule(rules: Rules, tool: Tool, key: str) -> str:
 def _typed(text: str, schema: Any) -> Any:
     if is_plain_string(schema) or text in string_choices(schema):
         return text
+    source = _PYTHON_WORDS.get(text.strip(), text)
     try:
-        value, rest = read_json(_PYTHON_WORDS.get(text.strip(), text))
+        value, end = read_json(source)
     except ValueError:
         return text
     allowed = _types(schema)
-    return value if not rest and (allowed is None or allowed & _TYPE_NAMES[type(value)]) else text
+    is_allowed = allowed is None or allowed & _TYPE_NAMES[type(value)]
+    return value if end == len(source) and is_allowed else text
 
 
 def _types(schema: Any) -> set[str] | None:
