@@ -16,8 +16,9 @@ from coordinator.frontend.request_cost import RequestCost
 from coordinator.planning.planner import Plan
 from coordinator.sampling import Sampling
 from coordinator.scheduler.request import Request
-from coordinator.text.chat.conversation import ChatPrompt, encode_chat
+from coordinator.text.chat.conversation import encode_chat
 from coordinator.text.chat.formats.format import Turn
+from coordinator.text.chat.prompt import turn_of
 from coordinator.text.chat.template import Message
 from coordinator.text.constraints.lark import Rules
 from coordinator.text.constraints.matcher import Matcher
@@ -67,7 +68,7 @@ class InputProcessor:
             check_wanted(abandoned)
             given.append(self._tokens(prompt, first))
             cost.add_prompt(len(given[-1]))
-        turn, outputs = _turn_of(prompts[0]), []
+        turn, outputs = turn_of(prompts[0], first.max_tokens != 0), []
         choices = [own.model_copy(update={"max_tokens": cost.max_tokens}) for own in choices]
         given = [*map(self._checked, given)]
         shared = self._share(first, turn, abandoned)
@@ -118,7 +119,8 @@ class InputProcessor:
         sampling = Sampling() if given is None else given
         if not isinstance(sampling, Sampling):
             raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
-        token_ids, turn = self._checked(self._tokens(prompt, sampling)), _turn_of(prompt)
+        token_ids = self._checked(self._tokens(prompt, sampling))
+        turn = turn_of(prompt, sampling.max_tokens != 0)
         key = (id(given), id(turn) if turn and _needs_grammar(sampling, turn) else None)
         if key not in known:
             known[key] = self._share(sampling, turn, None)
@@ -250,10 +252,6 @@ class InputProcessor:
                 "ids, or name a tokenizer.json or GGUF file with the tokenizer setting."
             )
         return self.tokenizer
-
-
-def _turn_of(prompt: Prompt) -> Turn | None:
-    return prompt.turn if isinstance(prompt, ChatPrompt) else None
 
 
 def _needs_grammar(sampling: Sampling, turn: Turn | None) -> bool:

@@ -13,6 +13,7 @@ from coordinator.text.chat.formats.history import joined
 from coordinator.text.chat.formats.json_calls import Granite, Hermes, Llama3, Mistral, MistralNamed
 from coordinator.text.chat.formats.qwen_xml import QwenXml
 from coordinator.text.chat.messages import read_messages
+from coordinator.text.chat.prompt import ChatPrompt, Ending
 from coordinator.text.chat.quoting import Quoting
 from coordinator.text.chat.template import ChatTemplate
 from coordinator.text.chat.tools import Tools, read_tools
@@ -31,6 +32,7 @@ CHAT_FIELDS = (
     "add_generation_prompt",
     "continue_final_message",
 )
+_MOST_ENDING_TOKENS = 8
 _LEVEL_OF = {"minimal": "low", "xhigh": "high", "max": "high"}
 # Small models copy an example that is itself a valid call.
 _TOOL_GUIDE = """You can call these functions:
@@ -42,12 +44,6 @@ To call one, put its name and arguments as JSON between <tool_call> tags:
 </tool_call>"""
 
 
-class ChatPrompt(list[int]):
-    """Token ids whose reply is a message of its own, not the rest of their text."""
-
-    turn: Turn | None = None
-
-
 def encode_chat(
     tokenizer: Tokenizer, messages: Any, keywords: Mapping[str, Any], context: int
 ) -> ChatPrompt:
@@ -56,9 +52,8 @@ def encode_chat(
     except StagelineError as error:  # a template may quote what it refuses
         raise StagelineError(unquoted(str(error))) from None
     tokenizer.refuse_huge(check_unicode(unquoted(text)), context)
-    prompt = ChatPrompt(tokenizer.control.encode(text))  # the template writes its own BOS
-    prompt.turn = turn
-    return prompt
+    token_ids = tokenizer.control.encode(text)  # the template writes its own BOS
+    return ChatPrompt(token_ids, Ending(_last_tokens(tokenizer, token_ids), turn))
 
 
 def chat_keywords(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,6 +65,12 @@ def chat_keywords(fields: Mapping[str, Any]) -> dict[str, Any]:
             'variables, as in {"enable_thinking": false}.'
         )
     return variables | {name: fields[name] for name in CHAT_FIELDS if fields.get(name) is not None}
+
+
+def _last_tokens(tokenizer: Tokenizer, token_ids: list[int]) -> list[int]:
+    """Those that ask for the reply: from the last marker on, if that is near the end."""
+    last, markers = token_ids[-_MOST_ENDING_TOKENS:], {*tokenizer.control.markers.values()}
+    return last[max((at for at, own in enumerate(last) if own in markers), default=0) :]
 
 
 def _begin_turn(
