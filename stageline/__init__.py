@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from coordinator.settings import Settings as Settings
     from coordinator.streams import AsyncStream as AsyncStream
     from coordinator.streams import Stream as Stream
-    from coordinator.text.loading import load_tokenizer as load_tokenizer
     from coordinator.text.tokenizer import Tokenizer as Tokenizer
+    from coordinator.text.tokenizers.loading import load_tokenizer as load_tokenizer
     from stageline.batch.job import BatchResult as BatchResult
     from stageline.batch.job import run_batch as run_batch
     from stageline.batch.predictor import Predictor as Predictor
@@ -54,7 +54,7 @@ _MODULE_OF = {
     "StepRecord": "coordinator.results",
     "Stream": "coordinator.streams",
     "Tokenizer": "coordinator.text.tokenizer",
-    "load_tokenizer": "coordinator.text.loading",
+    "load_tokenizer": "coordinator.text.tokenizers.loading",
     "run_batch": "stageline.batch.job",
 }
 __all__ = [*_MODULE_OF]

@@ -32,8 +32,8 @@ from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.scheduler import Limits, Scheduler
 from coordinator.scheduler.speculation import Drafter, Speculation
 from coordinator.settings import Settings
-from coordinator.text.loading import tokenizer_for
 from coordinator.text.tokenizer import Tokenizer
+from coordinator.text.tokenizers.loading import tokenizer_for
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.model_files import ModelFiles

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
-from coordinator.text.loading import tokenizer_for
+from coordinator.text.tokenizers.loading import tokenizer_for
 from stageline import Coordinator, StagelineError
 from stages.checkpoints.formats import open_model
 from tests.support import tiny
