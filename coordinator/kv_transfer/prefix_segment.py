@@ -11,12 +11,19 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from stages.checkpoints.safetensors_header import (
+    LENGTH_BYTES,
+    MAX_HEADER_BYTES,
+    StoredTensor,
+    encode_header,
+    header_length,
+    parse_header,
+)
 from stages.errors import StagelineError
 from stages.step import BLOCK_SIZE
 
 FORMAT, VERSION = "stageline-prefix", 2
 _TYPES = {"F16": "<f2", "F32": "<f4", "I32": "<i4", "U32": "<u4"}
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 
 class DamagedError(StagelineError):
@@ -123,15 +130,15 @@ def written(
     """A segment that begins where the file is. The caller writes its layers."""
     metadata = {"format": FORMAT, "version": str(VERSION), **notes}
     shapes = {**layers, "token_ids": Entry("I32", (len(token_ids),))}
-    header: dict[str, Any] = {"__metadata__": metadata}
     entries, offset = {}, 0
     for name, shape in (shapes | {"checksums": Entry("U32", (len(shapes),))}).items():
-        entry = entries[name] = shape._replace(offset=offset)
-        span = [offset, offset := entry.stop]
-        header[name] = {"dtype": entry.dtype, "shape": entry.shape, "data_offsets": span}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(len(text).to_bytes(8, "little") + text)
+        entries[name] = shape._replace(offset=offset)
+        offset = entries[name].stop
+    stored = {
+        name: StoredTensor(entry.dtype, entry.shape, entry.offset, entry.stop)
+        for name, entry in entries.items()
+    }
+    file.write(encode_header(metadata, stored))
     yield (segment := Segment(path, file, metadata, entries))
     segment.write("token_ids", np.array(token_ids))
     segment.seal()
@@ -140,13 +147,14 @@ def written(
 def read_segment(path: Path, file: BinaryIO, start: int, size: int) -> Segment:
     """The one at `start` in a file of `size` bytes, with all but its KV verified."""
     file.seek(start)
-    length = int.from_bytes(file.read(8), "little")
-    text = file.read(length if length <= _MAX_HEADER_BYTES else 0)
-    if start and (size < start + 8 or (text.isascii() and len(text) < length <= _MAX_HEADER_BYTES)):
+    length = header_length(file.read(LENGTH_BYTES))
+    text = file.read(length if length <= MAX_HEADER_BYTES else 0)
+    ends_in_header = text.isascii() and len(text) < length <= MAX_HEADER_BYTES
+    if start and (size < start + LENGTH_BYTES or ends_in_header):
         raise CutShortError(path)  # a length that is merely wrong would take in tensors too
     try:
-        segment = Segment(path, file, *_parse_header(path, text))
-    except (AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        segment = Segment(path, file, *_check_header(path, *parse_header(text)))
+    except (AttributeError, LookupError, TypeError, ValueError):
         raise DamagedError(path, "its header is not that of a saved prefix") from None
     if segment.stop > size:
         raise CutShortError(path)
@@ -154,9 +162,9 @@ def read_segment(path: Path, file: BinaryIO, start: int, size: int) -> Segment:
     return segment
 
 
-def _parse_header(path: Path, text: bytes) -> tuple[dict[str, str], dict[str, Entry]]:
-    header = json.loads(text)
-    metadata = header.pop("__metadata__", {})
+def _check_header(
+    path: Path, metadata: Any, tensors: Mapping[str, StoredTensor]
+) -> tuple[dict[str, str], dict[str, Entry]]:
     if metadata.get("format") != FORMAT:
         raise StagelineError(f"{path} is not a saved prefix. Use another path.")
     if int(metadata["version"]) > VERSION:
@@ -164,16 +172,12 @@ def _parse_header(path: Path, text: bytes) -> tuple[dict[str, str], dict[str, En
             f"{path} has format version {metadata['version']:.20}, and this Stageline reads up "
             f"to {VERSION}. Upgrade Stageline, or use another path."
         )
-    entries = {}
-    for name, fields in header.items():
-        offset, stop = fields["data_offsets"]
-        entry = entries[name] = Entry(fields["dtype"], (*fields["shape"],), offset)
-        if not all(type(n) is int and n >= 0 for n in (offset, *entry.shape)) or entry.stop != stop:
-            raise ValueError
+    entries = {name: Entry(own.dtype, own.shape, own.start) for name, own in tensors.items()}
     tokens, checksums = entries["token_ids"], entries["checksums"]
     if (
         tokens[:2] != ("I32", (tokens.shape[0] // BLOCK_SIZE * BLOCK_SIZE,))
         or checksums[:2] != ("U32", (len(entries) - 1,))
+        or any(entries[name].stop != own.stop for name, own in tensors.items())
         or not all(isinstance(value, str) for value in metadata.values())
     ):
         raise ValueError
