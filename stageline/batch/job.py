@@ -142,7 +142,7 @@ class BatchJob:
         if earlier is None:
             return model, Record(job, revision=self.settings.revision), None
         if earlier.version == 1:
-            earlier = migration.migrate(earlier, job, self.model_name, self.settings)
+            earlier = migration.migrate(earlier, job, source.path, self.model_name, self.settings)
         return model, replace(earlier, job=job), earlier
 
     def _introduce(self, source: InputFile, survey: Survey, output: OutputFile) -> None:

@@ -3,11 +3,9 @@
 import codecs
 import contextlib
 import csv
-import hashlib
 import io
 import itertools
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -20,6 +18,7 @@ from stageline.batch.input.csv_rows import read_csv_rows
 from stageline.batch.input.json_rows import read_json_rows
 from stageline.batch.input.lines import MAX_ROW_CHARS, Line, check_text, read_lines
 from stageline.batch.input.rows import KNOWN_FIELDS, Row, letters
+from stages.checkpoints.storage.digests import Stamp, file_digest
 from stages.errors import StagelineError, first_line
 
 FORMATS = ("jsonl", "csv", "text")
@@ -68,7 +67,7 @@ class InputFile:
     def __init__(self, path: Path, file: io.BufferedReader, reading: Reading) -> None:
         self.path, self.reading = path, reading
         self._file = file
-        self._version = self._current_version()
+        self._stamp = Stamp.of(file.fileno())
         self.format = _choose_format(path, reading.format)
         encoding = reading.encoding or json.detect_encoding(file.peek(4))
         try:
@@ -89,21 +88,21 @@ class InputFile:
         self.header = self._find_header(opening) if self.format == "csv" else None
 
     def digest(self) -> str:
-        with _reading(self.path):
-            self._file.seek(0)
-            return hashlib.file_digest(self._file, "sha256").hexdigest()
+        digest = file_digest(self.path)
+        self._check_unchanged(self.path)  # or else the digest is of another file than the open one
+        return digest
 
     def rows(self) -> Iterator[Row]:
         """From the start, one reader at a time. A row that has no id gets its count, from 1."""
         count = 0
         with _reading(self.path):
             for row in self._parsed_rows():
-                self._check_unchanged()
+                self._check_unchanged(self._file.fileno())
                 count += row.is_counted
                 if row.id is None and row.error is None and row.is_counted:
                     row = replace(row, id=count)
                 yield self.reading.columns.apply(row)
-            self._check_unchanged()
+            self._check_unchanged(self._file.fileno())
 
     def _parsed_rows(self) -> Iterator[Row]:
         lines = read_lines(self._text)
@@ -146,12 +145,9 @@ class InputFile:
             )
         return header
 
-    def _current_version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
-
-    def _check_unchanged(self) -> None:
-        if self._current_version() != self._version:
+    def _check_unchanged(self, file: Path | int) -> None:
+        """The open file may be renamed or removed meanwhile, which moves only its change time."""
+        if Stamp.of(file)._replace(changed_ns=self._stamp.changed_ns) != self._stamp:
             raise StagelineError(
                 f"{self.path} changed while the job was reading it. Put it back as it was and "
                 "run again, or name a new output."

@@ -71,7 +71,7 @@ def describe_job(
     """Defaults are left out, so that an option added later does not make an old job another."""
     columns = source.reading.columns
     job = {
-        "input": f"sha256:{source.digest()}",
+        "input": source.digest(),
         "format": source.format,
         "encoding": source.encoding,
         "template": columns.template,

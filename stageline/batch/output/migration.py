@@ -43,9 +43,13 @@ def with_commit(record: Record, model: str) -> Record:
     return replace(record, job=job, revision=revision)
 
 
-def migrate(record: Record, job: Mapping[str, Any], model: str, settings: Settings) -> Record:
-    """The record in today's terms. Files that it knew by samples are checked so one last time."""
+def migrate(
+    record: Record, job: Mapping[str, Any], in_path: Path, model: str, settings: Settings
+) -> Record:
+    """The record in today's terms. Each file is checked in the record's own way one last time."""
     known = {"chat": False, "temperature": 1.0} | record.job
+    if known.get("input") == _sha256(in_path):
+        known["input"] = job["input"]
     given = {
         "model": model,
         "tokenizer": settings.tokenizer,
@@ -63,6 +67,14 @@ def _opened(schema: str) -> Any:
     """A pydantic class gave a schema that did not forbid other properties."""
     forbidding = ("additionalProperties", False)
     return json.loads(schema, object_pairs_hook=lambda own: [p for p in own if p != forbidding])
+
+
+def _sha256(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+    except OSError as error:
+        raise unreadable(path, error) from None
 
 
 def _sampled(name: str) -> str:

@@ -1,5 +1,6 @@
 """Knows a local file by all of its bytes, and reads them only once.
 
+This is the one way to identify a local file: weights, tokenizers, templates and batch inputs.
 A file is hashed in blocks, so that several threads can share the work, and a node can check just
 the part that it loads. XXH3 runs as fast as memory is read, where SHA-256 would be slower than
 loading. It tells files apart; it is no defence against someone who can write to them.

@@ -159,3 +159,17 @@ def test_a_kept_body_beside_a_prompt_is_data(tmp_path):
         rows = [*source.rows()]
     assert prompts(rows) == ["ok", "the"]
     assert [row.kept["body"] for row in rows] == [{"x": 1}, {"prompt": "the"}]
+
+
+def test_an_open_input_may_be_renamed_but_not_edited(tmp_path):
+    path, moved = tmp_path / "in.txt", tmp_path / "moved.txt"
+    path.write_text("a\n")
+    with open_input(path, Reading(Columns())) as source:
+        path.rename(moved)
+        path.write_text("b\n")
+        assert prompts(source.rows()) == ["a"]
+        with refused("changed while the job was reading it"):
+            source.digest()
+        moved.write_text("a\nb\n")
+        with refused("changed while the job was reading it"):
+            prompts(source.rows())

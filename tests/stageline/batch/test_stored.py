@@ -88,3 +88,10 @@ def test_a_job_with_a_pydantic_class_keeps_the_schema_that_it_recorded(jobs):
         sampling = SAMPLING.replace(json_schema=City)
         assert run_batch(llm, folder / "in.txt", folder / "out.jsonl", sampling).resumed == 4
     assert record_of(folder)["job"]["json_schema"] == schema
+
+
+def test_another_input_is_refused(jobs):
+    source, out = jobs / "python" / "in.txt", jobs / "python" / "out.jsonl"
+    source.write_bytes(source.read_bytes() + "\n".encode("utf-16-le"))
+    with Coordinator(jobs / "model") as llm, refused("its input was 'sha256:"):
+        run_batch(llm, source, out, SAMPLING)
