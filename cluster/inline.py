@@ -9,9 +9,19 @@ from functools import partial
 from typing import Any
 
 from cluster.node import inspect_node, open_placement, time_placement
-from cluster.pipeline import Health, Host, LoadProgress, Node, Placement, StageFactory, Timeouts
+from cluster.pipeline import (
+    Health,
+    Host,
+    LoadProgress,
+    Node,
+    Placement,
+    StageFactory,
+    Standby,
+    Timeouts,
+)
 from stages.caches import close_to_others
 from stages.checkpoints.checkpoint import Checkpoint
+from stages.errors import StagelineError
 from stages.machine import count_cores, count_gpus, free_memory
 from stages.stage import Stage, StageConfig
 from stages.staging import Staging
@@ -78,6 +88,14 @@ class InlinePipeline:
 
     def place(self, placements: Sequence[Placement], origins: Sequence[int | None]) -> bool:
         return True
+
+    def prepare(
+        self,
+        placements: Sequence[Placement],
+        configs: Sequence[StageConfig],
+        make_stage: StageFactory,
+    ) -> Standby:
+        raise StagelineError("Stages of the inline runtime cannot move. Use runtime='ray'.")
 
     def load(
         self, configs: Sequence[StageConfig], make_stage: StageFactory, progress: LoadProgress

@@ -99,8 +99,18 @@ class LoadProgress(Protocol):
     def loading(self, stage: int, loaded_bytes: int) -> None: ...
 
 
+class Standby(Protocol):
+    """Stages that are loaded, and in no ring yet."""
+
+    def commit(self) -> None:
+        """Give them to the pipeline, on its own thread. `place` must follow."""
+
+    def close(self) -> None:
+        """End them, unless they were committed. Safe to call twice, and on any thread."""
+
+
 class Pipeline(Protocol):
-    """A ring of stages. One thread drives it; any thread may call `wake`."""
+    """A ring of stages. One thread drives it; any thread may call `wake` and `prepare`."""
 
     can_break: bool  # with no Step in it, and so needs probes while idle
 
@@ -115,8 +125,20 @@ class Pipeline(Protocol):
         """End the epoch, and have a stage in each placement, on fresh links.
 
         An origin is the present index of that placement, or None for a new one. Stages that are
-        well stay as they are. Returns False if another job holds a device. Even after an error,
-        the indices are the new ones.
+        well stay as they are, and so do those of a committed standby. Returns False if another
+        job holds a device. Even after an error, the indices are the new ones.
+        """
+
+    def prepare(
+        self,
+        placements: Sequence[Placement],
+        configs: Sequence[StageConfig],
+        make_stage: StageFactory,
+    ) -> Standby:
+        """Do what can be done for a later `place` and `load`, and disturb no Step.
+
+        A stage is started and loaded in each placement that has none. The nodes of the others get
+        the bytes of the layers that they will gain. An error leaves nothing behind.
         """
 
     def load(

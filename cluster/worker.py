@@ -69,6 +69,17 @@ class Worker(Member):
     def store(self, index: int, wanted: Wanted, data: bytes | None) -> None:
         self._note_fetched(self._files.store(index, wanted, data))
 
+    def fetch_ahead(
+        self, config: StageConfig, files: Sequence[SharedFile]
+    ) -> list[tuple[int, Wanted]]:
+        """As `fetch`, but it only fills the node's cache, so it may run beside any other call."""
+        self._files_ahead = ahead = StageFiles(config.checkpoint, config.layers, files)
+        ahead.fetch_from_hub(lambda count: None)
+        return ahead.missing
+
+    def store_ahead(self, index: int, wanted: Wanted, data: bytes | None) -> None:
+        self._files_ahead.store(index, wanted, data)
+
     def load(self, make_stage: StageFactory) -> None:
         with self._lock:
             config = replace(self._config, checkpoint=self._files.checkpoint())

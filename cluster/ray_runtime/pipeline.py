@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 import socket
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ import zmq
 
 from cluster.calls import Callee, Local
 from cluster.pipeline import (
+    CLOSED,
     BrokenError,
     Health,
     Host,
@@ -26,12 +28,13 @@ from cluster.pipeline import (
 )
 from cluster.ray_runtime.actor import Remote
 from cluster.ray_runtime.crash_log import crash_log
+from cluster.ray_runtime.standby import RayStandby
 from cluster.ray_runtime.watchdog import CHECK_S, Watchdog
 from cluster.ray_runtime.worker_group import WorkerGroup
 from cluster.transport.links import LinkSetup
 from cluster.transport.member import Member
 from cluster.transport.ring import Network, join_ring
-from stages.errors import first_line
+from stages.errors import StagelineError, first_line
 from stages.stage import StageConfig
 from stages.step import Capacity, Step, Timing
 
@@ -43,7 +46,8 @@ class RayPipeline:
         self, workers: WorkerGroup, here: Node, network: Network, timeouts: Timeouts
     ) -> None:
         self._workers, self._network, self._watchdog = workers, network, Watchdog(timeouts)
-        self._member = Member()
+        self._timeouts, self._member = timeouts, Member()
+        self._preparing, self._is_closed = threading.RLock(), False
         self._coordinator = Local(f"The coordinator on {here.address}", here, self._member)
         self._cleanup = contextlib.ExitStack()
         self._bell, self._ringer = map(self._cleanup.enter_context, socket.socketpair())
@@ -66,6 +70,20 @@ class RayPipeline:
             return False
         self._join()  # a bad link shows before weights load, and the last epoch ends
         return True
+
+    def prepare(
+        self,
+        placements: Sequence[Placement],
+        configs: Sequence[StageConfig],
+        make_stage: StageFactory,
+    ) -> RayStandby:
+        with self._preparing, contextlib.ExitStack() as undo:
+            self._check_open()
+            standby = RayStandby(self._workers, self._timeouts, self._check_open)
+            undo.callback(standby.close)
+            standby.start(placements, configs, make_stage, self._coordinator.node, self._network)
+            self._cleanup.push(undo.pop_all())
+            return standby
 
     def load(
         self, configs: Sequence[StageConfig], make_stage: StageFactory, progress: LoadProgress
@@ -140,7 +158,13 @@ class RayPipeline:
         return crash_log(*self._workers.last_log) if self._workers.last_log else ""
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._is_closed = True
+        with self._preparing:  # it gives up at its next wait, and must not outlive Ray
+            self._cleanup.close()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise StagelineError(CLOSED)
 
     def _remove_kv_receivers(self) -> None:
         """A stage that is killed leaves its socket's folder behind."""

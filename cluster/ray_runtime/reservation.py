@@ -75,13 +75,18 @@ class Reservation:
             for group in groups:
                 self.release(group)
             return []
-        self._end_reaper()
-        self._reaper = start_reaper(self._groups)
+        self._renew_reaper()
         if self._is_shared and any(
             placement.device == "cpu" and placement.node.is_busy for placement in placements
         ):
             logger.warning("Ray has too few free cores, so stages share theirs with other work.")
         return groups
+
+    def take_over(self, other: "Reservation") -> None:
+        if other._groups:
+            self._groups, other._groups = [*self._groups, *other._groups], []
+            self._renew_reaper()
+            other._end_reaper()
 
     def release(self, group: Any) -> None:
         self._groups.remove(group)
@@ -93,6 +98,10 @@ class Reservation:
         while self._groups:
             self.release(self._groups[-1])
         self._end_reaper()
+
+    def _renew_reaper(self) -> None:
+        self._end_reaper()
+        self._reaper = start_reaper(self._groups)
 
     def _end_reaper(self) -> None:
         if self._reaper is not None:

@@ -5,11 +5,13 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from cluster.pipeline import BrokenError, Timeouts
+from cluster.pipeline import BrokenError, Health, Timeouts
 from cluster.ray_runtime.actor import Remote
+from cluster.ray_runtime.reservation import node_health
 
 CHECK_S = 0.5
 _QUIET_S = 1.25  # probes come back sooner than this, so a healthy ring costs Ray nothing
+_LOADING_PATIENCE = 15  # stage timeouts: loading a large library holds up a whole process
 
 
 class Watchdog:
@@ -47,6 +49,15 @@ class Watchdog:
         if -self._pulses.get(stage, 0) > self._timeouts.step_s:
             stage.loss = f"{stage.name} has spent over {self._timeouts.step_s:g} s on one Step"
             raise BrokenError(stage.loss)
+
+    def check_loading(self, stage: Remote, has_started: bool) -> None:
+        """Call it whenever a check is due, while a long control call runs."""
+        silent_s = self.silent_s(stage) if has_started else self.waited_s
+        if has_started and silent_s > _LOADING_PATIENCE * self._timeouts.stage_s:
+            raise BrokenError(f"{stage.name} has not answered for {silent_s:g} s")
+        self.check_step(stage)  # fresh links wait for the Step under way
+        if silent_s > self._timeouts.stage_s and node_health(stage.node) != Health.WELL:
+            raise BrokenError(f"{stage.name} cannot be reached", is_crash=False)
 
     def check_ring(self, stages: Sequence[Remote]) -> None:
         """Call it often while no Step returns."""

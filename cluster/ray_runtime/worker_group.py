@@ -25,6 +25,7 @@ from cluster.ray_runtime.actor import START_S, Remote
 from cluster.ray_runtime.handshake import start_workers
 from cluster.ray_runtime.reservation import Reservation, node_health
 from cluster.ray_runtime.watchdog import Watchdog
+from cluster.ray_runtime.weight_delivery import delivery_rounds
 from stages.checkpoints.storage.shared_file import SharedFile
 from stages.errors import StagelineError
 from stages.stage import StageConfig
@@ -32,16 +33,15 @@ from stages.step import Capacity
 
 logger = logging.getLogger("stageline")
 
-_LOADING_PATIENCE = 15  # stage timeouts: loading a large library holds up a whole process
 _MOST_FAILED_STARTS = 2  # then the node is given up
 
 
 @dataclass(eq=False)
-class _Post:
+class PlacedWorker:
     """A placement, and whatever has been made for it so far."""
 
     placement: Placement
-    group: Any = None
+    group: Any = None  # Ray's placement group
     remote: Remote | None = None
     host: Host | None = None  # once its actor is ready to load
     loaded: StageConfig | None = None
@@ -58,60 +58,90 @@ class WorkerGroup:
         title: str,
     ) -> None:
         self.on_wait: Callable[[], None] = lambda: None
-        self._files, self._environment, self._timeouts = files, environment, timeouts
+        self.files, self._environment, self._timeouts = files, environment, timeouts
         self.last_log: tuple[Node, str] | None = None  # of the stage that was lost last
         self.is_shared, self._title = is_shared, title
         self._reservation = Reservation(is_shared)
-        self._posts: list[_Post] = []
+        self._workers: list[PlacedWorker] = []
         self._watchdog = Watchdog(timeouts)
 
     @property
     def stages(self) -> list[Remote]:
-        return [post.remote for post in self._posts if post.remote]
+        return [worker.remote for worker in self._workers if worker.remote]
 
     @property
     def hosts(self) -> list[Host]:
-        return [post.host for post in self._posts if post.host]
+        return [worker.host for worker in self._workers if worker.host]
 
-    def place(self, placements: Sequence[Placement], origins: Sequence[int | None]) -> bool:
-        old = self._posts
-        self._posts = [
-            _Post(placement) if i is None else old[i] for placement, i in zip(placements, origins)
+    def worker_in(self, placement: Placement) -> PlacedWorker | None:
+        """Equal placements may hold different workers, so it goes by identity."""
+        return next((worker for worker in self._workers if worker.placement is placement), None)
+
+    def make_sibling(self) -> "WorkerGroup":
+        """An empty group, whose workers this one can `take_over`."""
+        title = f"New {self._title.lower()}"
+        return WorkerGroup(self.is_shared, self.files, self._environment, self._timeouts, title)
+
+    def take_over(self, sibling: "WorkerGroup") -> None:
+        """Its workers come last, until `place` puts them in order."""
+        self._workers, sibling._workers = [*self._workers, *sibling._workers], []
+        self._reservation.take_over(sibling._reservation)
+
+    def place(
+        self,
+        placements: Sequence[Placement],
+        origins: Sequence[int | None],
+        indices: Sequence[int] = (),
+    ) -> bool:
+        """Messages call the stages by these indices, or else count from 0."""
+        old, indices = self._workers, indices or range(len(placements))
+        self._workers = [
+            (self.worker_in(placement) or PlacedWorker(placement)) if i is None else old[i]
+            for placement, i in zip(placements, origins)
         ]
-        for post in old:
-            if post not in self._posts or not post.host or (post.remote and post.remote.loss):
-                self._dismiss(post, keeps_group=post in self._posts)
-        if unplaced := [post for post in self._posts if post.group is None]:
-            groups = self._reservation.reserve([post.placement for post in unplaced])
-            for post, group in zip_longest(unplaced, groups):
-                post.group, post.num_failed_starts = group, _MOST_FAILED_STARTS * (group is None)
+        for worker in old:
+            if (
+                worker not in self._workers
+                or not worker.host
+                or (worker.remote and worker.remote.loss)
+            ):
+                self._dismiss(worker, keeps_group=worker in self._workers)
+        if unplaced := [worker for worker in self._workers if worker.group is None]:
+            groups = self._reservation.reserve([worker.placement for worker in unplaced])
+            for worker, group in zip_longest(unplaced, groups):
+                worker.group, worker.num_failed_starts = (
+                    group,
+                    _MOST_FAILED_STARTS * (group is None),
+                )
             if not groups:
                 return False
-        fresh = [post for post in self._posts if post.remote is None]
-        for post in fresh:
-            strategy = PlacementGroupSchedulingStrategy(post.group, 0)
-            post.remote = Remote.launch("", post.placement.node, strategy, post.placement.gpu_share)
-        self._name_stages()
+        fresh = [worker for worker in self._workers if worker.remote is None]
+        for worker in fresh:
+            strategy = PlacementGroupSchedulingStrategy(worker.group, 0)
+            worker.remote = Remote.launch(
+                "", worker.placement.node, strategy, worker.placement.gpu_share
+            )
+        self._name_stages(indices)
         self._start(fresh)
-        self._name_stages()
+        self._name_stages(indices)
         return True
 
     def examine(self) -> list[Health]:
         asked = {
-            post: post.remote.call("idle_s")
-            for post in self._posts
-            if post.remote and post.host and not post.remote.loss
+            worker: worker.remote.call("idle_s")
+            for worker in self._workers
+            if worker.remote and worker.host and not worker.remote.loss
         }
         deadline_s = time.monotonic() + self._timeouts.stage_s / 2
         while wait(asked.values(), 0.1).not_done and time.monotonic() < deadline_s:
             self.on_wait()
-        return [self._health(post, asked.get(post)) for post in self._posts]
+        return [self._health(worker, asked.get(worker)) for worker in self._workers]
 
     def load(
         self, configs: Sequence[StageConfig], make_stage: StageFactory, progress: LoadProgress
     ) -> None:
-        changed = {p: c for p, c in zip(self._posts, configs) if p.loaded != c and p.remote}
-        stages = [post.remote for post in changed if post.remote]
+        changed = {w: c for w, c in zip(self._workers, configs) if w.loaded != c and w.remote}
+        stages = [worker.remote for worker in changed if worker.remote]
 
         def report() -> None:
             for config, done in zip(changed.values(), self.call_all("progress", stages=stages)):
@@ -120,29 +150,25 @@ class WorkerGroup:
                     progress.fetching(config.index, fetched, missing)
                 progress.loading(config.index, loaded)
 
-        for post in changed:
-            post.loaded = None
-        calls = [stage.call("fetch", c, self._files) for stage, c in zip(stages, changed.values())]
-        # Each round sends one piece to every stage that still lacks any.
-        for pieces in zip_longest(*self.gather(stages, calls, report)):
-            takers = [(stage, item) for stage, item in zip(stages, pieces) if item]
-            calls = [
-                s.call("store", i, piece, self._files[i].read(piece)) for s, (i, piece) in takers
-            ]
-            self.gather([stage for stage, _ in takers], calls)
+        for worker in changed:
+            worker.loaded = None
+        calls = [stage.call("fetch", c, self.files) for stage, c in zip(stages, changed.values())]
+        missing = self.gather(stages, calls, report)
+        for takers, calls in delivery_rounds(stages, missing, self.files, "store"):
+            self.gather(takers, calls)
             report()
         self.gather(stages, [stage.call("load", make_stage) for stage in stages], report)
         report()
         for stage, paths in zip(stages, self.call_all("differing_files", stages=stages)):
             for path in paths:
                 logger.warning("%s has another %s, so it uses the coordinator's.", stage.name, path)
-        for post, config in changed.items():
-            post.loaded = config
+        for worker, config in changed.items():
+            worker.loaded = config
 
     def resize(self, capacity: Capacity) -> None:
         self.call_all("resize", capacity)
-        for post in self._posts:
-            post.loaded = post.loaded and replace(post.loaded, capacity=capacity)
+        for worker in self._workers:
+            worker.loaded = worker.loaded and replace(worker.loaded, capacity=capacity)
 
     def call_all(
         self, method: str, *args: Any, stages: Sequence[Remote] | None = None
@@ -170,64 +196,55 @@ class WorkerGroup:
             stage.kill()
         self._reservation.release_all()
 
-    def _start(self, posts: Sequence[_Post]) -> None:
-        stages = [post.remote for post in posts if post.remote]
+    def _start(self, workers: Sequence[PlacedWorker]) -> None:
+        stages = [worker.remote for worker in workers if worker.remote]
         try:
             checks = start_workers(stages, self._environment, START_S, self._watch)
             for stage, (_, problem) in zip(stages, checks):
                 if problem is not None:
                     raise StagelineError(f"{stage.name}: {problem}")
             calls = [
-                stage.call("take_placement", post.placement) for stage, post in zip(stages, posts)
+                stage.call("take_placement", worker.placement)
+                for stage, worker in zip(stages, workers)
             ]
             answers = self.gather(stages, calls)
         except StagelineError as error:
-            for post in posts:
-                post.num_failed_starts += not isinstance(error, BrokenError)
+            for worker in workers:
+                worker.num_failed_starts += not isinstance(error, BrokenError)
             raise
         for line in dict.fromkeys(line for _, warnings in answers for line in warnings):
             logger.warning("%s", line)
-        for post, (host, _) in zip(posts, answers):
-            post.host, post.num_failed_starts = host, 0
+        for worker, (host, _) in zip(workers, answers):
+            worker.host, worker.num_failed_starts = host, 0
 
     def _watch(self) -> None:
         self.on_wait()
         if not self._watchdog.is_due():
             return
-        for post in self._posts:
-            assert post.remote is not None
-            silent_s = (
-                self._watchdog.silent_s(post.remote) if post.host else self._watchdog.waited_s
-            )
-            if post.host and silent_s > _LOADING_PATIENCE * self._timeouts.stage_s:
-                raise BrokenError(f"{post.remote.name} has not answered for {silent_s:g} s")
-            self._watchdog.check_step(post.remote)  # fresh links wait for the Step under way
-            if (
-                silent_s > self._timeouts.stage_s
-                and node_health(post.placement.node) != Health.WELL
-            ):
-                raise BrokenError(f"{post.remote.name} cannot be reached", is_crash=False)
+        for worker in self._workers:
+            assert worker.remote is not None
+            self._watchdog.check_loading(worker.remote, has_started=worker.host is not None)
 
-    def _health(self, post: _Post, pulse: Future | None) -> Health:
+    def _health(self, worker: PlacedWorker, pulse: Future | None) -> Health:
         if pulse and pulse.done() and pulse.exception() is None:
             return Health.WELL
-        if post.num_failed_starts >= _MOST_FAILED_STARTS:
+        if worker.num_failed_starts >= _MOST_FAILED_STARTS:
             return Health.NODE_GONE
-        if (health := node_health(post.placement.node)) != Health.WELL:
+        if (health := node_health(worker.placement.node)) != Health.WELL:
             return health
-        if post.remote and post.host:
-            post.remote.loss, self.last_log = "lost", (post.placement.node, post.host.log)
+        if worker.remote and worker.host:
+            worker.remote.loss, self.last_log = "lost", (worker.placement.node, worker.host.log)
         return Health.STAGE_LOST
 
-    def _dismiss(self, post: _Post, keeps_group: bool) -> None:
-        if post.remote:
-            post.remote.kill()
-        post.remote = post.host = post.loaded = None
-        if post.group is not None and not keeps_group:
-            self._reservation.release(post.group)
+    def _dismiss(self, worker: PlacedWorker, keeps_group: bool) -> None:
+        if worker.remote:
+            worker.remote.kill()
+        worker.remote = worker.host = worker.loaded = None
+        if worker.group is not None and not keeps_group:
+            self._reservation.release(worker.group)
 
-    def _name_stages(self) -> None:
-        for index, post in enumerate(self._posts):
-            assert post.remote is not None
-            pid = f" (pid {post.host.pid})" if post.host else ""
-            post.remote.name = f"{self._title} {index} on {post.placement.node.address}{pid}"
+    def _name_stages(self, indices: Sequence[int]) -> None:
+        for index, worker in zip(indices, self._workers):
+            assert worker.remote is not None
+            pid = f" (pid {worker.host.pid})" if worker.host else ""
+            worker.remote.name = f"{self._title} {index} on {worker.placement.node.address}{pid}"

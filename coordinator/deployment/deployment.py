@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cluster.pipeline import LoadProgress, Node, Pipeline, Site, StageFactory
+from cluster.pipeline import LoadProgress, Node, Pipeline, Site, StageFactory, Standby
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness, Way
 from coordinator.deployment.role import MAIN, Role
@@ -28,6 +28,11 @@ class Move(NamedTuple):
 
     old: Plan
     new: Plan
+    standby: Standby | None = None  # its new stages, once it is prepared
+
+    def discard(self) -> None:
+        if self.standby:
+            self.standby.close()
 
 
 @dataclass(eq=False)
@@ -46,7 +51,7 @@ class Deployment:
     check_weights: Callable[[], None] = lambda: None  # raises if their files have changed
 
     stages: tuple[StageStatus, ...] = field(default=(), init=False)
-    routes: tuple[Route, ...] = field(default=(), init=False)  # to its kv_receivers
+    routes: tuple[Route, ...] = field(default=(), init=False)  # to its KV receivers
     drained: set[str] = field(default_factory=set, init=False)  # addresses
     move: Move | None = field(default=None, init=False)  # for the next repair
     num_wanted: int = field(init=False)  # stages, as it began with
@@ -68,12 +73,8 @@ class Deployment:
 
     def _open_kv_receivers(self) -> None:
         if self.settings.prefill_stages:
-            kv_receivers = zip(
-                self.plan.split, self.pipeline.open_kv_receivers(self.staging_blocks)
-            )
-            self.routes = tuple(
-                Route(layers.stop, *kv_receiver) for (_, layers), kv_receiver in kv_receivers
-            )
+            receivers = zip(self.plan.split, self.pipeline.open_kv_receivers(self.staging_blocks))
+            self.routes = tuple(Route(layers.stop, *where) for (_, layers), where in receivers)
 
     def load(self, progress: LoadProgress) -> None:
         """On GPUs, KV gets what is really free after the weights and a worst-case Step."""
@@ -91,9 +92,17 @@ class Deployment:
         self._describe()
 
     def replan(
-        self, plan: Plan, lost: Collection[int], drained: set[str], gone: Collection[str] = ()
+        self,
+        plan: Plan,
+        lost: Collection[int],
+        drained: set[str],
+        gone: Collection[str] = (),
+        promised_bytes: Mapping[str, int] | None = None,
     ) -> Plan:
-        """Without the lost stages' places, the drained addresses and the nodes with these ids."""
+        """Without the lost stages' places, the drained addresses and the nodes with these ids.
+
+        `promised_bytes` is the memory, by node id, that looks free and soon will not be.
+        """
         used = () if plan.has_gpus else [slot.placement.node.id for slot in plan.slots]
 
         def is_wanted(node: Node) -> bool:
@@ -101,7 +110,24 @@ class Deployment:
             is_free = node.address not in drained and node.id not in {*gone, *used}
             return is_allowed and is_free and bool(node.cores or node.gpus)
 
-        return replan(plan, lost, self.site.spares(is_wanted), self.num_wanted, self.settings)
+        promised = promised_bytes or {}
+        spares = [
+            replace(node, free_bytes=max(0, node.free_bytes - promised.get(node.id, 0)))
+            for node in self.site.spares(is_wanted)
+        ]
+        return replan(plan, lost, spares, self.num_wanted, self.settings)
+
+    def prepare(self, move: Move) -> Move:
+        """Start and load its new stages. Any thread may call it while the pipeline serves."""
+        plan = move.new
+        placements = [slot.placement for slot in plan.slots]
+        try:
+            standby = self.pipeline.prepare(
+                placements, self._configs(plan, plan.capacity), self.make_stage
+            )
+        except StagelineError as error:
+            raise StagelineError(f"{str(error).rstrip('.')}. No layer has moved.") from None
+        return move._replace(standby=standby)
 
     def adopt(self, plan: Plan) -> None:
         """Have a stage in each of its placements, on fresh links. `reload` must follow."""
@@ -124,10 +150,12 @@ class Deployment:
         self._describe()
 
     def _load(self, capacity: Capacity, progress: LoadProgress) -> None:
-        sizes = (self._with_scratch(capacity), self.plan.chunk, self.plan.max_rows)
-        ranges = enumerate(layers for _, layers in self.plan.split)
-        configs = [StageConfig(i, self.checkpoint, layers, *sizes) for i, layers in ranges]
-        self.pipeline.load(configs, self.make_stage, progress)
+        self.pipeline.load(self._configs(self.plan, capacity), self.make_stage, progress)
+
+    def _configs(self, plan: Plan, capacity: Capacity) -> list[StageConfig]:
+        sizes = (self._with_scratch(capacity), plan.chunk, plan.max_rows)
+        ranges = enumerate(layers for _, layers in plan.split)
+        return [StageConfig(i, self.checkpoint, layers, *sizes) for i, layers in ranges]
 
     def _with_scratch(self, capacity: Capacity) -> Capacity:
         """Padding writes to a block that is in no pool."""

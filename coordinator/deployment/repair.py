@@ -61,9 +61,13 @@ class _Placing:
             return None
         nodes = [slot.placement.node for slot in plan.slots]
         gone = {n.id for n, h in zip(nodes, health) if h in (Health.NODE_SILENT, Health.NODE_GONE)}
-        move, deployment.move = deployment.move, None
-        if move and move.old is plan and not gone:
-            return move.new
+        if move := deployment.move:
+            deployment.move = None
+            if move.old is plan and gone.isdisjoint(s.placement.node.id for s in move.new.slots):
+                if move.standby:
+                    move.standby.commit()
+                return move.new
+            move.discard()
         cut_off = [n.id for n in cut.nodes if n in nodes][:1] if cut and is_late else []
         try:
             return self._without(gone.union(cut_off))

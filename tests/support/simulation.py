@@ -50,6 +50,18 @@ class PretendStage(Stage):
         return Step(step.epoch, step.sequence, samples=samples, timings=step.timings)
 
 
+class PretendStandby:
+    def __init__(self, world, stages):
+        self.world, self.stages = world, stages
+
+    def commit(self):
+        self.world.stages = [*self.world.stages, *self.stages]
+        self.close()
+
+    def close(self):
+        self.world.standbys.discard(self)
+
+
 class World:
     """A Site and its Pipeline. Each `receive` moves one Step one hop, or breaks something."""
 
@@ -60,6 +72,7 @@ class World:
         self.nodes = [self._new_node(i) for i in range(num_nodes)]
         self.silent_until, self.gone, self.stages, self.stale = {}, set(), [], []
         self.mishaps, self.deaths, self.joining_rate = Counter(), [], 0.2
+        self.standbys = set()
 
     @property
     def hosts(self):
@@ -82,7 +95,15 @@ class World:
         lost = [h == Health.WELL and stage.is_dead for stage, h in zip(self.stages, health)]
         return [Health.STAGE_LOST if is_lost else h for is_lost, h in zip(lost, health)]
 
+    def prepare(self, placements, configs, make_stage):
+        new = [(PretendStage(p), c) for p, c in zip(placements, configs) if self._index(p) is None]
+        for stage, config in new:
+            stage.reload(config)
+        self.standbys.add(standby := PretendStandby(self, [stage for stage, _ in new]))
+        return standby
+
     def place(self, placements, origins):
+        origins = [self._index(p) if i is None else i for p, i in zip(placements, origins)]
         kept = [None if i is None or self.stages[i].is_dead else self.stages[i] for i in origins]
         self.stages = [
             stage or PretendStage(placement) for placement, stage in zip(placements, kept)
@@ -150,6 +171,9 @@ class World:
             return step
         timing = Timing(self.now_s - self.rng.uniform(0.0002, 0.002), self.now_s)
         return replace(step, timings=(*step.timings[:-1], timing))
+
+    def _index(self, placement):
+        return next((i for i, s in enumerate(self.stages) if s.placement is placement), None)
 
     def _new_node(self, index):
         return Node(f"id{index}", f"node{index}", 1, self.rng.choice([107 << 20, 1 << 30]))
@@ -291,9 +315,10 @@ def _make_job(input_processor, rng):
 
 def _drain(engine, address, world):
     try:
-        engine.deployment.move = plan_move(engine.deployment, {address})
+        move = plan_move(engine.deployment, {address})
     except DoesNotFitError:
         return
+    engine.deployment.move = move and engine.deployment.prepare(move)
     engine.deployment.drained = {address}
     engine.tell(EngineCore.renew)
     world.mishaps.update(["drain"])

@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import ray.cloudpickle
 
@@ -41,6 +42,24 @@ def slow(delay_s):
             return super().compute(step)
 
     return Slow
+
+
+def loading_held(stage_class):
+    """While its node has a file ~/hold, a new stage waits. Then it fails if there is a ~/fail.
+
+    It writes its process id in ~/loader. For hosts with a HOME of their own.
+    """
+
+    class Held(stage_class):
+        def __init__(self, *args):
+            (Path.home() / "loader").write_text(str(os.getpid()))
+            while (Path.home() / "hold").exists():
+                time.sleep(0.1)
+            if (Path.home() / "fail").exists():
+                raise MemoryError("no room for the layers")
+            super().__init__(*args)
+
+    return Held
 
 
 def jittery():

@@ -8,9 +8,10 @@ import json
 import os
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from stageline import Coordinator, Sampling
-from tests.support.stand_ins import slow, start_with
+from tests.support.stand_ins import loading_held, slow, start_with
 
 REQUESTS = [
     (list(range(i, 40 + 2 * i)), Sampling(max_tokens=16, seed=i, logprobs=True, ignore_eos=True))
@@ -21,9 +22,9 @@ REQUESTS = [
 def main(model):
     with Coordinator(model) as alone:
         expected = [(c.token_ids, c.logprobs) for c in alone.generate_batch(*zip(*REQUESTS))]
-    stand_in = slow(lambda index, step: 0.02)
+    stand_in = loading_held(slow(lambda index, step: 0.02))
     llm = start_with(stand_in, model, address="auto", layers=[2, 3, 2])
-    outcomes = []
+    outcomes, drains = [], []
 
     def keep_streaming(index):
         while all(outcome == "same" for outcome in outcomes):
@@ -41,9 +42,16 @@ def main(model):
     def set_node_timeout(seconds):
         llm._runner.deployment.settings = llm.settings.replace(node_timeout_s=seconds)
 
+    def begin_drain(node):
+        drains.append(ThreadPoolExecutor(1).submit(llm.drain, node))
+
+    def drain_error():
+        return str(drains.pop().exception() or "")
+
     for index in range(len(REQUESTS)):
         threading.Thread(target=keep_streaming, args=(index,), daemon=True).start()
     names = {"llm": llm, "report": report, "set_node_timeout": set_node_timeout, "pid": os.getpid()}
+    names |= {"begin_drain": begin_drain, "drain_error": drain_error}
     for line in sys.stdin:
         print(json.dumps(eval(line, names), default=list), flush=True)
 

@@ -77,6 +77,18 @@ def test_a_stage_that_is_stopped_and_woken_after_it_was_replaced(driver):
     wait_until(lambda: host.run("kill", "-0", pid).returncode)
 
 
+def test_a_drain_changes_nothing_if_a_node_cannot_store_the_layers_that_it_gains(driver, model):
+    before, epoch = driver.stages(), driver.status["epoch"]
+    heir, cache = driver.host_of(before[1]), ".cache/stageline"
+    heir.sh(f"mount -t tmpfs none {model}")  # so it has no copy of its own
+    heir.sh(f"mkdir -p {cache} && mount -t tmpfs -o size=64k none {cache}")
+    driver.ask(f"begin_drain({before[2]['node']!r})")
+    error = driver.ask("drain_error()")
+    assert f"Stage 1 on {heir.address}" in error and "No layer has moved" in error
+    assert driver.settle() == before and driver.status["epoch"] == epoch
+    heir.sh(f"umount {cache}")  # the next test's drain sends it the layers
+
+
 def test_a_drained_node_gives_up_its_layers_and_takes_some_back(driver):
     before = driver.stages()
     host = driver.host_of(before[2])
@@ -116,6 +128,36 @@ def test_a_spare_with_other_code_is_given_no_layers(driver, spare):
         assert column(driver.settle(), "node") == column(before[:2], "node")
         driver.ask(f"llm.restore({before[2]['node']!r})")
         assert sorted(column(driver.settle(), "node")) == sorted(column(before, "node"))
+
+
+def test_streams_go_on_while_a_new_stage_loads_and_its_failure_undoes_the_drain(driver, spare):
+    before, epoch = driver.stages(), driver.status["epoch"]
+    old = driver.host_of(before[1])
+
+    def drain_until_loading():
+        spare.sh("rm -f loader && touch hold")
+        driver.ask(f"begin_drain({old.address!r})")
+        wait_until((spare.home / "loader").exists, 120)
+        assert driver.settle() == before and driver.status["epoch"] == epoch
+        return int(spare.sh("cat loader && rm hold"))
+
+    spare.sh("touch fail")
+    failed = drain_until_loading()
+    error = driver.ask("drain_error()")
+    assert f"New stage 1 on {spare.address}" in error and "no room for the layers" in error
+    assert driver.settle() == before and driver.status["epoch"] == epoch
+    wait_until(lambda: spare.run("kill", "-0", failed).returncode)
+
+    spare.sh("rm fail")
+    loaded = drain_until_loading()
+    assert driver.ask("drain_error()") == ""
+    assert column(driver.settle(), "pid") == [before[0]["pid"], loaded, before[2]["pid"]]
+    assert driver.status["epoch"] == epoch + 1
+    wait_until(lambda: old.run("kill", "-0", before[1]["pid"]).returncode)
+    for call in (f"restore({old.address!r})", f"drain({spare.address!r})"):
+        driver.ask(f"llm.{call}")
+    driver.ask(f"llm.restore({spare.address!r})")
+    assert column(driver.settle(), "node") == column(before, "node")
 
 
 def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver, spare):

@@ -8,8 +8,7 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from coordinator.deployment.deployment import Move
-from coordinator.deployment.deployment import drain as maintenance
+from coordinator.deployment.deployment import Move, drain
 from coordinator.deployment.preview import preview_plans
 from coordinator.settings import Settings
 from stageline import Coordinator
@@ -171,7 +170,7 @@ def test_a_node_hashes_only_the_part_of_its_copy_that_it_loads(model, folder, re
 def test_a_move_is_refused_while_the_file_is_changed_and_requests_go_on(folder, monkeypatch):
     with Coordinator(folder) as llm:
         expected, plan = bits(llm.generate(PROMPT, greedy(5))), llm._runner.deployment.plan
-        monkeypatch.setattr(maintenance, "plan_move", lambda *args: Move(plan, plan))
+        monkeypatch.setattr(drain, "plan_move", lambda *args: Move(plan, plan))
         change_one_weight(folder)
         with refused(folder / "model.safetensors", "has changed"):
             llm.drain("local")

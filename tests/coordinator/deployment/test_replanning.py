@@ -130,7 +130,7 @@ def test_restoring_a_node_relieves_one_that_both_sides_share(checkpoint):
     world, engine = start(checkpoint, 1 << 30)
     assert plan_move(engine.deployment, set(), {"node1"}) is None
     world.nodes.append(Node("id2", "node2", 1, 1 << 30, processor="AVX2"))
-    _, moved = plan_move(engine.deployment, set(), {"node1"})
+    moved = plan_move(engine.deployment, set(), {"node1"}).new
     assert [slot.placement.node.address for slot, _ in moved.split] == ["node0", "node2"]
 
 
