@@ -9,7 +9,7 @@ from coordinator.deployment.provisioning import (
     plan_for,
     plan_on,
     read_model,
-    split_sides,
+    split_roles,
 )
 from coordinator.planning.planner import Plan, make_plan
 from coordinator.settings import Settings
@@ -27,12 +27,12 @@ def preview_plans(model: str, settings: Settings) -> tuple[Plan, Plan | None]:
     settings = _allow_bare_config(model, settings)
     source, checkpoint = read_model(model, settings)
     if settings.memory and not settings.address:
-        main, prefill = split_sides(False, source, checkpoint, settings)
+        main, prefill = split_roles(False, source, checkpoint, settings)
         size = settings.prefill_memory or settings.memory[:1]
         second = prefill and _imagine(prefill[0], prefill[1].replace(memory=size), "prefill")
         return _imagine(*main, "machine"), second
     with open_site(ModelFiles(source), settings) as site:
-        main, prefill = split_sides(not site.is_shared, source, checkpoint, settings)
+        main, prefill = split_roles(not site.is_shared, source, checkpoint, settings)
         if prefill is None:
             return plan_on(site, *main), None
         second = plan_on(site, *prefill)

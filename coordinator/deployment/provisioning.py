@@ -53,24 +53,22 @@ def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]
     return source, _converted(checkpoint, settings)
 
 
-class Sides(NamedTuple):
+class Roles(NamedTuple):
     main: tuple[Checkpoint, Settings]
     prefill: tuple[Checkpoint, Settings] | None
 
 
-def split_sides(
+def split_roles(
     is_local: bool, source: ModelSource, checkpoint: Checkpoint, settings: Settings
-) -> Sides:
+) -> Roles:
     """What each pipeline is planned with. On one machine, the two share out the cores."""
     if not settings.prefill_stages:
-        return Sides((checkpoint, settings), None)
+        return Roles((checkpoint, settings), None)
     both = [settings, settings.prefill_side()]
-    if is_local and not any(_uses_gpus(side) and count_gpus() for side in both):
-        count = sum(side.num_stages or 1 for side in both) if _uses_ray(settings) else 2
-        both = [
-            side.replace(threads=side.threads or max(1, count_cores() // count)) for side in both
-        ]
-    return Sides((checkpoint, both[0]), (_converted(source.checkpoint, both[1]), both[1]))
+    if is_local and not any(_uses_gpus(own) and count_gpus() for own in both):
+        count = sum(own.num_stages or 1 for own in both) if _uses_ray(settings) else 2
+        both = [own.replace(threads=own.threads or max(1, count_cores() // count)) for own in both]
+    return Roles((checkpoint, both[0]), (_converted(source.checkpoint, both[1]), both[1]))
 
 
 def _converted(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
@@ -96,11 +94,11 @@ def _may_span_nodes(settings: Settings) -> bool:
 @contextlib.contextmanager
 def open_site(files: ModelFiles, settings: Settings) -> Iterator[Site]:
     site: Site
-    sides = [settings, settings.prefill_side()] if settings.prefill_stages else [settings]
-    uses_gpus = any(map(_uses_gpus, sides))
+    roles = [settings, settings.prefill_side()] if settings.prefill_stages else [settings]
+    uses_gpus = any(map(_uses_gpus, roles))
     if not _may_span_nodes(settings):
         uses_gpus = uses_gpus and count_gpus() > 0  # Ray also counts those that torch cannot use
-        for device in {device for side in sides for device in side.devices} - {"auto", "cpu"}:
+        for device in {device for own in roles for device in own.devices} - {"auto", "cpu"}:
             check_device(device)
     if _uses_ray(settings):
         # Imported here, because the inline runtime works without Ray and ZeroMQ.
@@ -109,7 +107,7 @@ def open_site(files: ModelFiles, settings: Settings) -> Iterator[Site]:
 
         ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
         network = Network(settings.link_security != "off", ports or None)
-        count = sum(side.num_stages or 1 for side in sides)
+        count = sum(own.num_stages or 1 for own in roles)
         site = RaySite(_address(settings), count, files.shared, network, uses_gpus)
     else:
         site = InlineSite(uses_gpus)
@@ -149,7 +147,7 @@ def plan_for(site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings
     return make_plan(checkpoint, settings, nodes, site.runtime, shares_gpus, adds_cpus=True)
 
 
-def arrange(
+def provision(
     site: Site, checkpoint: Checkpoint, settings: Settings, role: Role
 ) -> tuple[Plan, Pipeline]:
     """Plan and take the devices. If another job gets one first, plan again on what is left."""

@@ -1,4 +1,4 @@
-"""What tells the main pipeline from the prefill side."""
+"""A pipeline's role: the main one, which decodes, or the prefill side."""
 
 from typing import NamedTuple
 

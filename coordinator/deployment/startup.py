@@ -12,7 +12,7 @@ from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.fingerprint import fingerprint
-from coordinator.deployment.provisioning import arrange, open_site, read_model, split_sides
+from coordinator.deployment.provisioning import open_site, provision, read_model, split_roles
 from coordinator.deployment.role import MAIN, PREFILL, Role
 from coordinator.deployment.status import describe
 from coordinator.engine.core import EngineCore
@@ -77,12 +77,12 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
         site = cleanup.enter_context(open_site(files, settings))
         events = Events()
         deploy = partial(_deploy, cleanup, site, files, make_stage, events, Exactness(events))
-        sides = split_sides(not site.is_shared, source, checkpoint, settings)
+        roles = split_roles(not site.is_shared, source, checkpoint, settings)
         prefill = None
-        if sides.prefill:  # first, so that the other side is planned on what is left
-            prefill = deploy(*sides.prefill, PREFILL, settings.prefill_shape is not None)
+        if roles.prefill:  # first, so that the other side is planned on what is left
+            prefill = deploy(*roles.prefill, PREFILL, settings.prefill_shape is not None)
             _load(prefill, files, Progress())
-        main = deploy(*sides.main, MAIN)
+        main = deploy(*roles.main, MAIN)
         if settings.exact and not main.exactness.is_kept:
             raise StagelineError(
                 "exact=True holds on one kind of device and one dtype, and these stages have "
@@ -165,16 +165,16 @@ def _deploy(
     exactness: Exactness,
     checkpoint: Checkpoint,
     settings: Settings,
-    side: Role,
+    role: Role,
     is_padded: bool = False,
 ) -> Deployment:
-    plan, pipeline = arrange(site, checkpoint, settings, side)
+    plan, pipeline = provision(site, checkpoint, settings, role)
     cleanup.callback(pipeline.close)
     for line in plan.notes:
-        logger.warning("%s", line if side is MAIN else f"On the prefill side: {line}")
+        logger.warning("%s", line if role is MAIN else f"On the prefill side: {line}")
     if not site.is_shared:  # on a cluster, each node fetches its own part instead
         checkpoint = files.download_whole(checkpoint)
-    parts = (plan, pipeline, make_stage, events, exactness, side, is_padded)
+    parts = (plan, pipeline, make_stage, events, exactness, role, is_padded)
     return Deployment(site, checkpoint, settings, *parts, check_weights=files.check_available)
 
 
