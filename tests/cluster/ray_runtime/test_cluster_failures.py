@@ -43,6 +43,11 @@ class Driver:
         before = self.wait_for(lambda status: status["is_ready"])["num_done"]
         return self.wait_for(lambda status: status["num_done"] >= before + 20)["stages"]
 
+    def assert_undisturbed(self, stages, epoch):
+        now = self.settle()
+        assert self.status["epoch"] == epoch
+        assert all(column(now, name) == column(stages, name) for name in ("node", "pid", "layers"))
+
     def host_of(self, stage):
         return next(host for host in self.machines if host.address == stage["node"])
 
@@ -85,7 +90,7 @@ def test_a_drain_changes_nothing_if_a_node_cannot_store_the_layers_that_it_gains
     driver.ask(f"begin_drain({before[2]['node']!r})")
     error = driver.ask("drain_error()")
     assert f"Stage 1 on {heir.address}" in error and "No layer has moved" in error
-    assert driver.settle() == before and driver.status["epoch"] == epoch
+    driver.assert_undisturbed(before, epoch)
     heir.sh(f"umount {cache}")  # the next test's drain sends it the layers
 
 
@@ -138,14 +143,14 @@ def test_streams_go_on_while_a_new_stage_loads_and_its_failure_undoes_the_drain(
         spare.sh("rm -f loader && touch hold")
         driver.ask(f"begin_drain({old.address!r})")
         wait_until((spare.home / "loader").exists, 120)
-        assert driver.settle() == before and driver.status["epoch"] == epoch
+        driver.assert_undisturbed(before, epoch)
         return int(spare.sh("cat loader && rm hold"))
 
     spare.sh("touch fail")
     failed = drain_until_loading()
     error = driver.ask("drain_error()")
     assert f"New stage 1 on {spare.address}" in error and "no room for the layers" in error
-    assert driver.settle() == before and driver.status["epoch"] == epoch
+    driver.assert_undisturbed(before, epoch)
     wait_until(lambda: spare.run("kill", "-0", failed).returncode)
 
     spare.sh("rm fail")

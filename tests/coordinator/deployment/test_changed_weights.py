@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 import xxhash
 
-from coordinator.deployment.deployment import Move, drain
+from coordinator.deployment import drain
+from coordinator.deployment.deployment import Move
 from coordinator.deployment.preview import preview_plans
 from coordinator.settings import Settings
 from stageline import Coordinator
