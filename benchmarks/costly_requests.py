@@ -25,6 +25,7 @@ import psutil
 import typer
 
 from coordinator.frontend.request_cost import MAX_COST
+from coordinator.text.constraints import worker
 from coordinator.text.size import MAX_TEXT_BYTES
 from stageline.server.body import MAX_ITEMS
 
@@ -67,7 +68,7 @@ class Server(NamedTuple):
         total = 0
         for child in self.process.children(recursive=True):
             with contextlib.suppress(psutil.Error):
-                if any(word.endswith("grammars/worker.py") for word in child.cmdline()):
+                if worker.__file__ in child.cmdline():
                     total += child.memory_full_info().pss
         return total
 

@@ -13,5 +13,6 @@ FILES = sorted((ROOT / "tests/cuda/on_device").glob("[a-z]*.py"))
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("where", ["interpreter", pytest.param("gpu", marks=needs_gpu)])
 def test_the_kernels_and_whole_models_run_correctly(where):
+    assert FILES  # or pytest would run every test
     done = run([sys.executable, "-m", "pytest", "-q", *FILES], interprets=where == "interpreter")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -14,7 +14,7 @@ def values_of(checkpoint):
 
 
 def assert_same_values(first, second):
-    assert first.keys() == second.keys()
+    assert first and first.keys() == second.keys()
     assert all(np.array_equal(first[name], second[name]) for name in first)
 
 

@@ -40,7 +40,8 @@ def main(model):
         return status | {"outcomes": sorted(set(outcomes)), "num_done": len(outcomes)}
 
     def set_node_timeout(seconds):
-        llm._runner.deployment.settings = llm.settings.replace(node_timeout_s=seconds)
+        deployment = llm._runner.deployment
+        deployment.settings = deployment.settings.replace(node_timeout_s=seconds)
 
     def begin_drain(node):
         drains.append(ThreadPoolExecutor(1).submit(llm.drain, node))

@@ -92,6 +92,7 @@ def test_each_node_fetches_only_its_own_bytes_from_the_hub_and_only_once(hosts, 
     with serving(hosts[0].inside(lambda: make_server(tmp_path / "hub", HEAD))) as hub:
         result = hosts[0].python(script, HF_ENDPOINT=hub.url, HF_TOKEN=TOKEN)
         assert result["logprobs"] == alone(folder)
+        assert [stage["node"] for stage in result["stages"]] == WORKERS
         for stage in result["stages"]:
             assert stage["bytes"] <= hub.fetched[stage["node"]] <= 1.1 * stage["bytes"]
         assert hub.fetched[HEAD] < 100_000  # the header
@@ -99,7 +100,7 @@ def test_each_node_fetches_only_its_own_bytes_from_the_hub_and_only_once(hosts, 
         assert hosts[0].python(script, HF_ENDPOINT=hub.url, HF_TOKEN=TOKEN) != {}
         assert hub.requests == ["/api/models/org/gated"]
     written = [p for p in hosts[0].home.parents[1].rglob("*") if p.is_file()]
-    assert not [path for path in written if TOKEN.encode() in path.read_bytes()]
+    assert written and not [path for path in written if TOKEN.encode() in path.read_bytes()]
 
 
 def test_by_default_each_node_is_measured_and_a_coordinator_can_live_in_an_actor(hosts, model):

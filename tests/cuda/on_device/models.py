@@ -196,7 +196,7 @@ def count_replays(monkeypatch, kernels):
         return replay
 
     monkeypatch.setattr(graphs, "capture", counted)
-    kernels._device.has_graphs = True
+    monkeypatch.setattr(kernels._device, "has_graphs", True)
     return counts
 
 

@@ -169,7 +169,8 @@ def test_both_pipelines_are_shown_also_after_a_change_of_stages(server):
 def test_it_is_ready_only_once_a_prompt_has_crossed_the_prefill_side_too(model):
     with Coordinator(model, runtime="inline", prefill_stages=1) as llm, serving(llm) as server:
         assert "stageline_handoffs_total 1.0" in server.call("/metrics").text
-        assert all(s["step_s"] for p in server.json("/status")["pipelines"] for s in p["stages"])
+        stages = [s for p in server.json("/status")["pipelines"] for s in p["stages"]]
+        assert len(stages) == 2 and all(stage["step_s"] for stage in stages)
 
 
 def test_the_slices_of_a_track_never_overlap_in_the_trace(tmp_path):

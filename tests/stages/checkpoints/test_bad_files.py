@@ -215,7 +215,9 @@ def test_a_config_that_is_not_understood_is_refused_by_name(model, tmp_path, cha
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_files_saved_on_windows_are_read(model, tmp_path, encoding):
     folder = copy_with(model, tmp_path / "a café")
-    for path in folder.glob("*.json"):
+    paths = [*folder.glob("*.json")]
+    assert {"config.json", "tokenizer.json"} <= {path.name for path in paths}
+    for path in paths:
         path.write_text(path.read_text("utf-8"), encoding, newline="\r\n")
     assert score(folder) == score(model)
 
