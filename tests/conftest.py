@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import signal
@@ -12,6 +13,7 @@ from tests.support import tiny
 from tests.support.variants import VARIANTS
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RAY_FIXTURES = {"shared_ray", "hosts", "launched", "launch"}
 
 os.environ.pop("RAY_ADDRESS", None)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
@@ -21,12 +23,41 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run the quick tier: see CONTRIBUTING.md")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """In a parallel run, one process takes every test that starts or uses a Ray."""
     for item in items:
-        uses_ray = {"shared_ray", "hosts", "launched", "launch"} & set(item.fixturenames)
-        item.add_marker(pytest.mark.xdist_group("ray" if uses_ray else item.path.stem))
+        group = "ray" if RAY_FIXTURES & set(item.fixturenames) else item.path.stem
+        item.add_marker(pytest.mark.xdist_group(group))
+    if config.getoption("--quick"):
+        chosen = quick_tier(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = [item for item in items if item in chosen]
+
+
+def quick_tier(items):
+    """Of each quick test, its first, middle and last case."""
+    cases_of = collections.defaultdict(list)
+    for item in items:
+        is_heavy = {*RAY_FIXTURES, "real_model"} & set(item.fixturenames)
+        if item.get_closest_marker("quick") and not (is_heavy or item.get_closest_marker("slow")):
+            cases_of[item.path, item.originalname].append(item)
+    return {cases[at] for cases in cases_of.values() for at in (0, len(cases) // 2, -1)}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_ray_when_quick(pytestconfig):
+    def refuse(*_, **__):
+        pytest.fail("The quick tier starts no Ray. Give this test the shared_ray fixture.")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("--quick"):
+            patch.setattr("ray.init", refuse)
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

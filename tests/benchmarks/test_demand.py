@@ -6,6 +6,8 @@ import transformers
 from benchmarks.demand import demand_of
 from stages.checkpoints.formats import open_model
 
+pytestmark = pytest.mark.quick
+
 
 def test_a_token_reads_the_matrices_that_transformers_has_and_only_its_own_experts(variant_folder):
     folder = variant_folder("mixtral")

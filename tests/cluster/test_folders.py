@@ -13,6 +13,8 @@ from cluster.transport.links import LinkSetup
 from cluster.transport.member import Member
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def short():

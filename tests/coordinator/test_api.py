@@ -21,6 +21,8 @@ from tests.support.checks import assert_idle, bits, close_to, greedy, refused, s
 from tests.support.stand_ins import failing_on, slow, start_with
 from tests.support.tiny import Oracle, token_ids
 
+pytestmark = pytest.mark.quick
+
 PROMPT = token_ids(20)
 CHAT = [{"role": "user", "content": "ok"}]
 

@@ -5,6 +5,8 @@ import pytest
 from stageline import Settings
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_as_people_save_it_is_read_and_keywords_win(tmp_path, encoding):

@@ -10,7 +10,7 @@ from stages.kernels.choice import check_device, choose_kernels, open_kernels
 from tests.cuda.support import needs_triton
 from tests.support.checks import refused
 
-pytestmark = needs_triton
+pytestmark = [needs_triton, pytest.mark.quick]
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import inspect
 import re
 
 import pydantic
+import pytest
 import typer
 
 import stageline
@@ -16,6 +17,8 @@ from stageline import Coordinator
 from stageline.cli.app import app
 from tests.support.checks import CHECKOUT
 from tests.support.serving import serving
+
+pytestmark = pytest.mark.quick
 
 PROMISED = set((CHECKOUT / "tests" / "stored" / "public-names.txt").read_text().splitlines())
 

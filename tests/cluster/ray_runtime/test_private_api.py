@@ -4,7 +4,11 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
+
 from cluster.ray_runtime import private_api
+
+pytestmark = pytest.mark.quick
 
 
 def private_names(path):

@@ -14,6 +14,8 @@ from cluster.transport.wire import pack
 from stages.step import Fault, Pick, Sample, Span, Step, Timing, block_table
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture
 def pair():

@@ -22,6 +22,8 @@ from stages.tensors.tensor import Tensor
 from tests.support.checks import refused
 from tests.support.simulation import World, is_serving, start_in
 
+pytestmark = pytest.mark.quick
+
 MIB = 1 << 20
 
 

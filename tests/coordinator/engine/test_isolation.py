@@ -14,6 +14,8 @@ from tests.support.checks import assert_idle, bits, greedy, refused, wait_until
 from tests.support.stand_ins import slow, start_with
 from tests.support.tiny import token_ids
 
+pytestmark = pytest.mark.quick
+
 PROMPT, OTHER = token_ids(20), token_ids(21, 1)
 
 

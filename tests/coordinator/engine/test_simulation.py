@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.simulation import run_seeds
 
+pytestmark = pytest.mark.quick
+
 HAPPENINGS = {"death", "silence", "node lost", "cut", "drop", "double", "swap", "stale", "move"}
 HAPPENINGS |= {"drain", "cancel", "preemption", "guilty", "finish"}
 
@@ -19,5 +21,6 @@ def test_every_history_gives_the_right_tokens_and_frees_every_block(variant_fold
     assert totals["draft"] or name == "qwen3.5"
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_its_history(model):
     assert run_seeds(model, range(20)) == run_seeds(model, range(20))

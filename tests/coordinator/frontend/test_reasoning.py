@@ -12,6 +12,8 @@ from coordinator.text.chat.tools import read_tools
 from stageline import Sampling
 from tests.support.chat_formats import ARGUMENTS, SPEAKERS, WEATHER, make_speaker, puppet
 
+pytestmark = pytest.mark.quick
+
 ASK = {"role": "user", "content": "Weather?"}
 
 

@@ -16,6 +16,8 @@ from tests.support.checks import cli, refused
 from tests.support.gguf_writer import write_gguf
 from tests.support.stand_ins import scripted, start_with
 
+pytestmark = pytest.mark.quick
+
 BOS, EOS, IM_START, IM_END = range(4)
 CHAT = [{"role": "system", "content": "Be ok."}, {"role": "user", "content": "the café?\n"}]
 
@@ -38,6 +40,7 @@ def play(model, token_ids, prompt="ok", **options):
     return done, pieces
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adds_bos", [True, False])
 def test_bos_comes_once_on_every_path(tmp_path, adds_bos):
     folder = tiny.add_tokenizer(tiny.make_model(tmp_path), adds_bos)

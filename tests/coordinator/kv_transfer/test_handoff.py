@@ -27,6 +27,8 @@ from tests.support.checks import (
 from tests.support.stand_ins import NanFilled, slow, start_with
 from tests.support.tiny import token_ids
 
+pytestmark = pytest.mark.quick
+
 N = 20
 REQUESTS = [(token_ids(n, n), seeded(12, n)) for n in (1, N - 1, N, N + 1, 3 * N + 1, 33, 17)]
 LONG = [(token_ids(150, i), seeded(8, i)) for i in range(4)]

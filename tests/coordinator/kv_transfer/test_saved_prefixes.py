@@ -20,6 +20,8 @@ from tests.support.prefixes import STORED
 from tests.support.stand_ins import NanFilled, start_with
 from tests.support.tiny import token_ids
 
+pytestmark = pytest.mark.quick
+
 PROMPT = token_ids(100)
 
 
@@ -187,6 +189,7 @@ def test_what_else_cannot_be_done_is_named(
     assert_idle(llm)
 
 
+@pytest.mark.slow
 def test_run_and_chat_go_on_from_the_file(model, tmp_path):
     flags = ("--prompt-cache", tmp_path / "cache", "--max-tokens", 8, "--temperature", 0)
     first, second = (

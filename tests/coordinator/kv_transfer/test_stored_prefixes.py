@@ -20,6 +20,8 @@ from tests.support.prefixes import (
     stored_copy,
 )
 
+pytestmark = pytest.mark.quick
+
 TEXT = "The ferry leaves at nine, and the last one returns at six."
 TALK = [
     {"role": "system", "content": "Be brief."},

@@ -21,6 +21,8 @@ from stages.tensors.weight_types import F32
 from tests.support import tiny
 from tests.support.checks import CHECKOUT, bits, cli, greedy, refused
 
+pytestmark = pytest.mark.quick
+
 GIB = 1 << 30
 SHAPES = CHECKOUT / "configs" / "shapes"
 LLAMA_8B = open_model(str(SHAPES / "llama-3.1-8b"), random_weights="auto").checkpoint
@@ -58,6 +60,7 @@ def places(made):
     return [(slot.placement.node.address, slot.kind) for slot, _ in made.split]
 
 
+@pytest.mark.slow
 def test_each_layer_is_on_exactly_one_stage_in_order():
     for num_layers in range(1, 41):
         checkpoint = shaped(num_layers, 4.8)
@@ -81,6 +84,7 @@ def test_two_cores_are_shared_out_among_the_stages(stages, asked, threads):
     assert [slot.placement.threads for slot, _ in made.split] == [threads] * stages
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.sampled_from([1, 2, 3, 7]), st.integers(2, 9)), min_size=2, max_size=4)
 )

@@ -6,6 +6,8 @@ from coordinator.scheduler.budget import Budget
 from coordinator.scheduler.step_size import StepSize
 from stages.step import Span
 
+pytestmark = pytest.mark.quick
+
 GUESS = StepSize(3e-4, 1e-4, 1e-8, 1e-8, 1e-5)  # like a CPU
 GPU = StepSize(0.02, 1e-4, 1e-4 / 32_000, 0, 0)
 

@@ -14,6 +14,8 @@ from coordinator.scheduler.scheduler import Limits, Scheduler
 from stages.step import BLOCK_SIZE, Capacity
 from tests.support.pretend import STOP, VOCAB, PretendModel, alone, assert_all_free
 
+pytestmark = pytest.mark.quick
+
 
 def guessing(share_right):
     rng = random.Random(0)

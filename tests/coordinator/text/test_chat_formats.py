@@ -15,6 +15,8 @@ from stageline import Coordinator, Sampling
 from tests.support.chat_formats import ARGUMENTS, CLOCK, SPEAKERS, WEATHER, make_speaker, puppet
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.quick
+
 ASK = [{"role": "user", "content": "Weather?"}]
 TOOLS = [WEATHER, CLOCK]
 CALL = {"name": "weather", "arguments": ARGUMENTS}
@@ -76,6 +78,7 @@ def test_answers_come_without_their_reasoning(speaking):
         reply(llm, lead + "No.", tools=TOOLS, tool_choice="required")
 
 
+@pytest.mark.slow
 def test_a_random_model_that_must_call_makes_valid_calls(speaking):
     llm, speaker = speaking
     place = {"type": "object", "properties": {"x": {"enum": ["a", "7"]}, "y": {"type": "null"}}}

@@ -9,6 +9,8 @@ from stageline import ChatCompletion, Sampling
 from tests.support.chat_formats import ARGUMENTS, SPEAKERS, WEATHER, make_speaker, puppet
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.quick
+
 ASK = [{"role": "user", "content": "Weather?"}]
 SPEAKER = SPEAKERS["qwen xml"]
 

@@ -17,6 +17,8 @@ from stageline import load_tokenizer
 from tests.support.chat_formats import CLOCK, SPEAKERS, WEATHER
 from tests.support.work import count_work
 
+pytestmark = pytest.mark.quick
+
 FORMAT_OF = {type(form).__name__: form for form in FORMATS}
 TOOLS = read_tools([WEATHER, CLOCK], None, None)
 _SPEAKER_OF = {

@@ -15,6 +15,8 @@ from tests.support.checks import cli, refused
 from tests.support.serving import serving
 from tests.support.stand_ins import failing_on, start_with
 
+pytestmark = pytest.mark.quick
+
 HELLO = asked("Hello")
 WEATHER = "City,Temperature,text,Max Tokens\nOslo,3.5,cold,1\nRome,21.5,,2\n"
 

@@ -10,6 +10,8 @@ from stageline import Coordinator, Sampling, run_batch
 from tests.support.batches import read
 from tests.support.checks import STORED, cli, refused
 
+pytestmark = pytest.mark.quick
+
 SAMPLING = Sampling(max_tokens=12, seed=1)
 
 

@@ -12,6 +12,8 @@ from stageline import Coordinator
 from tests.support import tiny
 from tests.support.checks import STAGELINE, cli, greedy
 
+pytestmark = pytest.mark.quick
+
 GREEDY = ("--temperature", 0, "--max-tokens", 12, "--ignore-eos")
 
 
@@ -28,6 +30,7 @@ def test_run_answers_on_stdout_and_reports_on_stderr(model, llm):
         assert fragment in result.stderr
 
 
+@pytest.mark.slow
 def test_run_takes_raw_text_from_stdin_and_token_ids(model, llm):
     done = json.loads(
         cli("run", model, "-", "--raw", "--logprobs", *GREEDY, stdin="\ufeffok\r\n").stdout
@@ -37,6 +40,7 @@ def test_run_takes_raw_text_from_stdin_and_token_ids(model, llm):
     assert done["token_ids"] == llm.generate([5, 6], greedy(12)).token_ids
 
 
+@pytest.mark.slow
 def test_echo_escapes_control_characters_on_a_terminal_only(model):
     arguments = ["run", str(model), "a\x1b[2J\x9b\tb", "--raw", "--echo", "--max-tokens", "0"]
     assert cli(*arguments).stdout == "a\x1b[2J\x9b\tb\n"
@@ -54,6 +58,7 @@ def test_chat_remembers_and_continues_on_the_cache(model, llm):
     assert result.stderr.count("cached") == 2
 
 
+@pytest.mark.slow
 def test_verify_says_whether_the_output_is_identical(model):
     same = cli("verify", model, "--stages", 3, "--runtime", "inline")
     assert (same.returncode, same.stdout.split(":")[0]) == (0, "identical")
@@ -66,6 +71,7 @@ def test_bench_reports_three_rates(model):
     assert min(figures["prefill"], figures["decode"], figures["streams"]) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "fragment"),
     [

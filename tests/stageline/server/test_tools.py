@@ -12,6 +12,8 @@ from tests.support import tiny
 from tests.support.chat_formats import ARGUMENTS, SPEAKERS, WEATHER, make_speaker, puppet
 from tests.support.serving import HELLO, serving
 
+pytestmark = pytest.mark.quick
+
 HERMES = SPEAKERS["hermes"]
 BUSY = f"{HERMES.thought}Let me see.\n{HERMES.call}\n{HERMES.call}"
 SCHEMA = WEATHER["function"]["parameters"]

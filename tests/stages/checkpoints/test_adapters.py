@@ -13,6 +13,8 @@ from stages.checkpoints.formats import open_model
 from tests.support.checks import refused
 from tests.support.gguf_writer import write_gguf
 
+pytestmark = pytest.mark.quick
+
 LORA = {
     "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight": torch.ones(4, 64),
     "base_model.model.model.layers.0.self_attn.q_proj.lora_B.weight": torch.ones(64, 4),

@@ -22,6 +22,8 @@ from tests.support.gguf_writer import write_gguf
 from tests.support.llama2c_writer import write_checkpoint
 from tests.support.tiny import copy_with, token_ids
 
+pytestmark = pytest.mark.quick
+
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 
 
@@ -79,6 +81,7 @@ def assert_opens_or_is_refused(path):
     assert peak < 50_000_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=120)
 @given(
@@ -116,6 +119,7 @@ JUNK = st.recursive(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma3", "phi4-mini", "qwen3-moe", "llama-yarn-betas"])
 @settings(max_examples=150)
 @given(data=st.data())

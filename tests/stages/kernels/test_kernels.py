@@ -23,6 +23,8 @@ from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import F16, F32, NATIVE_TYPES, TYPE_NUMBERS
 from tests.support.gguf_writer import Type, random_blocks, write_gguf
 
+pytestmark = pytest.mark.quick
+
 KERNELS = {
     "cpu": lambda: CpuKernels(3),
     "portable": lambda: CpuKernels(2, is_portable=True),

@@ -16,6 +16,8 @@ from stages.tensors.weight_types import F32
 from tests.stages.kernels.test_kernels import EACH_SET, KERNELS
 from tests.support.tiny import token_ids
 
+pytestmark = pytest.mark.quick
+
 TOKENS = token_ids(70)
 
 

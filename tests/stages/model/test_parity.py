@@ -14,6 +14,8 @@ from tests.support.checks import bits, close_to, greedy, refused
 from tests.support.tiny import Oracle, copy_with, token_ids
 from tests.support.variants import GEMMA, LLAMA3, VARIANTS
 
+pytestmark = pytest.mark.quick
+
 PROMPT = token_ids(200)  # past every window, chunk and RoPE switch
 FLOAT16_KV = 2e-2  # what rounding keys and values costs these large random weights
 # The reference's rounding depends on the shape of a Step, which otherwise follows live timings.
@@ -108,6 +110,7 @@ def test_an_invented_rope_type_is_refused_by_name(model, tmp_path):
         Coordinator(copy_with(model, tmp_path / "m", rope_parameters={"rope_type": "spiral"}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["phi3-longrope", "phi4-mini"])
 @BOTH_KERNELS
 def test_longrope_never_mixes_its_two_sets_of_factors(variant_folder, name, kernels):

@@ -24,6 +24,8 @@ from stages.tensors.weight_types import BF16, MXFP4, Q8_0
 from tests.support import tiny
 from tests.support.checks import refused
 
+pytestmark = pytest.mark.quick
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
