@@ -4,6 +4,8 @@ import math
 from typing import NamedTuple
 
 from stages.checkpoints.checkpoint import Checkpoint
+from stages.model.mixers.attention.mixer import Attention
+from stages.step import BLOCK_SIZE
 
 
 class Demand(NamedTuple):
@@ -29,10 +31,10 @@ def demand_of(checkpoint: Checkpoint, rows: int, context: float, is_prompt: bool
         weight_bytes += tensor.num_bytes * (1 - (1 - share) ** rows)
         products[tensor.type.is_float] += math.prod(tensor.shape) * share
     kv_bytes = 0.0
-    for index, attention in enumerate(spec.attention):
-        if token_bytes := checkpoint.kv_bytes_per_token(index):
-            keys = min(context, attention.window or context)
-            kv_bytes += keys * token_bytes
-            products[True] += 2 * keys * attention.num_heads * attention.head_size
+    for index, state in spec.states:
+        if isinstance(mixer := spec.mixers[index], Attention):
+            keys = min(context, state.window or context)
+            kv_bytes += keys * state.page_bytes(checkpoint.kv_type) / BLOCK_SIZE
+            products[True] += 2 * keys * mixer.q_width
     memory_bytes = weight_bytes / rows + kv_bytes / (rows if is_prompt else 1)
     return Demand(memory_bytes, products[True], products[False])

@@ -16,7 +16,7 @@ from stages.checkpoints.random_weights import RandomTensor
 from stages.kernels.interface import Kernels
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
-from stages.step import Pick, Span, blocks_for
+from stages.step import Capacity, Pick, Span, blocks_for
 from stages.tensors.tensor import Tensor
 
 _SAMPLE_BYTES = 64 << 20  # more than a processor's cache holds
@@ -58,9 +58,7 @@ def _sample_of(checkpoint: Checkpoint) -> Checkpoint:
     layer_bytes = sum(t.num_bytes for name, t in first.items() if not name.endswith("table"))
     count = -(-_SAMPLE_BYTES // layer_bytes)
     vocab_size = min(spec.vocab_size, _SAMPLE_BYTES // head.type.row_bytes(spec.hidden_size))
-    spec = replace(
-        spec, vocab_size=vocab_size, attention=spec.attention[:count], mlps=spec.mlps[:count]
-    )
+    spec = replace(spec, vocab_size=vocab_size, mixers=spec.mixers[:count], mlps=spec.mlps[:count])
     tensors: dict[str, Tensor] = {
         name: RandomTensor(name, 0, shape, checkpoint.tensors[name].type)
         for name, shape in spec.shapes()
@@ -71,7 +69,8 @@ def _sample_of(checkpoint: Checkpoint) -> Checkpoint:
 def _time(sample: Checkpoint, kernels: Kernels) -> Speed:
     spec, layers = sample.spec, range(sample.spec.num_layers)
     weights = load_weights(sample, layers, kernels, lambda _: None)
-    decoder = Decoder(spec, weights, kernels, sample.kv_type, _STREAMS, _CHUNK, 0, _STREAMS)
+    capacity = Capacity(_STREAMS, num_slots=_STREAMS)
+    decoder = Decoder(spec, weights, kernels, sample.kv_type, capacity, _CHUNK)
     token_ids = [i % spec.vocab_size for i in range(_CHUNK)]
 
     def layers_s(spans: list[Span]) -> float:
@@ -86,7 +85,7 @@ def _time(sample: Checkpoint, kernels: Kernels) -> Speed:
         picks = [Pick(row) for row in range(count)]
         return _mean_s(lambda: decoder.sample(picks)) / (count * spec.vocab_size * spec.hidden_size)
 
-    streams = [Span(token_ids[i : i + 1], 0, [i], states=(i, i)) for i in range(_STREAMS)]
+    streams = [Span(token_ids[i : i + 1], 0, [i], slots=(i, i)) for i in range(_STREAMS)]
     prefill = layers_s([Span(token_ids, 0, list(range(blocks_for(_CHUNK))))])
     return Speed(prefill, layers_s(streams), layers_s(streams[:1]), head_s(_STREAMS), head_s(1))
 

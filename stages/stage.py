@@ -30,13 +30,13 @@ class StageConfig:
 
 
 class Stage:
-    """Holds weights and KV blocks, and nothing else that outlives a Step but its staging area."""
+    """Holds weights and a KV shard, and nothing else that outlives a Step but its staging area."""
 
     def __init__(
         self, config: StageConfig, kernels: Kernels, on_progress: Callable[[int], None]
     ) -> None:
         self._kernels, self._weights = kernels, Weights(None, {}, None, None)
-        self.shipping = Shipping(config.checkpoint.spec, kernels)
+        self.shipping = Shipping(config.checkpoint.spec.states)
         self.reload(config, on_progress)
         self.begin_epoch(0)
 
@@ -54,9 +54,8 @@ class Stage:
         """Start again with an empty KV shard of this size."""
         checkpoint, max_rows = self._config.checkpoint, self._config.max_rows
         self._drop_decoder()
-        sizes = (capacity.num_blocks, max_rows, capacity.num_window_blocks, capacity.num_states)
         parts = (checkpoint.spec, self._weights, self._kernels, checkpoint.kv_type)
-        self.decoder = Decoder(*parts, *sizes)
+        self.decoder = Decoder(*parts, capacity, max_rows)
 
     def _drop_decoder(self) -> None:
         if self.__dict__.pop("decoder", None):
@@ -88,10 +87,10 @@ class Stage:
         began_s = time.monotonic()
         try:
             if kv_ops := step.kv_ops:
-                step = self.shipping.take_in(step, kv_ops, self.decoder.kv)
+                step = self.shipping.take_in(step, kv_ops, self.decoder.shard.pages)
             step = self.compute(step) if step.spans else step
             if kv_ops:
-                step = self.shipping.send_out(step, kv_ops, self.decoder.kv)
+                step = self.shipping.send_out(step, kv_ops, self.decoder.shard.pages)
         except Exception as error:
             logger.debug("Stage %d failed", self.index, exc_info=True)
             message = f"failed with {type(error).__name__}: {first_line(error)}"

@@ -12,18 +12,18 @@ class Staging:
     """Any thread may `put`. The coordinator keeps within the limit, and says what is wanted."""
 
     def __init__(self, max_blocks: int) -> None:
-        self._max_blocks = max_blocks  # for each layer
+        self._max_blocks = max_blocks  # for each state
         self._lock = threading.Lock()
-        self._transfers: dict[int, dict[int, Parts]] = {}  # by number, then by layer
+        self._transfers: dict[int, dict[int, Parts]] = {}  # by number, then by state
         self._newest = -1
         self._live: Collection[int] = ()
 
-    def put(self, number: int, layer: int, first: int, pages: np.ndarray) -> None:
+    def put(self, number: int, state: int, first: int, pages: np.ndarray) -> None:
         """A part that comes late, or finds no room, is dropped."""
         with self._lock:
-            held = sum(_count(layers.get(layer, {})) for layers in self._transfers.values())
+            held = sum(_count(states.get(state, {})) for states in self._transfers.values())
             if self._is_wanted(number) and held + len(pages) <= self._max_blocks:
-                self._transfers.setdefault(number, {}).setdefault(layer, {})[first] = pages
+                self._transfers.setdefault(number, {}).setdefault(state, {})[first] = pages
 
     def keep(self, live: Collection[int], newest: int) -> None:
         """Of the transfers up to the newest, only the live ones are still wanted."""
@@ -31,9 +31,9 @@ class Staging:
             self._live, self._newest = live, newest
             self._transfers = {n: t for n, t in self._transfers.items() if self._is_wanted(n)}
 
-    def count(self, number: int, layer: int) -> int:
+    def count(self, number: int, state: int) -> int:
         with self._lock:
-            return _count(self._transfers.get(number, {}).get(layer, {}))
+            return _count(self._transfers.get(number, {}).get(state, {}))
 
     def take(self, number: int) -> dict[int, Parts]:
         with self._lock:

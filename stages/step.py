@@ -6,24 +6,37 @@ The parts are named tuples so that msgpack writes them with no conversion.
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 BLOCK_SIZE = 16  # tokens in one KV block
 MAX_TOP = 100  # alternatives that one pick may ask for
 
 
+class Addressing(IntEnum):
+    """How a sequence finds its pages. Each way has one pool, which all layers share.
+
+    A page number therefore means the same tokens in every state of the pool, on every stage.
+    The values index a `Capacity`.
+    """
+
+    BLOCKS = 0  # a page for every BLOCK_SIZE tokens, written only while those are computed
+    WINDOW = 1  # the same, but only those of the latest tokens are kept
+    SLOT = 2  # one page, which every token overwrites: it can be copied, but not rewound
+
+
 class Span(NamedTuple):
-    """Consecutive tokens of one sequence, and the memory that the sequence uses."""
+    """Consecutive tokens of one sequence, and its pages in each pool."""
 
     token_ids: Sequence[int]
     start: int  # position of the first token
     blocks: Sequence[int]  # covers every position up to the last token
     rope_variant: int = 0
-    # Sliding layers have blocks of their own. Those before the window are 0, and are never read.
+    # The same in the pool of window blocks. Those before the window are 0, and are never read.
     window_blocks: Sequence[int] = ()
-    # Recurrent layers go on from the first slot's state, or from none at position 0, and leave
-    # theirs in the second. A Step makes all such copies first, in the order of its spans.
-    states: tuple[int, int] = (0, 0)
+    # State in slots goes on from the first, or from zeros at position 0, and is left in the
+    # second. A Step makes all such copies first, in the order of its spans.
+    slots: tuple[int, int] = (0, 0)
 
     @classmethod
     def into(cls, block: int, count: int, start: int = 0) -> "Span":
@@ -33,24 +46,26 @@ class Span(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """How much of each kind of memory every stage has."""
+    """The pages that every stage has in each pool, in the order of `Addressing`."""
 
     num_blocks: int
-    num_window_blocks: int = 0  # with none, sliding layers use the ordinary blocks
-    num_states: int = 0
+    num_window_blocks: int = 0  # with none, windows use the ordinary blocks
+    num_slots: int = 0
 
 
 class KVRange(NamedTuple):
-    """A run of one sequence's blocks. Sliding layers have only the end of it, or none."""
+    """A run of one sequence's blocks. The pool of window blocks has only its end, or none."""
 
     first: int  # where `blocks` begins in the sequence's table
     blocks: Sequence[int]
     first_window: int
     window_blocks: Sequence[int]
 
-    def of(self, window: int | None) -> tuple[int, Sequence[int]]:
-        """The first index and the blocks, for a layer with this window."""
-        return (self.first_window, self.window_blocks) if window else (self.first, self.blocks)
+    def of(self, addressing: Addressing) -> tuple[int, Sequence[int]]:
+        """The first index and the blocks in one pool. Slots are not part of a range."""
+        if addressing is Addressing.WINDOW:
+            return self.first_window, self.window_blocks
+        return self.first, self.blocks if addressing is Addressing.BLOCKS else ()
 
 
 class Route(NamedTuple):
@@ -63,11 +78,14 @@ class Route(NamedTuple):
 
 
 class Awaited(NamedTuple):
-    """A transfer, and how many blocks it has for each full and each sliding layer."""
+    """A transfer, and how many blocks it has for each state in each pool."""
 
     number: int
     num_blocks: int
     num_window_blocks: int
+
+    def count_of(self, addressing: Addressing) -> int:
+        return (self.num_blocks, self.num_window_blocks, 0)[addressing]
 
 
 class KVOps(NamedTuple):
@@ -145,7 +163,7 @@ class Step:
     timings: Sequence[Timing] = ()  # one for each stage so far
     fault: Fault | None = None
     kv_ops: KVOps | None = None
-    pages: Mapping[int, Any] = field(default_factory=dict)  # by layer, as `read_kv` gives them
+    pages: Mapping[int, Any] = field(default_factory=dict)  # by state, from `Pages.read`
 
     @property
     def is_probe(self) -> bool:

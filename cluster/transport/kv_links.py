@@ -27,8 +27,8 @@ class KVReceiver:
         try:
             while True:
                 header, data = self._links.inbox.recv_multipart(copy=False)
-                number, layer, first, dtype, shape = msgpack.unpackb(header.bytes)
-                staging.put(number, layer, first, np.frombuffer(data.buffer, dtype).reshape(shape))
+                number, state, first, dtype, shape = msgpack.unpackb(header.bytes)
+                staging.put(number, state, first, np.frombuffer(data.buffer, dtype).reshape(shape))
         except zmq.ContextTerminated:
             pass
         finally:
@@ -48,7 +48,7 @@ class KVSender:
         routes: Sequence[Route],
         route: Route,
         number: int,
-        layer: int,
+        state: int,
         first: int,
         pages: np.ndarray,
     ) -> None:
@@ -58,7 +58,7 @@ class KVSender:
         if route not in self._links:
             self._links[route] = Links(LinkSetup(None, keys=self._keys, receiver_key=route.key))
             self._links[route].dial(route.address)
-        header = msgpack.packb((number, layer, first, pages.dtype.str, pages.shape))
+        header = msgpack.packb((number, state, first, pages.dtype.str, pages.shape))
         self._links[route].outbox.send_multipart(
             [header, np.ascontiguousarray(pages).data], copy=False
         )

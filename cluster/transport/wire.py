@@ -21,7 +21,7 @@ from stages.step import (
     block_table,
 )
 
-_HIDDEN = -1  # among the arrays, which are otherwise numbered by layer
+_HIDDEN = -1  # among the arrays, which are otherwise numbered by state
 
 
 def pack(step: Step) -> list:
@@ -56,13 +56,13 @@ def unpack(header: bytes, next_frame: Callable[[], Any]) -> Step:
     )
 
 
-def _span(ids: Any, start: int, blocks: Any, variant: int, sliding: Any, states: Any) -> Span:
-    fields = (ids, start, block_table(blocks), variant, sliding and block_table(sliding), states)
+def _span(ids: Any, start: int, blocks: Any, variant: int, window: Any, slots: Any) -> Span:
+    fields = (ids, start, block_table(blocks), variant, window and block_table(window), slots)
     return tuple.__new__(Span, fields)
 
 
-def _kv_range(first: int, blocks: Any, first_window: int, sliding: Any) -> KVRange:
-    return KVRange(first, block_table(blocks), first_window, block_table(sliding))
+def _kv_range(first: int, blocks: Any, first_window: int, window: Any) -> KVRange:
+    return KVRange(first, block_table(blocks), first_window, block_table(window))
 
 
 def _kv_ops(imports: Any, exports: Any, routes: Any, load: Any, save: Any, *survey: Any) -> KVOps:

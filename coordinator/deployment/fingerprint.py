@@ -34,10 +34,14 @@ def is_same_model(stored: str, ours: str) -> bool | None:
 
 
 def describe_arithmetic(value: object) -> str:
-    """Fields at their defaults are left out, so a field that is added later changes nothing."""
+    """Fields at their defaults are left out, so a field that is added later changes nothing.
+
+    One that has been renamed gives its first name as "stored_name" in its metadata.
+    """
     if dataclasses.is_dataclass(value):
         fields = [f for f in dataclasses.fields(value) if f.name not in ("family", "context")]
-        pairs = sorted((f.name, v) for f in fields if (v := getattr(value, f.name)) != f.default)
+        named = ((f.metadata.get("stored_name", f.name), f) for f in fields)
+        pairs = sorted((name, v) for name, f in named if (v := getattr(value, f.name)) != f.default)
         return f"({','.join(f'{name}={describe_arithmetic(v)}' for name, v in pairs)})"
     if isinstance(value, tuple | list):
         return f"[{','.join(map(describe_arithmetic, value))}]"

@@ -130,7 +130,7 @@ def _drafter(
     cleanup: contextlib.ExitStack,
 ) -> tuple[Drafter | None, DraftModel | None]:
     model, spec = settings.speculate or "ngram", checkpoint.spec
-    if model == "off" or spec.is_recurrent:
+    if model == "off" or spec.has_slots:
         return None, None
     if model == "ngram":
         return NgramDrafter() if spec.vocab_size <= sys.maxunicode else None, None

@@ -30,8 +30,8 @@ def exports_of(work: Work) -> list[tuple[int, KVRange]]:
         if export := request.export:
             is_last, first = end == export.transfer.stop, export.next_block
             stop = max(first, blocks_for(end) if is_last else end // BLOCK_SIZE)
-            sliding, export.next_block = max(first, export.first_window), stop
-            tables = (span.blocks[first:stop], sliding, span.window_blocks[sliding:stop])
+            window, export.next_block = max(first, export.first_window), stop
+            tables = (span.blocks[first:stop], window, span.window_blocks[window:stop])
             exports.append((export.transfer.number, KVRange(first, *tables)))
     return exports
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,8 @@ from coordinator.sampling import Sampling
 from coordinator.scheduler.kv_manager import KVManager, first_in_window
 from coordinator.scheduler.request import Holding, Request
 from stages.errors import StagelineError
-from stages.step import BLOCK_SIZE, KVOps, KVRange, Step
+from stages.state import LayerState, StateSpec
+from stages.step import BLOCK_SIZE, Addressing, KVOps, KVRange, Step
 
 _SLICE_BYTES = 2 << 20  # in one Step: small enough to stay in the processor's cache
 _IN_FLIGHT = 4
@@ -34,6 +35,21 @@ Begin = Callable[[dict[str, Entry]], contextlib.AbstractContextManager[Segment]]
 
 class _LostError(Exception):
     """The blocks were evicted, or the epoch ended."""
+
+
+class _Stored(NamedTuple):
+    name: str  # of its tensor in a segment
+    state: StateSpec
+
+
+def _stored_states(states: Sequence[LayerState]) -> dict[int, _Stored]:
+    """By index. A layer's first state has the layer's name, and any other adds its own."""
+    stored = {}
+    for index, (layer, state) in enumerate(states):
+        suffix = f".{state.name}" if index and states[index - 1].layer == layer else ""
+        if state.addressing is not Addressing.SLOT:
+            stored[index] = _Stored(f"layers.{layer}{suffix}", state)
+    return stored
 
 
 def wait_for(task: Task) -> None:
@@ -68,19 +84,17 @@ class _Lease:
 class PrefixKV:
     def __init__(self, runner: Runner) -> None:
         self._runner, checkpoint = runner, runner.deployment.checkpoint
-        self._spec, self._dtype = checkpoint.spec, checkpoint.kv_type.name
-        layers = filter(self._spec.kv_shape, range(self._spec.num_layers))
-        self._windows = {layer: self._spec.window_of(layer) for layer in layers}
+        self._spec, self._kv_type = checkpoint.spec, checkpoint.kv_type
+        self._stored = _stored_states(checkpoint.spec.states)
         block_bytes = sum(entry.row_bytes for entry in self.shapes(1, 1).values())
         self._slice_blocks = max(1, _SLICE_BYTES // max(1, block_bytes))
 
     def shapes(self, count: int, num_window: int) -> dict[str, Entry]:
-        """Of so many blocks, of which sliding layers have only the last."""
+        """Of so many blocks, of which a state with a window has only the last."""
         shapes = {}
-        for layer, window in self._windows.items():
-            heads, size = self._spec.kv_shape(layer) or (0, 0)
-            rows = num_window if window else count
-            shapes[f"layers.{layer}"] = Entry(self._dtype, (rows, heads, 2, BLOCK_SIZE * size))
+        for name, state in self._stored.values():
+            rows, dtype = num_window if state.window else count, state.type_with(self._kv_type)
+            shapes[name] = Entry(dtype.name, (rows, *state.page_shape))
         return shapes
 
     def fits(self, segment: Segment) -> bool:
@@ -132,8 +146,8 @@ class PrefixKV:
         with begin(self.shapes(count - first, count - max(first, held.first_window))) as segment:
 
             def write(step: Step) -> None:
-                for layer, pages in step.pages.items():
-                    segment.write(f"layers.{layer}", pages)
+                for index, pages in step.pages.items():
+                    segment.write(self._stored[index].name, pages)
 
             ranges = self._slices(held, first, count)
             yield from self._round_trips(lease, ((KVOps(save=r), {}) for r in ranges), write)
@@ -156,12 +170,15 @@ class PrefixKV:
             segment.rewind()
             rows = _count_window(segment)
             skipped = held.first_window - (stop - rows)  # the oldest window blocks may not fit
-            for layer, window in self._windows.items():
-                if window and 0 < skipped < rows:
-                    segment.read(f"layers.{layer}", skipped)
+            for name, state in self._stored.values():
+                if state.window and 0 < skipped < rows:
+                    segment.read(name, skipped)
             for kv_range in self._slices(held, first, stop):
-                counts = {i: len(kv_range.of(window)[1]) for i, window in self._windows.items()}
-                pages = {i: segment.read(f"layers.{i}", n) for i, n in counts.items() if n}
+                pages = {
+                    index: segment.read(name, count)
+                    for index, (name, state) in self._stored.items()
+                    if (count := len(kv_range.of(state.addressing)[1]))
+                }
                 yield KVOps(load=kv_range), pages
 
     def _slices(self, held: Holding, first: int, stop: int) -> Iterator[KVRange]:
@@ -190,11 +207,11 @@ def _done(future: Future[Any]) -> Task:
 def _hold_cached(keys: list[bytes], kv: KVManager) -> Holding:
     """With all the window blocks that are cached, so that a shorter match can hit too."""
     count = len(keys)
-    found, sliding = kv.blocks.find(keys), kv.window_blocks.find(reversed(keys))[::-1]
-    first = count - len(sliding)
+    found, window = kv.blocks.find(keys), kv.window_blocks.find(reversed(keys))[::-1]
+    first = count - len(window)
     if len(found) < count or (kv.window and first > first_in_window(count * BLOCK_SIZE, kv.window)):
         raise _LostError
-    window_blocks = kv.window_blocks.hold(sliding, 0, first)
+    window_blocks = kv.window_blocks.hold(window, 0, first)
     return Holding(kv.blocks.hold(found, 0), 0, window_blocks, first)
 
 
@@ -211,5 +228,5 @@ def _hold_empty(count: int, num_window: int, kv: KVManager) -> Holding:
 
 
 def _count_window(segment: Segment) -> int:
-    """The blocks that its sliding layers have, which is all of them if there are none."""
+    """The blocks that its states with a window have, which is all of them if there are none."""
     return min((entry.shape[0] for entry in segment.layers.values()), default=0)

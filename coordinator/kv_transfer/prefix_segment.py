@@ -115,7 +115,8 @@ class Segment:
         """A CRC of every byte would take longer than the read, so pages are summed first."""
         self._num_done[name] += len(rows)
         if name in self._checksums and rows.size:
-            words = rows if rows.ndim == 1 else rows.view("<u8").sum(axis=-1, dtype="<u8")
+            has_words = rows.ndim > 1 and rows.shape[-1] * rows.itemsize % 8 == 0
+            words = rows.view("<u8").sum(axis=-1, dtype="<u8") if has_words else rows
             self._checksums[name] = zlib.crc32(words.data, self._checksums[name])
 
 

@@ -53,9 +53,9 @@ class Prefixes:
             return len(saved.token_ids)
 
     def check_pipeline(self) -> None:
-        if self._spec.is_recurrent:
+        if self._spec.has_slots:
             raise StagelineError(
-                f"Saved prefixes do not hold the recurrent state of a {self._spec.family} model. "
+                f"Saved prefixes do not hold {self._spec.describe_slots()}. "
                 "Its prefix cache still works while the process runs."
             )
         if not self._deployment.settings.prefix_cache:

@@ -9,14 +9,15 @@ from coordinator.scheduler.step_size import StepSize
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.sizes import held_bytes
-from stages.model.spec import Attention, ModelSpec, Recurrence
-from stages.step import BLOCK_SIZE, Capacity
+from stages.model.part import Cost
+from stages.model.spec import ModelSpec
+from stages.step import BLOCK_SIZE, Addressing, Capacity
 from stages.tensors.tensor import Tensor
 
 _QUANTISED_INPUT = 1.375  # bytes for each activation that meets quantised weights
 _WINDOWS_PER_CONTEXT = 3  # one to read, one to fill, and one for the prefix cache
 _LEAST_WINDOW_SHARE = 1 / 6  # requests shorter than the window need these blocks for every token
-_TOKENS_PER_STATE, _LEAST_STATES = 1024, 4
+_TOKENS_PER_SLOT, _LEAST_SLOTS = 1024, 4
 
 
 class Needs:
@@ -54,30 +55,29 @@ class Needs:
     def capacity(self, num_blocks: int) -> Capacity:
         """The window blocks and state slots that go with so many ordinary blocks."""
         num_window = max(int(num_blocks * self._window_share), self._least.num_window_blocks)
-        num_states = self._least.num_states + num_blocks * BLOCK_SIZE // _TOKENS_PER_STATE
-        has_states = self._least.num_states > 0
-        return Capacity(num_blocks, min(num_window, num_blocks), num_states * has_states)
+        num_slots = self._least.num_slots + num_blocks * BLOCK_SIZE // _TOKENS_PER_SLOT
+        has_slots = self._least.num_slots > 0
+        return Capacity(num_blocks, min(num_window, num_blocks), num_slots * has_slots)
 
     def kv_bytes(self, capacity: Capacity) -> np.ndarray:
         return np.tensordot(capacity, self._unit_bytes, 1)
 
     def _count_kv(self, checkpoint: Checkpoint, chunk: int, context: int) -> None:
         spec, layers = checkpoint.spec, range(self.num_layers)
-        sizes = [(BLOCK_SIZE * checkpoint.kv_bytes_per_token(i), spec.window_of(i)) for i in layers]
-        full = _between(0 if window else size for size, window in sizes)
-        sliding = _between(size if window else 0 for size, window in sizes)
-        states = _between(map(checkpoint.state_bytes, layers))
-        self._unit_bytes = np.stack([full, sliding, states])
+        self._unit_bytes = np.stack(
+            [_between(checkpoint.page_bytes(i, pool) for i in layers) for pool in Addressing]
+        )
+        block_bytes, window_bytes, slot_bytes = self._unit_bytes
         self._window_share, num_window = 0.0, 0
         if spec.window:
             share = max(_WINDOWS_PER_CONTEXT * spec.window / context, _LEAST_WINDOW_SHARE)
             self._window_share, num_window = min(share, 1), most_window_blocks(spec.window, chunk)
-        self._least = Capacity(0, num_window, _LEAST_STATES * spec.is_recurrent)
+        self._least = Capacity(0, num_window, _LEAST_SLOTS * spec.has_slots)
         # At a share of 1, window blocks are as many as the others, and `per_block` has them all.
         num_apart = num_window if self._window_share < 1 else 0
         self.least_kv_bytes = self.kv_bytes(self._least._replace(num_window_blocks=num_apart))
-        per_block = full + sliding * self._window_share
-        self.kv_bytes_per_token = per_block / BLOCK_SIZE + states / _TOKENS_PER_STATE
+        per_block = block_bytes + window_bytes * self._window_share
+        self.kv_bytes_per_token = per_block / BLOCK_SIZE + slot_bytes / _TOKENS_PER_SLOT
 
 
 def guess_rates(spec: ModelSpec, tokens_per_read: float) -> StepSize:
@@ -85,9 +85,8 @@ def guess_rates(spec: ModelSpec, tokens_per_read: float) -> StepSize:
 
     A device computes `tokens_per_read` tokens in the time that it takes to read its weights.
     """
-    layers = range(spec.num_layers)
-    token = sum(map(spec.layer_work, layers))
-    pair = sum(2 * a.q_width for a in spec.attention if isinstance(a, Attention) and not a.window)
+    token = sum(cost.work for cost in _costs(spec))
+    pair = sum(cost.work_per_key for cost in _costs(spec))
     head = spec.vocab_size * spec.hidden_size
     return StepSize(*(1e-11 * work for work in (token * tokens_per_read, token, pair, pair, head)))
 
@@ -112,24 +111,14 @@ def _tensor_bytes(checkpoint: Checkpoint, size: Callable[[Tensor], int]) -> np.n
 
 def _row_bytes(spec: ModelSpec) -> float:
     """The decoder's buffers, for one token of a Step. Layers share those of the same width."""
-    hidden = spec.hidden_size
-    floats = 2 * hidden + 2 * spec.hidden_width + 2 * spec.layer_input_size
-    floats += hidden if spec.layer_input_size else 0  # the embedding is kept
-    widths: dict[tuple[str, int], float] = {}  # the floats, by purpose and width
-    quantised = {hidden}
-    for mixer in spec.attention:
-        widths["in", mixer.input_width] = mixer.input_width
-        widths["out", mixer.output_width] = mixer.output_width * (1 + mixer.is_gated)
-        quantised.add(mixer.output_width)
-        if isinstance(mixer, Recurrence):
-            widths["convolved", mixer.conv_width] = mixer.conv_width
-    for mlp in set(spec.mlps):
-        if mlp.dense:
-            widths["dense", mlp.dense.size] = 3 * mlp.dense.size
-            quantised.add(mlp.dense.size)
-        if mlp.experts:
-            chosen, num_sums = mlp.experts.num_chosen, 2 if mlp.shared else 0
-            own = chosen * (3 * mlp.size + hidden) + num_sums * hidden
-            widths["experts", mlp.size] = own + mlp.experts.count
-            quantised.add(chosen * mlp.size)
-    return 4 * (floats + sum(widths.values())) + _QUANTISED_INPUT * sum(quantised)
+    buffers: dict[tuple[str, int], int] = {}
+    input_widths = {spec.hidden_size}
+    for cost in _costs(spec):
+        buffers |= cost.buffers
+        input_widths.update(cost.input_widths)
+    floats = 2 * spec.hidden_size + 2 * spec.hidden_width + sum(buffers.values())
+    return 4 * floats + _QUANTISED_INPUT * sum(input_widths)
+
+
+def _costs(spec: ModelSpec) -> list[Cost]:
+    return [cost for layer in range(spec.num_layers) for cost in spec.costs(layer)]

@@ -19,7 +19,11 @@ def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
 
 
 class BlockPool:
-    """A block is held by requests, or cached and held by none, or empty."""
+    """A block is held by requests, or cached and held by none, or empty.
+
+    A cache entry is provisional until the Step that computes it has come back. Later Steps may
+    use it, since they run after that one and are lost with it. Nothing else may count on it.
+    """
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
@@ -28,10 +32,19 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, oldest first
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._awaited: dict[int, int] = {}  # for each provisional block, the number of its Step
 
     @property
     def num_free(self) -> int:
         return len(self._empty) + len(self._idle)
+
+    @property
+    def num_provisional(self) -> int:
+        return len(self._awaited)
+
+    def final_entries(self) -> dict[bytes, int]:
+        """The cached blocks that are right whatever becomes of the Steps in flight."""
+        return {key: block for key, block in self._block_of.items() if block not in self._awaited}
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_of
@@ -71,7 +84,7 @@ class BlockPool:
             block = self._empty.pop()
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            self._unpublish(block)
         self._holders[block] = 1
         return block
 
@@ -85,13 +98,33 @@ class BlockPool:
                 else:
                     self._empty.append(block)
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offer a held block, whose positions are all computed and final, to later requests."""
+    def publish(self, block: int, key: bytes, awaited_step: int | None = None) -> None:
+        """Offer a held block to later requests. No Step after `awaited_step` will write to it."""
         if key not in self._block_of:
             self._block_of[key], self._key_of[block] = block, key
+            if awaited_step is not None:
+                self._awaited[block] = awaited_step
+
+    def confirm(self, step: int) -> None:
+        """The Steps up to this one have come back."""
+        if self._awaited:
+            self._awaited = {block: own for block, own in self._awaited.items() if own > step}
+
+    def drop_provisional(self) -> None:
+        for block in [*self._awaited]:
+            self._drop(block)
 
     def discard(self, key: bytes) -> None:
         """Take a block out of the cache, if it is there and nobody holds it."""
         if (block := self._block_of.get(key, -1)) in self._idle:
-            del self._idle[block], self._block_of[key], self._key_of[block]
+            self._drop(block)
+
+    def _drop(self, block: int) -> None:
+        self._unpublish(block)
+        if block in self._idle:
+            del self._idle[block]
             self._empty.append(block)
+
+    def _unpublish(self, block: int) -> None:
+        del self._block_of[self._key_of.pop(block)]
+        self._awaited.pop(block, None)

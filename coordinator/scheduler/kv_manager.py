@@ -1,8 +1,11 @@
 """Which memory each request uses, and what of it the prefix cache keeps.
 
-There are three pools, and a model uses those that its layers need. Full attention holds a block
-for every 16 tokens. Sliding layers hold blocks only for the window. Recurrent layers hold one
-state slot, and the cache keeps snapshots of it.
+There is a pool for each `Addressing`, and a model uses those that its states need. A request holds
+one of `blocks` for every 16 tokens, `window_blocks` only for the window, and one of `slots`, of
+which the cache keeps snapshots.
+
+Blocks enter the cache when their Step has come back. A window block or a snapshot must enter as its
+request moves on, which is often sooner, so it is provisional until then.
 """
 
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ _UNSETTLED_TOKENS = 8
 
 
 def first_in_window(position: int, window: int | None) -> int:
-    """The oldest block that a token at this position reads in a sliding layer."""
+    """The oldest block that a token at this position reads in a window."""
     return max(0, position - window + 1) // BLOCK_SIZE if window else 0
 
 
@@ -34,8 +37,25 @@ class KVManager:
     def reset(self, capacity: Capacity) -> None:
         """Forget every hold and the cache."""
         self.capacity = capacity
-        self.blocks, self.window_blocks, self.states = map(BlockPool, self.capacity)
+        self.blocks, self.window_blocks, self.slots = map(BlockPool, self.capacity)
         self.imports: list[tuple[int, KVRange]] = []  # admitted transfers, for the next Step
+        self._num_sent = self._num_returned = 0  # Steps
+
+    def note_sent(self) -> None:
+        """The spans so far have left, in one Step."""
+        self._num_sent += 1
+
+    def note_returned(self) -> None:
+        """The oldest Step has come back, so the entries that waited for it are final."""
+        self._num_returned += 1
+        self.window_blocks.confirm(self._num_returned)
+        self.slots.confirm(self._num_returned)
+
+    def drop_provisional(self) -> None:
+        """Leave in the cache only what is right if the Steps in flight never come back."""
+        self.window_blocks.drop_provisional()
+        self.slots.drop_provisional()
+        self._num_returned = self._num_sent
 
     def count_cached(self, request: Request, most: int) -> int:
         """How many of its leading blocks it could skip: every pool must have its part."""
@@ -47,7 +67,7 @@ class KVManager:
                 break
             run = run + 1 if not self.window or key in self.window_blocks else 0
             has_window = count - run <= first_in_window(count * BLOCK_SIZE, self.window)
-            if has_window and (not self.states.num_blocks or key in self.states):
+            if has_window and (not self.slots.num_blocks or key in self.slots):
                 best = count
         return best
 
@@ -65,12 +85,12 @@ class KVManager:
         total, first = blocks_for(request.num_unsent), first_in_window(start, self.window)
         keys = list(request.block_keys(0, num_hits))
         hits, window_hits = self.blocks.find(keys), self.window_blocks.find(keys[first:])
-        snapshot = self.states.find(keys[-1:])
+        snapshot = self.slots.find(keys[-1:])
         num_window = min(total - first, self._most_window_blocks) if self.window else 0
         if not (
             self.blocks.has_room(hits, total - num_hits + headroom)
             and self.window_blocks.has_room(window_hits, num_window - len(window_hits) + headroom)
-            and self.states.has_room(snapshot, 1)
+            and self.slots.has_room(snapshot, 1)
         ):
             return False
 
@@ -79,8 +99,8 @@ class KVManager:
             num_own = blocks_for(start) - first
             held.window_blocks = self.window_blocks.hold(window_hits, num_own, first)
             held.first_window, held.num_window_published = first, max(first, num_hits)
-        if self.states.num_blocks:
-            *held.snapshot, held.state = self.states.hold(snapshot, len(snapshot) + 1)
+        if self.slots.num_blocks:
+            *held.snapshot, held.slot = self.slots.hold(snapshot, len(snapshot) + 1)
             held.pauses = self._pauses(request, most, start)
         if transfer:
             self.imports.append((transfer.number, held.kv_range(num_hits, blocks_for(start))))
@@ -106,9 +126,9 @@ class KVManager:
     def span(self, request: Request, token_ids: Sequence[int]) -> Span:
         held, start = request.held, request.num_sent
         count = (start + len(token_ids) - 1) // BLOCK_SIZE + 1
-        states = self._pass_state(request) if self.states.num_blocks else (0, 0)
-        sliding = held.window_blocks[:count] if self.window else ()
-        fields = (token_ids, start, held.blocks[:count], request.rope_variant, sliding, states)
+        slots = self._pass_slot(request) if self.slots.num_blocks else (0, 0)
+        window = held.window_blocks[:count] if self.window else ()
+        fields = (token_ids, start, held.blocks[:count], request.rope_variant, window, slots)
         return tuple.__new__(Span, fields)  # Span() is slower
 
     def publish(self, request: Request, num_full: int) -> None:
@@ -124,24 +144,28 @@ class KVManager:
         held, request.held = request.held, Holding()
         self.blocks.release(held.blocks)
         self.window_blocks.release(held.window_blocks[held.first_window :])
-        if held.state is not None:
-            self.states.release([*held.snapshot, held.state])
+        if held.slot is not None:
+            self.slots.release([*held.snapshot, held.slot])
 
     def _slide(self, request: Request) -> None:
         """Let go of what has left the window. Drafts may be taken back, so they do not count."""
         held, settled = request.held, min(request.num_sent, len(request.token_ids) - 1)
         first = first_in_window(settled, self.window)
         if self.has_cache:
-            self._publish_window(request, first)  # early, but later Steps run after theirs
+            self._publish_window(request, first, self._awaited_step())
         for index in range(held.first_window, first):
             self.window_blocks.release([held.window_blocks[index]])
             held.window_blocks[index], held.first_window = 0, index + 1
 
-    def _publish_window(self, request: Request, num_full: int) -> None:
+    def _publish_window(self, request: Request, num_full: int, step: int | None = None) -> None:
         held = request.held
         for key in request.block_keys(held.num_window_published, num_full if self.window else 0):
-            self.window_blocks.publish(held.window_blocks[held.num_window_published], key)
+            self.window_blocks.publish(held.window_blocks[held.num_window_published], key, step)
             held.num_window_published += 1
+
+    def _awaited_step(self) -> int | None:
+        """All that has been sent is computed once this Step is back. None if it is back already."""
+        return self._num_sent if self._num_sent > self._num_returned else None
 
     def _pauses(self, request: Request, most: int, start: int) -> list[int]:
         """Snapshots are worth taking where it parts from a known prompt, and near its own end."""
@@ -151,25 +175,26 @@ class KVManager:
         counts = {num_shared, (request.num_prompt - _UNSETTLED_TOKENS) // BLOCK_SIZE}
         return sorted(count * BLOCK_SIZE for count in counts if count * BLOCK_SIZE > start)
 
-    def _pass_state(self, request: Request) -> tuple[int, int]:
+    def _pass_slot(self, request: Request) -> tuple[int, int]:
         """To take a snapshot, leave the slot to the cache and go on in another."""
         held, start = request.held, request.num_sent
-        assert held.state is not None
+        assert held.slot is not None
         if held.snapshot:
             source = held.snapshot.pop()
-            self.states.release([source])
-            return source, held.state
-        source, is_pause = held.state, held.pauses[:1] == [start]
+            self.slots.release([source])
+            return source, held.slot
+        source, is_pause = held.slot, held.pauses[:1] == [start]
         is_reply = self.has_cache and start >= request.num_prompt and start % BLOCK_SIZE == 0
         if is_pause:
             del held.pauses[0]
         if is_pause or is_reply:
             (key,) = request.block_keys(start // BLOCK_SIZE - 1, start // BLOCK_SIZE)
             if not is_pause:  # of the reply, only the latest is kept
-                self.states.discard(held.reply_key)
+                self.slots.discard(held.reply_key)
                 held.reply_key = key
-            if self.states.num_free:
-                held.state = self.states.take()
-                self.states.publish(source, key)
-                self.states.release([source])
-        return source, held.state
+            if self.slots.num_free:
+                held.slot = self.slots.take()
+                is_back = held.num_published * BLOCK_SIZE >= start
+                self.slots.publish(source, key, None if is_back else self._awaited_step())
+                self.slots.release([source])
+        return source, held.slot

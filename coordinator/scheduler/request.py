@@ -53,7 +53,7 @@ class Holding:
     window_blocks: "array[int]" = field(default_factory=block_table)
     first_window: int = 0  # those before have been let go
     num_window_published: int = 0
-    state: int | None = None
+    slot: int | None = None
     snapshot: list[int] = field(default_factory=list)  # the slot that its first span starts from
     pauses: list[int] = field(default_factory=list)  # where a chunk must end, for a snapshot
     reply_key: bytes = b""

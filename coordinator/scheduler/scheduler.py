@@ -150,12 +150,14 @@ class Scheduler:
             self._readers = {request: None for request in self._readers if request.num_unsent}
         self.flights.append(Flight(shares, decode_tokens, StepSize.of(spans, len(picks))))
         self._num_groups_out += decode_tokens > 0
+        self.kv.note_sent()
         return work
 
     def record(self, samples: Sequence[Sample]) -> News:
         """Take the oldest Step's answers."""
         flight, news, first = self.flights.popleft(), [], 0
         self._num_groups_out -= flight.decode_tokens > 0
+        self.kv.note_returned()
         for request, generation, _, stop, num_picks in flight.shares:
             first += num_picks
             if generation == request.generation:

@@ -11,7 +11,7 @@ class StepSize(NamedTuple):
 
     steps: float  # every Step reads the weights
     tokens: float
-    pairs: float  # of a token and a key that it attends to
+    pairs: float  # of a token and an earlier one that it reads
     keys: float  # read once for each span
     picks: float
 

@@ -1,12 +1,12 @@
 """A checkpoint: a spec and the place of each tensor. It is small, and holds no weights."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from stages.checkpoints.names import unread_tensor
 from stages.errors import StagelineError
-from stages.model.spec import ModelSpec, Recurrence
+from stages.model.spec import ModelSpec
+from stages.step import Addressing
 from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import F16, F32, Q8_0, WeightType
 
@@ -19,7 +19,7 @@ class Checkpoint:
     @property
     def kv_type(self) -> WeightType:
         """Float32 weights keep float32 KV."""
-        keys = self.tensors.get("0.k") or self.tensors["0.qkv"]
+        keys = self.tensors[f"0.{self.spec.mixers[0].key_tensor}"]
         return F32 if keys.type == F32 else F16
 
     def tensors_of(self, layers: range) -> dict[str, Tensor]:
@@ -31,13 +31,10 @@ class Checkpoint:
             owners |= {"final_norm", "head"}
         return {name: t for name, t in self.tensors.items() if name.partition(".")[0] in owners}
 
-    def kv_bytes_per_token(self, layer: int) -> int:
-        return self.kv_type.row_bytes(2 * math.prod(self.spec.kv_shape(layer) or [0]))
-
-    def state_bytes(self, layer: int) -> int:
-        """Of one slot of a recurrent layer."""
-        attention = self.spec.attention[layer]
-        return F32.row_bytes(attention.state_size) if isinstance(attention, Recurrence) else 0
+    def page_bytes(self, layer: int, addressing: Addressing) -> int:
+        """What one page of this pool takes, in all the states of a layer."""
+        states = self.spec.mixers[layer].states
+        return sum(s.page_bytes(self.kv_type) for s in states if s.addressing is addressing)
 
     def moved(self, paths: Mapping[str, str]) -> "Checkpoint":
         """The same checkpoint, where these files have other paths."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from stages.checkpoints.checkpoint import assemble
 from stages.checkpoints.config.fields import Fields
+from stages.checkpoints.config.mixers import head_size_of
 from stages.checkpoints.config.spec import read_spec
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.files import Files
@@ -98,7 +99,7 @@ def open_llama2c(files: Files, name: str, start: bytes, theta: float | None) -> 
             held_as = Q8_0 if fits_q8_0 else F32
             tensor = Int8Tensor(str(path), offset, shape, held_as, group_size=group_size)
         if tensor_name.endswith((".q", ".k")):
-            tensor = replace(tensor, paired_head_size=spec.attention[0].head_size)
+            tensor = replace(tensor, paired_head_size=head_size_of(spec))
         offset += tensor.stored_bytes
         if tensor_name != "rope":
             found.append((tensor_name, tensor_name, tensor))
@@ -108,7 +109,7 @@ def open_llama2c(files: Files, name: str, start: bytes, theta: float | None) -> 
 
 
 def _walk(spec: ModelSpec, order: str, is_tied: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
-    shapes = dict(spec.shapes(), rope=(spec.context * spec.attention[0].head_size,))
+    shapes = dict(spec.shapes(), rope=(spec.context * head_size_of(spec),))
     for name in order.split()[: -1 if is_tied else None]:
         for layer in range(spec.num_layers) if name.startswith(".") else [""]:
             yield f"{layer}{name}", shapes[f"{layer}{name}"]

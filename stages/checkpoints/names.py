@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from stages.errors import StagelineError
-from stages.model.spec import Attention, ModelSpec
+from stages.model.spec import ModelSpec
 from stages.tensors.tensor import Tensor
-from stages.tensors.views import reshaped, split_columns
+from stages.tensors.views import cut_rows, reshaped, split_columns
 from stages.tensors.weight_types import MXFP4
 
 _NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.|$)")
@@ -53,7 +53,7 @@ class Naming:
         self, spec: ModelSpec, layer: int, name: str, tensor: Tensor, is_bias: bool
     ) -> Iterator[tuple[str, Tensor]]:
         """A tensor of the wrong size is left for the check of shapes, which says what is wrong."""
-        attention, mlp = spec.attention[layer], spec.mlps[layer]
+        mixer, mlp = spec.mixers[layer], spec.mlps[layer]
         prefix, _, last = name.rpartition(".")
         stacked = tensor.shape[: -1 if is_bias else -2]
         if prefix == "experts" and mlp.experts and stacked == (mlp.experts.count,):
@@ -70,36 +70,11 @@ class Naming:
                 yield from {gate: tensor.alternate(0), up: tensor.alternate(1)}.items()
             else:
                 size = mlp.dense.size if mlp.dense and not prefix else mlp.size
-                yield from _cut(tensor, {gate: size, up: size})
+                yield from cut_rows(tensor, {gate: size, up: size})
         elif name == "shared_router" and not is_bias:
             yield name, reshaped(tensor, (1, spec.hidden_size))
-        elif isinstance(attention, Attention):
-            yield from _attention_parts(attention, name, tensor)
-        elif name == "conv" and tensor.shape[-1] == attention.conv_size:
-            yield name, reshaped(tensor, (attention.conv_width * attention.conv_size,))
         else:
-            yield name, tensor
-
-
-def _attention_parts(attention: Attention, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
-    parts = [(name, tensor)]
-    if name == "qkv":
-        q_rows = attention.q_width * (1 + attention.is_gated)
-        parts = _cut(tensor, {"q": q_rows, "k": attention.kv_width, "v": attention.kv_width})
-    if attention.kv_source is not None:  # published files keep these, though nothing trained them
-        return [part for part in parts if part[0] not in ("k", "v", "k_norm")]
-    if attention.values_are_keys and name in ("k", "v"):
-        return [("k", tensor), ("v", tensor)] if name == "k" else [("unread v", tensor)]
-    return parts
-
-
-def _cut(tensor: Tensor, sizes: Mapping[str, int]) -> list[tuple[str, Tensor]]:
-    parts, start = [], 0
-    for index, (name, size) in enumerate(sizes.items(), 1):
-        stop = tensor.shape[0] if index == len(sizes) else min(start + size, tensor.shape[0])
-        parts.append((name, tensor.rows(start, stop)))
-        start = stop
-    return parts
+            yield from mixer.unfuse(name, tensor)
 
 
 def _share_out(spec: ModelSpec, name: str, tensor: Tensor) -> list[Tensor]:

@@ -1,4 +1,7 @@
-"""The operations that the decoder is written in."""
+"""The storage and operations that every model uses.
+
+A mixer brings any further operations itself: see `Mixer.operations`.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, TypeAlias
@@ -6,7 +9,8 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from stages.model.layers import Activation, Attention, Mlp, Recurrence
+from stages.model.mlp import Mlp
+from stages.model.part import Activation, Shape
 from stages.model.rope import Rope
 from stages.step import Pick, Sample, Span
 from stages.tensors.tensor import Tensor
@@ -23,8 +27,6 @@ MatrixSource: TypeAlias = tuple[Sequence[Tensor], np.ndarray | None]  # its part
 Buffer: TypeAlias = Any  # float32 [max rows, width], of which the batch's rows are in use
 Matrix: TypeAlias = Any
 Vector: TypeAlias = Any
-KVCache: TypeAlias = Any
-States: TypeAlias = Any  # the slots of one recurrent layer
 BatchHandle: TypeAlias = Any
 RunsHandle: TypeAlias = Any
 
@@ -49,10 +51,23 @@ class Runs(Protocol):
         """After the batch has loaded: each span's first row, count of rows, and slot."""
 
 
+class Pages(Protocol):
+    """The memory of one state of one layer. Only its mixer's operations know the layout."""
+
+    def read(self, indices: Sequence[int]) -> np.ndarray:
+        """Export: a copy of these pages, each in the state's page shape, for any kernels."""
+
+    def write(self, indices: Sequence[int], pages: np.ndarray) -> None:
+        """Import: the reverse of `read`. The pages may be of another float type."""
+
+    def copy(self, source: int | None, target: int) -> None:
+        """With no source the target becomes zeros, the state before a sequence's first token."""
+
+
 class Kernels(Protocol):
     """Storage and operations on one device. One thread at a time may use it."""
 
-    name: str
+    name: str  # also that of the module in which a mixer has its operations for them
     is_exact: bool  # a row's result depends on nothing but that row's own sequence
     head_rows: int  # logits are wide, so the head takes this many rows at a time
 
@@ -66,21 +81,8 @@ class Kernels(Protocol):
 
     def buffer(self, max_rows: int, width: int) -> Buffer: ...
 
-    def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> KVCache: ...
-
-    def read_kv(self, kv: KVCache, blocks: Sequence[int]) -> np.ndarray:
-        """A copy of these blocks as pages: [blocks, KV heads, 2, 16 * head size].
-
-        The keys of a page are [head size, 16], and its values [16, head size].
-        """
-
-    def write_kv(self, kv: KVCache, blocks: Sequence[int], pages: np.ndarray) -> None:
-        """The reverse of `read_kv`. The pages may be of another float type."""
-
-    def states(self, recurrence: Recurrence, num_slots: int) -> States: ...
-
-    def copy_state(self, states: States, source: int | None, target: int) -> None:
-        """With no source, the target becomes the state before a sequence's first token."""
+    def pages(self, shape: Shape, dtype: WeightType, count: int) -> Pages:
+        """Of zeros, in an `array` of [count, *shape]."""
 
     def batch(self, max_rows: int) -> Batch: ...
 
@@ -132,49 +134,8 @@ class Kernels(Protocol):
     ) -> None:
         """Set `out` to (x @ matrix.T + bias) * scale, or add that to it."""
 
-    def norm_heads(
-        self,
-        batch: BatchHandle,
-        qkv: Buffer,
-        attention: Attention,
-        q_weight: Vector,
-        k_weight: Vector | None,
-        eps: float,
-        v_weight: Vector | None = None,
-    ) -> None:
-        """The RMS norm of each query and key, and with a weight of each value, in place."""
-
     def angles(self, batch: BatchHandle, rope: Rope, out: Buffer) -> None:
         """Each row's cosines, then its sines."""
-
-    def rotate_and_store(
-        self, batch: BatchHandle, qkv: Buffer, angles: Buffer, attention: Attention, kv: KVCache
-    ) -> None:
-        """Turn the queries in place, and write any turned keys and values to the cache."""
-
-    def attend(
-        self,
-        batch: BatchHandle,
-        qkv: Buffer,
-        attention: Attention,
-        kv: KVCache,
-        out: Buffer,
-        sinks: Vector | None = None,
-    ) -> None:
-        """Causal attention. Every key and value, the newest included, comes from the cache."""
-
-    def recur(
-        self,
-        batch: BatchHandle,
-        runs: RunsHandle,
-        x: Buffer,
-        recurrence: Recurrence,
-        taps: Vector,
-        rates: Vector,
-        states: States,
-        out: Buffer,
-    ) -> None:
-        """Take each run's rows in order, and update its slot. `taps` is [conv size, channels]."""
 
     def gate(self, batch: BatchHandle, gate_up: Buffer, mlp: Mlp, out: Buffer) -> None:
         """The activation of a row's first half, times its second half."""

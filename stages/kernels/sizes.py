@@ -2,7 +2,7 @@
 
 import functools
 
-from stages.kernels.cuda.layout import Layout
+from stages.kernels.cuda.matmul.layout import Layout
 from stages.tensors.tensor import SLAB_ROW_MULTIPLE
 from stages.tensors.weight_types import F32, WeightType
 

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import numpy.typing as npt
 
-from stages.kernels.interface import Kernels, KVCache
-from stages.model.branches import Branches
-from stages.model.spec import ModelSpec, Recurrence
-from stages.model.states import StateSlots
+from stages.kernels.interface import Kernels
+from stages.model.shard import Shard
+from stages.model.spec import ModelSpec
 from stages.model.weights import Weights
-from stages.step import Pick, Sample, Span
+from stages.model.workspace import Workspace
+from stages.step import Capacity, Pick, Sample, Span
 from stages.tensors.weight_types import WeightType
 
 
 class Decoder:
-    """Owns a stage's KV shard, its state slots and its buffers, which are all allocated once."""
+    """Owns a stage's KV shard and its buffers, which are all allocated once."""
 
     def __init__(
         self,
@@ -23,33 +23,18 @@ class Decoder:
         weights: Weights,
         kernels: Kernels,
         kv_type: WeightType,
-        num_blocks: int,
+        capacity: Capacity,
         max_rows: int,
-        num_window_blocks: int = 0,
-        num_states: int = 0,
     ) -> None:
         self._spec, self._weights, self._kernels = spec, weights, kernels
         self.hidden_width = spec.hidden_width
-        self._batch = self._window_batch = kernels.batch(max_rows)
-        self.kv: dict[int, KVCache] = {}  # of the layers that store their own
-        recurrent = {}
-        for layer in weights.layers:
-            attention = spec.attention[layer]
-            if isinstance(attention, Recurrence):
-                recurrent[layer] = attention
-            elif attention.kv_source is None:
-                is_sliding = bool(num_window_blocks and attention.window)
-                if is_sliding and self._window_batch is self._batch:
-                    self._window_batch = kernels.batch(max_rows)
-                count = num_window_blocks if is_sliding else num_blocks
-                self.kv[layer] = kernels.kv_cache(attention, kv_type, count)
-        self.slots = StateSlots(kernels, self._batch, recurrent, max(1, num_states))
-
-        self._branches = Branches(spec, kernels, self._batch, max_rows)
-        self._x = self._branches.x
+        layers = list(weights.layers)
+        self.shard = Shard(spec, layers, kernels, kv_type, capacity, max_rows)
+        self._work = Workspace(spec, layers, kernels, self.shard, max_rows)
+        self._batch, self._x = self._work.batch, self._work.x
         self._carried = [self._x]  # from stage to stage, side by side
         if weights.inputs:
-            self._carried.append(self._branches.buffer("embedded", spec.hidden_size))
+            self._carried.append(self._work.buffer("embedded", spec.hidden_size))
         self._run_layers = kernels.record(self._layers)
 
         if weights.head is not None:
@@ -60,12 +45,8 @@ class Decoder:
             self._sample = kernels.sampler(self._logits)
 
     def forward(self, spans: Sequence[Span], hidden: npt.ArrayLike | None) -> None:
-        """Run the layers and write their KV and states. `hidden` is None on the first stage."""
-        self._batch.load(spans)
-        if self._window_batch is not self._batch:
-            self._window_batch.load([span._replace(blocks=span.window_blocks) for span in spans])
-        if self.slots.states:
-            self.slots.load(spans)
+        """Run the layers and write their states. `hidden` is None on the first stage."""
+        self.shard.load(spans)
         if hidden is not None:
             rows, size = np.asarray(hidden), self._spec.hidden_size
             for index, buffer in enumerate(self._carried):
@@ -90,26 +71,17 @@ class Decoder:
         return samples
 
     def _layers(self) -> None:
-        k, batch, spec, branches = self._kernels, self._batch, self._spec, self._branches
+        k, batch, spec, work = self._kernels, self._batch, self._spec, self._work
         if self._weights.embedding is not None:
             for buffer in self._carried:
                 k.embed(batch, self._weights.embedding, spec.embedding_scale, out=buffer)
-        branches.prepare_angles(self._weights.layers)
+        for rope in dict.fromkeys(r for layer in work.layers for r in spec.mixers[layer].ropes):
+            k.angles(batch, rope, out=work.angles(rope))
         if self._weights.inputs:
-            inputs = branches.prepare_inputs(self._weights.inputs, embedded=self._carried[1])
-        for index, (layer, weights) in enumerate(self._weights.layers.items()):
-            attention = spec.attention[layer]
-            if isinstance(attention, Recurrence):
-                branches.recur(weights, attention, self.slots, layer)
-            else:
-                kv = self.kv[layer if attention.kv_source is None else attention.kv_source]
-                rows = self._window_batch if attention.window else batch
-                branches.attend(weights, attention, kv, rows)
-            branches.mlp(weights, spec.mlps[layer])
-            if self._weights.inputs:
-                branches.take_input(weights, spec.mlps[layer], inputs, index)
-            if weights.scale is not None:
-                k.scale(batch, self._x, weights.scale)
+            self._weights.inputs.record(work, embedded=self._carried[1])
+        for layer, weights in self._weights.layers.items():
+            for part in spec.parts(layer):
+                part.record(work, weights, layer)
 
     def _head(self) -> None:
         k, batch, spec, picked = self._kernels, self._picked_batch, self._spec, self._picked

@@ -16,7 +16,10 @@ class Family:
     # Which layers use sliding_window, unless layer_types says. "late" is from max_window_layers
     # on, and "pattern" is all but every sliding_window_pattern-th.
     sliding: Literal["none", "all", "late", "pattern"] = "none"
-    is_recurrent: bool = False  # in all but every full_attention_interval-th layer
+    # The layer type of all but every full_attention_interval-th layer, unless layer_types says.
+    hybrid_with: str | None = None
+    # In a layer of its safetensors, the modules that only it has, and their canonical names.
+    tensor_names: Mapping[str, str] = field(default_factory=dict)
     ends_with_full_attention: bool = False  # whatever the config says
     has_head_norms: bool = False
     has_post_norms: bool = False
@@ -179,7 +182,7 @@ QWEN3_5 = LLAMA.variant(
     | {"full_attention_interval": 4, "linear_conv_kernel_dim": 4}
     | {"linear_num_key_heads": 16, "linear_key_head_dim": 128}
     | {"linear_num_value_heads": 32, "linear_value_head_dim": 128},
-    is_recurrent=True,
+    hybrid_with="linear_attention",
     has_head_norms=True,
     gates_attention=True,
     shifts_norms=True,

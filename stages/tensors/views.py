@@ -1,7 +1,7 @@
 """Tensors that a file stores in another arrangement than the one the model wants."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -46,3 +46,13 @@ def join_columns(parts: Sequence[Tensor]) -> Tensor:
 def _has_scales(tensor: Tensor) -> bool:
     """Those lie elsewhere in the file, and go by the tensor's own shape."""
     return len(tensor.extents) > 1
+
+
+def cut_rows(tensor: Tensor, sizes: Mapping[str, int]) -> list[tuple[str, Tensor]]:
+    """Named runs of rows. The last takes what is left, so a wrong size shows in its shape."""
+    parts, start = [], 0
+    for index, (name, size) in enumerate(sizes.items(), 1):
+        stop = tensor.shape[0] if index == len(sizes) else min(start + size, tensor.shape[0])
+        parts.append((name, tensor.rows(start, stop)))
+        start = stop
+    return parts

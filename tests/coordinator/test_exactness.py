@@ -23,15 +23,6 @@ OTHERS = [token_ids(1 + 7 * i % 40, 10 + i) for i in range(30)]
 EVERY_SETTING = list(itertools.product([1, 2, 3], [1, 7, 256], [1, 2]))
 
 
-class Spoilt(NanFilled):
-    """State slots start as NaN too."""
-
-    def __init__(self, *args):
-        super().__init__(*args)
-        for states in self.decoder.slots.states.values():
-            states[:] = float("nan")
-
-
 def outcome(done):
     return (*bits(done), done.top_logprobs, done.prompt_logprobs)
 
@@ -39,21 +30,21 @@ def outcome(done):
 def assert_exact(model, settings=((1, 256, 2), (2, 1, 1), (3, 7, 2)), runtime="inline"):
     with Coordinator(model, threads=1, chunk=512, prefix_cache=False, exact=True) as llm:
         expected = [outcome(llm.generate(*request)) for request in zip(PROMPTS, SAMPLINGS)]
-    is_recurrent = open_model(str(model)).checkpoint.spec.is_recurrent
+    has_slots = open_model(str(model)).checkpoint.spec.has_slots
     crowd = (
         OTHERS[:15] + PROMPTS + OTHERS[15:],
         [seeded(20, 0)] * 15 + SAMPLINGS + [greedy(9)] * 15,
     )
     for stages, chunk, threads in settings:
         options = {"stages": stages, "chunk": chunk, "threads": threads, "runtime": runtime}
-        with start_with(Spoilt, model, kv_tokens=4096, exact=True, **options) as llm:
+        with start_with(NanFilled, model, kv_tokens=4096, exact=True, **options) as llm:
             assert [*map(outcome, llm.generate_batch(*crowd)[15:18])] == expected, options
-            if is_recurrent:  # the crowd has taken every slot that held a snapshot
+            if has_slots:  # the crowd has taken every slot that held a snapshot
                 llm.generate(PROMPTS[0], greedy(1))
             cached = [llm.generate(*request) for request in zip(PROMPTS, SAMPLINGS)]
             assert cached[0].cached_tokens == 288
             assert [*map(outcome, cached)] == expected, options
-    with start_with(Spoilt, model, kv_tokens=400, stages=2, runtime=runtime, exact=True) as llm:
+    with start_with(NanFilled, model, kv_tokens=400, stages=2, runtime=runtime, exact=True) as llm:
         # The oldest request grows until it has pushed each of the others out.
         done = llm.generate_batch([[5], [6], *PROMPTS[::-1]], [greedy(390)] * 2 + SAMPLINGS[::-1])
         longer = [s.replace(max_tokens=90) for s in SAMPLINGS]

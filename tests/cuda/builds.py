@@ -22,10 +22,11 @@ from stages.checkpoints.random_weights import RandomTensor, random_checkpoint
 from stages.kernels.cuda.device import Device
 from stages.kernels.cuda.kernels import CudaKernels
 from stages.model.decoder import Decoder
+from stages.model.mixers.attention.mixer import SlidingAttention
+from stages.model.mlp import Experts, Mlp
 from stages.model.rope import make_rope, plain_frequencies
-from stages.model.spec import Attention, Experts, Mlp
 from stages.model.weights import load_weights
-from stages.step import Pick, Span
+from stages.step import Capacity, Pick, Span
 from stages.tensors.weight_types import NATIVE_TYPES
 from tests.cuda.support import ROOT, SHARED_BYTES
 
@@ -40,7 +41,7 @@ class Unread(RandomTensor):
 def one_layer(shape, layer):
     folder = str(ROOT / "configs/shapes" / shape)
     whole = open_model(folder, random_weights="auto").checkpoint.spec
-    return replace(whole, attention=(whole.attention[layer],), mlps=(whole.mlps[layer],))
+    return replace(whole, mixers=(whole.mixers[layer],), mlps=(whole.mlps[layer],))
 
 
 def shapes():
@@ -51,7 +52,7 @@ def shapes():
         llama,
         hidden_size=3584,
         vocab_size=256000,
-        attention=(Attention(16, 8, 256, rope, 1 / 16, window=4096, cap=50.0),),
+        mixers=(SlidingAttention(16, 8, 256, rope, 1 / 16, window=4096, cap=50.0),),
         mlps=(Mlp(14336, "gelu_tanh"),),
         has_post_norms=True,
         logit_cap=30.0,
@@ -60,7 +61,7 @@ def shapes():
         llama,
         hidden_size=2048,
         vocab_size=151936,
-        attention=(replace(llama.attention[0], num_kv_heads=4),),
+        mixers=(replace(llama.mixers[0], num_kv_heads=4),),
         mlps=(Mlp(768, experts=Experts(128, 8, renormalises=True)),),
         has_head_norms=True,
     )
@@ -78,7 +79,7 @@ def launches(card, spec, type_name, is_exact, num_rows):
     checkpoint = Checkpoint(spec, {name: Unread(**vars(t)) for name, t in tensors.items()})
     kernels = CudaKernels(Device("meta", SHARED_BYTES[card]), is_exact)
     weights = load_weights(checkpoint, range(1), kernels, lambda _: None)
-    decoder, found = Decoder(spec, weights, kernels, checkpoint.kv_type, 256, 4096), []
+    decoder, found = Decoder(spec, weights, kernels, checkpoint.kv_type, Capacity(256), 4096), []
     triton.JITFunction.run = lambda kernel, *args, **more: found.append((kernel, args, more))
     decoder.forward([Span([0] * num_rows, 0, np.arange(256))], None)
     decoder._picked_batch.select([0])

@@ -13,7 +13,7 @@ from tests.support.checks import CHECKOUT
 @needs_triton
 @pytest.mark.timeout(900)
 def test_every_kernel_builds_for_every_card_within_its_shared_memory_and_without_tf32():
-    source = "".join(path.read_text() for path in (CHECKOUT / "stages/kernels/cuda").glob("*.py"))
+    source = "".join(path.read_text() for path in (CHECKOUT / "stages").rglob("*.py"))
     launched = set(re.findall(r"\b(_\w+)\[", source)) & set(re.findall(r"jit.*\ndef (\w+)", source))
     assert launched and SHARED_BYTES
     done = run([sys.executable, "-m", "tests.cuda.builds"], interprets=False)

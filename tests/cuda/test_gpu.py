@@ -36,8 +36,8 @@ def test_the_cuda_kernels_pass_their_check_on_every_gpu(exact):
 def test_graphs_give_the_bits_of_plain_launches_on_any_thread(folder, monkeypatch):
     checkpoint = open_model(str(folder)).checkpoint
     graphed, plain = (open_kernels("cuda", "cuda", 1) for _ in range(2))
-    assert graphed._device.has_graphs
-    monkeypatch.setattr(plain._device, "has_graphs", False)
+    assert graphed.device.has_graphs
+    monkeypatch.setattr(plain.device, "has_graphs", False)
     pair = decoder(checkpoint, graphed), decoder(checkpoint, plain)
 
     def step(which, position):

@@ -243,7 +243,7 @@ def start_in(world, checkpoint, settings, side=MAIN, beside=None):
     deployment.clock = lambda: world.now_s
     deployment.load(Progress())
     drafter = world.rng.choice([None, NgramDrafter(), guessing(world.rng)])
-    core = make_core(deployment, None if checkpoint.spec.is_recurrent else drafter)
+    core = make_core(deployment, None if checkpoint.spec.has_slots else drafter)
     deployment.begin_epoch(0)
     return Runner(deployment, core, Callbacks(), sleep=lambda seconds: world.sleep(seconds))
 

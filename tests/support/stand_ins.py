@@ -128,10 +128,9 @@ def crashing(is_fatal):
 
 
 class NanFilled(Stage):
-    """Every KV slot starts as NaN, so that reading one that was never written spoils a result."""
+    """Every page starts as NaN, so that reading one that was never written spoils a result."""
 
     def __init__(self, *args):
         super().__init__(*args)
-        for cache in self.decoder.kv.values():
-            for array in [cache.pages] if hasattr(cache, "pages") else [cache.keys, cache.values]:
-                array[:] = float("nan")
+        for pages in self.decoder.shard.pages.values():
+            pages.array[:] = float("nan")

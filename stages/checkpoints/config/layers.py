@@ -1,38 +1,26 @@
 """Each layer's parts, from settings in the terms of a Hugging Face config.json."""
 
-from dataclasses import replace
-
-from stages.checkpoints.config.fields import MAX_EXPERTS, MAX_HEAD_SIZE, Fields
-from stages.checkpoints.config.rope import read_rope, rope_settings
+from stages.checkpoints.config.fields import MAX_EXPERTS, Fields
+from stages.checkpoints.config.mixers import ACTIVATIONS, FULL, MIXERS, SLIDING, sharing_kv
 from stages.model.families import Family
-from stages.model.layers import Activation, Attention, Clamp, Experts, Mlp, Recurrence, Shared
+from stages.model.mixers.mixer import Mixer
+from stages.model.mlp import Clamp, Experts, Mlp, Shared
+from stages.model.part import Activation
 
-FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-}
 _PER_LAYER_KEYS = ("head_dim", "num_key_value_heads", "intermediate_size")
-_MAX_CONV_SIZE = 16
 
 
 def read_layers(
     family: Family, config: Fields, count: int
-) -> tuple[tuple[Attention | Recurrence, ...], tuple[Mlp, ...]]:
+) -> tuple[tuple[Mixer, ...], tuple[Mlp, ...]]:
     kinds = _layer_kinds(family, config, range(count))
     first_sharing = count - config.count("num_kv_shared_layers", 0, count - 1, least=0)
-    mixers: list[Attention | Recurrence] = []
+    mixers: list[Mixer] = []
     mlps = []
     for layer, (kind, own) in enumerate(zip(kinds, _layer_settings(config, kinds))):
-        mixer: Attention | Recurrence
-        if kind == RECURRENT:
-            mixer = _read_recurrence(own)
-        else:
-            mixer = _read_attention(family, own, kind == SLIDING)
-            if layer >= first_sharing:
-                mixer = _sharing(config, mixer, mixers[:first_sharing])
+        mixer = MIXERS[kind](family, own)
+        if layer >= first_sharing:
+            mixer = sharing_kv(config, mixer, mixers[:first_sharing])
         mixers.append(next((known for known in mixers if known == mixer), mixer))  # one copy
         mlps.append(_read_mlp(family, own, layer, shares_kv=layer >= first_sharing))
     return tuple(mixers), tuple(mlps)
@@ -40,14 +28,14 @@ def read_layers(
 
 def _layer_kinds(family: Family, config: Fields, layers: range) -> list[str]:
     has_window = config.get("sliding_window") and config.get("use_sliding_window", True)
-    if not family.is_recurrent and (family.sliding == "none" or not has_window):
+    if not family.hybrid_with and (family.sliding == "none" or not has_window):
         return [FULL] * len(layers)
-    other = RECURRENT if family.is_recurrent else SLIDING
+    other = family.hybrid_with or SLIDING
     if kinds := list(config.items("layer_types", str, len(layers))):
         for kind in set(kinds).difference((FULL, other)):
             raise config.unsupported("layer type", kind, (FULL, other))
-    elif family.is_recurrent or family.sliding == "pattern":
-        key = "full_attention_interval" if family.is_recurrent else "sliding_window_pattern"
+    elif family.hybrid_with or family.sliding == "pattern":
+        key = "full_attention_interval" if family.hybrid_with else "sliding_window_pattern"
         every = config.count(key)
         kinds = [other if (layer + 1) % every else FULL for layer in layers]
     else:
@@ -72,53 +60,6 @@ def _layer_settings(config: Fields, kinds: list[str]) -> list[Fields]:
             raise config.unsupported("setting for one layer", name, _PER_LAYER_KEYS)
         settings[int(key)] = config.with_values({k: changes.get(k) for k in _PER_LAYER_KEYS})
     return settings
-
-
-def _read_attention(family: Family, config: Fields, slides: bool) -> Attention:
-    heads = config.count("num_attention_heads")
-    kv_heads = config.count("num_key_value_heads", heads)
-    if heads % kv_heads:
-        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
-    size = config.count("head_dim", config.count("hidden_size") // heads, MAX_HEAD_SIZE)
-    scale = config.number("query_pre_attn_scalar", size) ** -0.5
-    return Attention(
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_size=size,
-        rope=read_rope(rope_settings(config, slides), config, size),
-        scale=config.number("attention_multiplier", scale) if family.scales_scores else 1.0,
-        window=config.count("sliding_window") if slides else None,
-        cap=config.number_if_set("attn_logit_softcapping"),
-        has_sinks=family.has_sinks,
-        is_gated=family.gates_attention,
-        norms_values=family.norms_values,
-        values_are_keys=bool(config.get("attention_k_eq_v")) and not slides,
-    )
-
-
-def _sharing(config: Fields, own: Attention, earlier: list[Attention | Recurrence]) -> Attention:
-    """It reads the KV of the last layer of its kind that has any."""
-    for source, other in reversed([*enumerate(earlier)]):
-        if other == own:
-            return replace(own, kv_source=source)
-    key = "num_kv_shared_layers"
-    raise config.invalid(key, "small enough to leave a layer of each kind", config.get(key))
-
-
-def _read_recurrence(config: Fields) -> Recurrence:
-    heads, key_heads = config.count("linear_num_value_heads"), config.count("linear_num_key_heads")
-    if heads % key_heads:
-        raise config.invalid("linear_num_key_heads", f"a divisor of the {heads} heads", key_heads)
-    if _ACTIVATIONS.get(name := config.text("hidden_act", "silu")) != "silu":
-        raise config.unsupported("recurrent layers' activation", name, ["silu"])
-    return Recurrence(
-        num_heads=heads,
-        num_key_heads=key_heads,
-        head_size=config.count("linear_key_head_dim", most=MAX_HEAD_SIZE),
-        value_size=config.count("linear_value_head_dim", most=MAX_HEAD_SIZE),
-        conv_size=config.count("linear_conv_kernel_dim", most=_MAX_CONV_SIZE),
-        is_tiled=bool(config.get("tiles_value_heads")),  # as GGUF does
-    )
 
 
 def _read_mlp(family: Family, config: Fields, layer: int, shares_kv: bool) -> Mlp:
@@ -148,6 +89,6 @@ def _read_activation(family: Family, config: Fields) -> Activation:
         name = "gelu_pytorch_tanh" if name == "gelu" else name
     else:
         name = config.text("hidden_act", "silu")
-    if name not in _ACTIVATIONS:
-        raise config.unsupported("activation", name, _ACTIVATIONS)
-    return _ACTIVATIONS[name]
+    if name not in ACTIVATIONS:
+        raise config.unsupported("activation", name, ACTIVATIONS)
+    return ACTIVATIONS[name]

@@ -33,14 +33,14 @@ def read_spec(family: Family, config: Fields) -> ModelSpec:
         raise config.unsupported("attention", "bidirectional", ["causal"])
     hidden = config.count("hidden_size")
     num_layers = config.count("num_hidden_layers", most=MAX_LAYERS)
-    attention, mlps = read_layers(family, config, num_layers)
+    mixers, mlps = read_layers(family, config, num_layers)
     return ModelSpec(
         family=family.name,
         vocab_size=config.count("vocab_size"),
         hidden_size=hidden,
         context=_read_context(config),
         norm_eps=config.number("rms_norm_eps"),
-        attention=attention,
+        mixers=mixers,
         mlps=mlps,
         has_head_norms=family.has_head_norms,
         has_post_norms=family.has_post_norms,

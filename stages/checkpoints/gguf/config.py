@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from stages.checkpoints.config.fields import MAX_EXPERTS, MAX_HEAD_SIZE, MAX_LAYERS, Fields
-from stages.checkpoints.config.layers import FULL, RECURRENT, SLIDING
+from stages.checkpoints.config.mixers import FULL, RECURRENT, SLIDING
 from stages.checkpoints.gguf.header import GgufFile
 from stages.model.families import FAMILIES, GEMMA2, GEMMA3, GEMMA4, GPT_OSS, MIXTRAL, Family
 from stages.model.rope import yarn_scale
@@ -72,7 +72,7 @@ def translate_header(source: object, gguf: GgufFile) -> tuple[Family, Fields]:
     if has_own_widths:
         for own, size in zip(layers, _each(stored, "feed_forward_length", num_blocks)):
             own["intermediate_size"] = size
-    if family.is_recurrent:
+    if family.hybrid_with == RECURRENT:
         config |= _recurrence(stored, num_blocks, num_layers)
     if family is GEMMA4:
         config |= _gemma4(stored, gguf.tensors, layers[:num_layers])

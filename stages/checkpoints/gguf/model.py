@@ -8,6 +8,7 @@ from stages.checkpoints.adapters import refuse_gguf_adapter
 from stages.checkpoints.checkpoint import Checkpoint, assemble
 from stages.checkpoints.config.fields import Fields
 from stages.checkpoints.config.generation import read_gguf_generation
+from stages.checkpoints.config.mixers import head_size_of
 from stages.checkpoints.config.spec import read_spec
 from stages.checkpoints.gguf.config import translate_header
 from stages.checkpoints.gguf.names import naming_of
@@ -30,7 +31,7 @@ def open_gguf(files: Files, file: str) -> ModelSource:
     found = []
     for name, file_name, tensor in naming.translate(label, spec, gguf.tensors):
         if family.gguf_pairs_rope and re.fullmatch(r"\d+\.[qk](\.bias)?", name):
-            tensor = replace(tensor, paired_head_size=spec.attention[0].head_size)
+            tensor = replace(tensor, paired_head_size=head_size_of(spec))
         if name.endswith("log_rates"):
             tensor = LogOfNegated(**vars(tensor))
         if tensor.type not in TYPE_NUMBERS:

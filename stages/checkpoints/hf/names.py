@@ -69,4 +69,5 @@ _POST_NORMS = {  # where a branch has a norm at both ends, the names shift
 
 def naming_of(family: Family) -> Naming:
     inner = {**_NAMING.inner, **(_POST_NORMS if family.has_post_norms else {})}
+    inner |= family.tensor_names
     return replace(_NAMING, inner=inner, interleaves_experts=family.interleaves_experts)

@@ -82,3 +82,19 @@ class CpuBatch(Struct):
         most = max(blocks) if count < _MANY_BLOCKS else self._blocks[:count].max()
         if most > self._most_block:
             raise ValueError(f"block {most} is out of range")
+
+
+class CpuRuns(Struct):
+    """`StateRuns` in csrc/recurrence.h."""
+
+    def __init__(self, max_rows: int) -> None:
+        self.each = np.zeros((max_rows, 3), np.int32)
+        super().__init__(0, max_rows, self.each)
+
+    @property
+    def count(self) -> int:
+        return int(self.words[0])
+
+    def load(self, runs: np.ndarray) -> None:
+        self.each[: len(runs)] = runs
+        self.words[0] = len(runs)

@@ -6,15 +6,15 @@ from dataclasses import astuple
 import numpy as np
 from numpy import ndarray as Array
 
-from stages.kernels.cpu.batch import TILE_TOKENS, CpuBatch
-from stages.kernels.cpu.kv_cache import CpuKV
+from stages.kernels.cpu.batch import CpuBatch, CpuRuns
 from stages.kernels.cpu.library import Pool, Program, Struct, load_library, vector_instructions
 from stages.kernels.cpu.matrix import PackedMatrix
 from stages.kernels.cpu.memory import Arena, zeros
-from stages.kernels.cpu.recurrence import CpuRuns, make_states
+from stages.kernels.cpu.pages import FLOAT_TYPES, CpuPages
 from stages.kernels.cpu.sampler import CpuSampler
 from stages.kernels.interface import HEAD_ROWS, MatrixSource
-from stages.model.layers import Activation, Attention, Clamp, Experts, Mlp, Recurrence
+from stages.model.mlp import Clamp, Experts, Mlp
+from stages.model.part import Activation, Shape
 from stages.model.rope import Rope
 from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import WeightType
@@ -43,6 +43,8 @@ class CpuKernels:
         self._pool = Pool(threads, use_vectors=not is_portable and bool(vector_instructions()))
         self._arena = Arena()
         self._spares: dict[tuple[object, ...], Array] = {}
+        self._recorded: list[Callable[[], None]] = []
+        self._program: Program | None = None  # the last of those, if it can take more
 
     def matrix(self, parts: Sequence[Tensor], bias: Array | None) -> PackedMatrix:
         return PackedMatrix(parts, None if bias is None else self.vector(bias), self._arena)
@@ -56,20 +58,8 @@ class CpuKernels:
     def buffer(self, max_rows: int, width: int) -> Array:
         return zeros((max_rows, width), np.float32)
 
-    def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> CpuKV:
-        return CpuKV(attention, kv_type, num_blocks)
-
-    def read_kv(self, kv: CpuKV, blocks: Sequence[int]) -> Array:
-        return kv.read(blocks)
-
-    def write_kv(self, kv: CpuKV, blocks: Sequence[int], pages: Array) -> None:
-        kv.write(blocks, pages)
-
-    def states(self, recurrence: Recurrence, num_slots: int) -> Array:
-        return make_states(recurrence, num_slots)
-
-    def copy_state(self, states: Array, source: int | None, target: int) -> None:
-        states[target] = 0 if source is None else states[source]
+    def pages(self, shape: Shape, dtype: WeightType, count: int) -> CpuPages:
+        return CpuPages(zeros((count, *shape), FLOAT_TYPES[dtype.name]))
 
     def batch(self, max_rows: int) -> CpuBatch:
         return CpuBatch(max_rows)
@@ -87,24 +77,49 @@ class CpuKernels:
         return CpuSampler(self._pool, logits)
 
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
-        program = Program(self._pool)
-        self._add = program.add
-        operations()
-        del self._add
-        return program.replay
+        try:
+            operations()
+            recorded = self._recorded
+        finally:
+            self._recorded, self._program = [], None
+
+        def replay() -> None:
+            for call in recorded:
+                call()
+
+        return recorded[0] if len(recorded) == 1 else replay
+
+    def add(self, name: str, *fields: object) -> None:
+        """Record an operation of csrc/operations.h. The fields are those of its struct."""
+        if self._program is None:
+            self._program = Program(self._pool)
+            self._recorded.append(self._program.replay)
+        self._program.add(name, *fields)
+
+    def add_python(self, operation: Callable[[], None]) -> None:
+        """Record an operation that has no C. It costs the replay one more call into the library."""
+        self._recorded.append(operation)
+        self._program = None
+
+    def spare(self, purpose: str, max_rows: int, width: int) -> Array:
+        """A buffer for use within one operation, and so shared by all."""
+        key = (purpose, max_rows, width)
+        if key not in self._spares:
+            self._spares[key] = self.buffer(max_rows, width)
+        return self._spares[key]
 
     def embed(self, batch: CpuBatch, table: PackedMatrix, scale: float, out: Array) -> None:
         batch.limit_indices(table.num_rows)
-        self._add("embed", batch, table, float(scale), out)
+        self.add("embed", batch, table, float(scale), out)
 
     def gather(self, batch: CpuBatch, x: Array, out: Array) -> None:
         batch.limit_indices(len(x))
-        self._add("gather", batch, x, x.shape[1], out)
+        self.add("gather", batch, x, x.shape[1], out)
 
     def norm(
         self, batch: CpuBatch, x: Array, weight: Array, eps: float, out: Array, add: bool = False
     ) -> None:
-        self._add("norm", batch, x, weight, x.shape[1], len(weight), float(eps), add, out)
+        self.add("norm", batch, x, weight, x.shape[1], len(weight), float(eps), add, out)
 
     def linear(
         self,
@@ -117,63 +132,15 @@ class CpuKernels:
     ) -> None:
         assert (x.shape[1], out.shape[1]) == (matrix.width, matrix.num_rows)
         inputs = self._inputs(batch, x, [matrix])
-        self._add("linear", batch, Struct(matrix), None, None, *inputs, float(scale), add, out)
-
-    def norm_heads(
-        self,
-        batch: CpuBatch,
-        qkv: Array,
-        attention: Attention,
-        q_weight: Array,
-        k_weight: Array | None,
-        eps: float,
-        v_weight: Array | None = None,
-    ) -> None:
-        sizes = (attention.num_heads, attention.num_stored_heads, attention.head_size)
-        self._add("norm_heads", batch, qkv, q_weight, k_weight, v_weight, float(eps), *sizes)
+        self.add("linear", batch, Struct(matrix), None, None, *inputs, float(scale), add, out)
 
     def angles(self, batch: CpuBatch, rope: Rope, out: Array) -> None:
         variants = np.array(rope.variants, np.float32)
-        self._add("angles", batch, variants, rope.width // 2, len(variants), float(rope.scale), out)
-
-    def rotate_and_store(
-        self, batch: CpuBatch, qkv: Array, angles: Array, attention: Attention, kv: CpuKV
-    ) -> None:
-        batch.limit_blocks(len(kv.pages))
-        sizes = (attention.rope.width // 2, attention.num_stored_heads)
-        self._add("rotate", batch, qkv, angles, *sizes, kv)
-
-    def attend(
-        self,
-        batch: CpuBatch,
-        qkv: Array,
-        attention: Attention,
-        kv: CpuKV,
-        out: Array,
-        sinks: Array | None = None,
-    ) -> None:
-        scoring = (float(attention.scale), float(attention.cap or 0), attention.window or 0)
-        self._add("attend", batch, qkv, qkv.shape[1], kv, sinks, *scoring, TILE_TOKENS, out)
-
-    def recur(
-        self,
-        batch: CpuBatch,
-        runs: CpuRuns,
-        x: Array,
-        recurrence: Recurrence,
-        taps: Array,
-        rates: Array,
-        states: Array,
-        out: Array,
-    ) -> None:
-        mixed = self._spare("mixed", len(x), recurrence.conv_width)
-        fields = (runs, *astuple(recurrence), taps, rates, states, states.shape[1], x, mixed, out)
-        self._add("convolve", *fields)
-        self._add("delta", *fields)
+        self.add("angles", batch, variants, rope.width // 2, len(variants), float(rope.scale), out)
 
     def gate(self, batch: Struct, gate_up: Array, mlp: Mlp, out: Array) -> None:
         clamp = map(float, astuple(mlp.clamp or Clamp(0, 0)))
-        self._add("gate", batch, gate_up, mlp.size, _ACTIVATIONS.index(mlp.activation), *clamp, out)
+        self.add("gate", batch, gate_up, mlp.size, _ACTIVATIONS.index(mlp.activation), *clamp, out)
 
     def modulate(
         self,
@@ -186,7 +153,7 @@ class CpuKernels:
     ) -> None:
         assert gate.shape[1] in (1, out.shape[1]) and start + out.shape[1] <= x.shape[1]
         gating = (gate, gate.shape[1], _ACTIVATIONS.index(activation))
-        self._add("modulate", batch, *gating, x, x.shape[1], start, out.shape[1], out)
+        self.add("modulate", batch, *gating, x, x.shape[1], start, out.shape[1], out)
 
     def experts(
         self,
@@ -203,24 +170,24 @@ class CpuKernels:
     ) -> None:
         assert mlp.experts is not None
         routing = _Routing(mlp.experts, len(x))
-        both = self._spare("gate_up", routing.max_rows, 2 * mlp.size)
-        gated = self._spare("gated", routing.max_rows, mlp.size)
-        outputs = self._spare("outputs", routing.max_rows, out.shape[1])
+        both = self.spare("gate_up", routing.max_rows, 2 * mlp.size)
+        gated = self.spare("gated", routing.max_rows, mlp.size)
+        outputs = self.spare("outputs", routing.max_rows, out.shape[1])
         weighing = (mlp.experts.renormalises, float(scale), expert_scales)
-        self._add("route", batch, logits, routing, *weighing)
-        self._add("sort", batch, routing)
+        self.add("route", batch, logits, routing, *weighing)
+        self.add("sort", batch, routing)
         inputs = (routing.tokens, *self._inputs(batch, x, gate_up))
-        self._add("linear", routing, Struct(*gate_up), routing, *inputs, 1.0, False, both)
+        self.add("linear", routing, Struct(*gate_up), routing, *inputs, 1.0, False, both)
         self.gate(routing, both, mlp, gated)
         sorted_inputs = (None, *self._inputs(routing, gated, down))
-        self._add("linear", routing, Struct(*down), routing, *sorted_inputs, 1.0, False, outputs)
-        self._add("mix", batch, routing, outputs, out.shape[1], add, out)
+        self.add("linear", routing, Struct(*down), routing, *sorted_inputs, 1.0, False, outputs)
+        self.add("mix", batch, routing, outputs, out.shape[1], add, out)
 
     def scale(self, batch: CpuBatch, x: Array, factor: float) -> None:
-        self._add("scale", batch, x, x.shape[1], float(factor))
+        self.add("scale", batch, x, x.shape[1], float(factor))
 
     def cap(self, batch: CpuBatch, x: Array, cap: float) -> None:
-        self._add("cap", batch, x, x.shape[1], float(cap))
+        self.add("cap", batch, x, x.shape[1], float(cap))
 
     def _inputs(
         self, rows: Struct, x: Array, matrices: Sequence[PackedMatrix]
@@ -228,13 +195,6 @@ class CpuKernels:
         """x as floats, and as 8-bit blocks if any of the matrices wants those."""
         if not any(matrix.is_quantised for matrix in matrices):
             return x, None
-        blocks = self._spare("blocks", len(x), self._library.sl_input_bytes(x.shape[1]) // 4)
-        self._add("quantize", rows, x, x.shape[1], blocks)
+        blocks = self.spare("blocks", len(x), self._library.sl_input_bytes(x.shape[1]) // 4)
+        self.add("quantize", rows, x, x.shape[1], blocks)
         return x, blocks
-
-    def _spare(self, purpose: str, max_rows: int, width: int) -> Array:
-        """A buffer for use within one operation, and so shared by all."""
-        key = (purpose, max_rows, width)
-        if key not in self._spares:
-            self._spares[key] = self.buffer(max_rows, width)
-        return self._spares[key]

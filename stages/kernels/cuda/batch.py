@@ -134,6 +134,23 @@ class CudaBatch:
             self._device.upload(values, self._all[: len(values)])
 
 
+class CudaRuns:
+    """One run for each span of the batch, its padding included."""
+
+    def __init__(self, device: Device, batch: CudaBatch) -> None:
+        self._device, self._batch = device, batch
+        with device.selected():
+            self.each = device.zeros(batch.max_rows, 3, dtype=torch.int32)
+        self.num_launched = 0
+
+    def load(self, runs: np.ndarray) -> None:
+        self.num_launched = self._batch.num_spans
+        padded = np.zeros((self.num_launched, 3), np.int32)  # a run of padding has no rows
+        padded[: len(runs)] = runs
+        with self._device.selected():
+            self._device.upload(padded, self.each[: len(padded)])
+
+
 def _check_range(what: str, values: np.ndarray, limit: float) -> None:
     """One stray address would end every use of the GPU in this process."""
     if values.min() < 0 or values.max() >= limit:

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from torch import Tensor as Array
 
-from stages.kernels.cuda import cublas, rows
-from stages.kernels.cuda.attention import attend
+from stages.kernels.cuda import rows
 from stages.kernels.cuda.batch import CudaBatch
 from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
-from stages.kernels.cuda.experts import Stack, mix
 from stages.kernels.cuda.graphs import Recording
-from stages.kernels.cuda.matrix import CudaMatrix
-from stages.kernels.cuda.products import Product
-from stages.kernels.cuda.recurrence import CudaRuns, recur
-from stages.kernels.cuda.rope import angles, rotate_and_store
+from stages.kernels.cuda.matmul import cublas
+from stages.kernels.cuda.matmul.experts import Stack, mix
+from stages.kernels.cuda.matmul.matrix import CudaMatrix
+from stages.kernels.cuda.matmul.products import Product
+from stages.kernels.cuda.rope import angles
 from stages.kernels.cuda.storage import CudaStorage
 from stages.kernels.interface import HEAD_ROWS
-from stages.model.layers import Activation, Attention, Mlp, Recurrence
+from stages.model.mlp import Mlp
+from stages.model.part import Activation
 from stages.model.rope import Rope
 
 
@@ -34,23 +34,27 @@ class CudaKernels(CudaStorage):
 
     def record(self, operations: Callable[[], None]) -> Recording:
         try:
-            with self._device.selected():
+            with self.device.selected():
                 operations()
             batches, launches = zip(*self._recorded)
         finally:
             self._recorded = []
-        return Recording(self._device, launches, list(dict.fromkeys(batches)))
+        return Recording(self.device, launches, list(dict.fromkeys(batches)))
+
+    def add(self, batch: CudaBatch, launch: Callable[[], None]) -> None:
+        """Record a function that launches kernels on the batch's rows. A graph may capture it."""
+        self._recorded.append((batch, launch))
 
     def embed(self, batch: CudaBatch, table: CudaMatrix, scale: float, out: Buffer) -> None:
         (segment,) = table.segments
         batch.index_limit = min(batch.index_limit, table.num_rows)
         y, weights = out.overwrite(), (segment.data, segment.constants, float(scale))
-        self._add(batch, lambda: rows.look_up(batch.num_launched, batch.indices, *weights, y.array))
+        self.add(batch, lambda: rows.look_up(batch.num_launched, batch.indices, *weights, y.array))
 
     def gather(self, batch: CudaBatch, x: Buffer, out: Buffer) -> None:
         batch.index_limit = min(batch.index_limit, x.max_rows)
         source, y = x.read_as(), out.overwrite()
-        self._add(
+        self.add(
             batch, lambda: rows.gather(batch.num_launched, batch.indices, source.array, y.array)
         )
 
@@ -59,7 +63,7 @@ class CudaKernels(CudaStorage):
     ) -> None:
         source, y = x.read_as(), out.target(add)
         options = (add, range(x.width // len(weight)))
-        self._add(
+        self.add(
             batch,
             lambda: rows.norm(batch.num_launched, source.array, weight, eps, y.array, *options),
         )
@@ -73,7 +77,7 @@ class CudaKernels(CudaStorage):
         add: bool = False,
         scale: float = 1.0,
     ) -> None:
-        device, is_exact, may_be_large = self._device, self.is_exact, x.contents.may_be_large
+        device, is_exact, may_be_large = self.device, self.is_exact, x.contents.may_be_large
         dtype = matrix.operand_type(may_be_large)
         source, y = x.read_as(dtype), out.target(add)
         if dtype == torch.bfloat16 and not add:
@@ -94,71 +98,16 @@ class CudaKernels(CudaStorage):
                 for product in products:
                     product.run(batch, inputs, outputs, is_exact)
 
-        self._add(batch, launch)
-
-    def norm_heads(
-        self,
-        batch: CudaBatch,
-        qkv: Buffer,
-        attention: Attention,
-        q_weight: Array,
-        k_weight: Array | None,
-        eps: float,
-        v_weight: Array | None = None,
-    ) -> None:
-        x, queries = qkv.read_as(), range(attention.num_heads)
-        keys = range(queries.stop, queries.stop + attention.num_stored_heads)
-        values = range(keys.stop, keys.stop + len(keys))
-
-        def launch() -> None:
-            for weight, heads in ((q_weight, queries), (k_weight, keys), (v_weight, values)):
-                if weight is not None and heads:
-                    rows.norm(batch.num_launched, x.array, weight, eps, x.array, False, heads)
-
-        self._add(batch, launch)
+        self.add(batch, launch)
 
     def angles(self, batch: CudaBatch, rope: Rope, out: Buffer) -> None:
         frequencies, y = self.vector(np.array(rope.variants)), out.overwrite()
-        self._add(batch, lambda: angles(batch, frequencies, float(rope.scale), y.array))
-
-    def rotate_and_store(
-        self, batch: CudaBatch, qkv: Buffer, angles: Buffer, attention: Attention, kv: Array
-    ) -> None:
-        batch.block_limit = min(batch.block_limit, len(kv))
-        x, turns = qkv.read_as(), angles.read_as()
-        self._add(batch, lambda: rotate_and_store(batch, x.array, turns.array, attention, kv))
-
-    def attend(
-        self,
-        batch: CudaBatch,
-        qkv: Buffer,
-        attention: Attention,
-        kv: Array,
-        out: Buffer,
-        sinks: Array | None = None,
-    ) -> None:
-        batch.block_limit = min(batch.block_limit, len(kv))
-        x, y, is_exact = qkv.read_as(), out.overwrite(), self.is_exact
-        self._add(batch, lambda: attend(batch, x.array, attention, kv, sinks, y.array, is_exact))
-
-    def recur(
-        self,
-        batch: CudaBatch,
-        runs: CudaRuns,
-        x: Buffer,
-        recurrence: Recurrence,
-        taps: Array,
-        rates: Array,
-        states: Array,
-        out: Buffer,
-    ) -> None:
-        source, y, held = x.read_as(), out.overwrite(), (recurrence, taps, rates, states)
-        self._add(batch, lambda: recur(batch, runs, source.array, *held, y.array))
+        self.add(batch, lambda: angles(batch, frequencies, float(rope.scale), y.array))
 
     def gate(self, batch: CudaBatch, gate_up: Buffer, mlp: Mlp, out: Buffer) -> None:
         x = gate_up.read_as(gate_up.contents.offered)
         y = out.overwrite(_may_be_large(mlp.activation))
-        self._add(batch, lambda: rows.gate(batch.num_launched, x.array, mlp, y.array))
+        self.add(batch, lambda: rows.gate(batch.num_launched, x.array, mlp, y.array))
 
     def modulate(
         self,
@@ -171,7 +120,7 @@ class CudaKernels(CudaStorage):
     ) -> None:
         gates, source = gate.read_as(gate.contents.offered), x.read_as()
         y = out.overwrite(source.may_be_large or _may_be_large(activation))
-        self._add(
+        self.add(
             batch,
             lambda: rows.modulate(
                 batch.num_launched, gates.array, activation, source.array, start, y.array
@@ -192,21 +141,18 @@ class CudaKernels(CudaStorage):
         expert_scales: Array | None = None,
     ) -> None:
         is_large = _may_be_large(mlp.activation)
-        stacks = Stack(self._device, gate_up, False), Stack(self._device, down, is_large)
+        stacks = Stack(self.device, gate_up, False), Stack(self.device, down, is_large)
         source, scores, y = x.read_as(stacks[0].operand_type), logits.read_as(), out.target(add)
         options = (mlp, stacks, scale, expert_scales, add)
-        self._add(batch, lambda: mix(batch, source.array, scores.array, *options, y.array))
+        self.add(batch, lambda: mix(batch, source.array, scores.array, *options, y.array))
 
     def scale(self, batch: CudaBatch, x: Buffer, factor: float) -> None:
         y = x.read_as()
-        self._add(batch, lambda: rows.scale(batch.num_launched, y.array, float(factor)))
+        self.add(batch, lambda: rows.scale(batch.num_launched, y.array, float(factor)))
 
     def cap(self, batch: CudaBatch, x: Buffer, cap: float) -> None:
         y = x.read_as()
-        self._add(batch, lambda: rows.cap(batch.num_launched, y.array, float(cap)))
-
-    def _add(self, batch: CudaBatch, launch: Callable[[], None]) -> None:
-        self._recorded.append((batch, launch))
+        self.add(batch, lambda: rows.cap(batch.num_launched, y.array, float(cap)))
 
 
 def _may_be_large(activation: Activation) -> bool:

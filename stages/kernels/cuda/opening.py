@@ -14,11 +14,13 @@ from stages.kernels.cuda.kernels import CudaKernels
 from stages.kernels.interface import Kernels
 from stages.kernels.reference.kernels import ReferenceKernels
 from stages.model.decoder import Decoder
-from stages.model.layers import Attention, Experts, Mlp, Recurrence, Shared
+from stages.model.mixers.attention.mixer import FullAttention
+from stages.model.mixers.delta_net.mixer import DeltaNet
+from stages.model.mlp import Experts, Mlp, Shared
 from stages.model.rope import make_rope, plain_frequencies
 from stages.model.spec import ModelSpec
 from stages.model.weights import load_weights
-from stages.step import Pick, Span, blocks_for
+from stages.step import Capacity, Pick, Span, blocks_for
 from stages.tensors.weight_types import BF16, F16, NATIVE_TYPES
 
 # Enough rows for a product's largest tile, a decode that captures a graph, and two that replay it.
@@ -65,8 +67,8 @@ def _small_model() -> Checkpoint:
 
     All of the experts are chosen, so rounding cannot change the choice.
     """
-    rope, recurrence = make_rope(plain_frequencies(64, 10000)), Recurrence(2, 1, 64, 64, 4)
-    mixers = (Attention(4, 2, 64, rope, 0.125, has_sinks=True), recurrence)
+    rope, recurrence = make_rope(plain_frequencies(64, 10000)), DeltaNet(2, 1, 64, 64, 4)
+    mixers = (FullAttention(4, 2, 64, rope, 0.125, has_sinks=True), recurrence)
     experts = Mlp(256, experts=Experts(2, 2, renormalises=True), shared=Shared(256, "gated"))
     spec = ModelSpec("check", 256, 256, _LENGTH, 1e-5, mixers, (Mlp(768), experts))
     checkpoint = random_checkpoint(spec, BF16, is_tied=True)
@@ -78,7 +80,7 @@ def _small_model() -> Checkpoint:
 
 def _decoder(checkpoint: Checkpoint, kernels: Kernels) -> Decoder:
     weights = load_weights(checkpoint, range(2), kernels, lambda _: None)
-    return Decoder(checkpoint.spec, weights, kernels, F16, blocks_for(_LENGTH), _LENGTH)
+    return Decoder(checkpoint.spec, weights, kernels, F16, Capacity(blocks_for(_LENGTH)), _LENGTH)
 
 
 def _run(decoder: Decoder, stops: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

@@ -14,9 +14,10 @@ from stages.kernels.cuda.arithmetic import (
     soft_cap,
     tile_rows,
 )
-from stages.kernels.cuda.layout import TILE_WIDTH
-from stages.kernels.cuda.unpacking import load_weights
-from stages.model.layers import Activation, Mlp
+from stages.kernels.cuda.matmul.layout import TILE_WIDTH
+from stages.kernels.cuda.matmul.unpacking import load_weights
+from stages.model.mlp import Mlp
+from stages.model.part import Activation
 
 
 def look_up(

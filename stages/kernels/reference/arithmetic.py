@@ -7,7 +7,8 @@ import torch
 from torch import Tensor as Array
 from torch.nn.functional import gelu, silu
 
-from stages.model.layers import Activation, Mlp
+from stages.model.mlp import Mlp
+from stages.model.part import Activation
 
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": silu,

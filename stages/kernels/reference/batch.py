@@ -1,22 +1,11 @@
 """A Step's rows, and the KV slots that they use."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import Tensor as Array
 
 from stages.step import BLOCK_SIZE, Span
-
-
-@dataclass(frozen=True)
-class TorchKV:
-    keys: Array  # [slots, KV heads, head size]
-    values: Array
-
-    def by_block(self) -> list[Array]:
-        """Views of the keys and the values, as [blocks, KV heads, 16, head size]."""
-        return [x.unflatten(0, (-1, BLOCK_SIZE)).transpose(1, 2) for x in (self.keys, self.values)]
 
 
 class TorchBatch:
@@ -43,3 +32,8 @@ class TorchBatch:
         self.positions, self.new_slots = torch.cat(positions), torch.cat(new_slots)
         variants = [span.rope_variant for span in spans for _ in span.token_ids]
         self.rope_variants = torch.tensor(variants, device=self._device)
+
+
+class TorchRuns:
+    def load(self, runs: np.ndarray) -> None:
+        self.each: list[list[int]] = runs.tolist()

@@ -8,15 +8,15 @@ from torch import Tensor as Array
 
 from stages.kernels.interface import HEAD_ROWS, MatrixSource
 from stages.kernels.reference.arithmetic import ACTIVATIONS, gated, rms_norm, soft_cap
-from stages.kernels.reference.batch import TorchBatch, TorchKV
+from stages.kernels.reference.batch import TorchBatch, TorchRuns
 from stages.kernels.reference.decoding import FLOAT_TYPES
 from stages.kernels.reference.matrix import RawMatrix
-from stages.kernels.reference.pages import from_pages, to_pages
-from stages.kernels.reference.recurrence import TorchRuns, recur
+from stages.kernels.reference.pages import TorchPages
 from stages.kernels.reference.sampler import sample_row
-from stages.model.layers import Activation, Attention, Mlp, Recurrence
+from stages.model.mlp import Mlp
+from stages.model.part import Activation, Shape
 from stages.model.rope import Rope
-from stages.step import BLOCK_SIZE, Pick, Sample
+from stages.step import Pick, Sample
 from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import WeightType
 
@@ -27,40 +27,27 @@ class ReferenceKernels:
     head_rows = HEAD_ROWS["cpu"]
 
     def __init__(self, device: str, threads: int) -> None:
-        self._device = torch.device(device)
+        self.device = torch.device(device)
         self._threads = threads
 
     def matrix(self, parts: Sequence[Tensor], bias: np.ndarray | None) -> RawMatrix:
-        return RawMatrix(parts, bias, self._device)
+        return RawMatrix(parts, bias, self.device)
 
     def matrices(self, sources: Sequence[MatrixSource]) -> Iterator[RawMatrix]:
         return (self.matrix(*source) for source in sources)
 
     def vector(self, values: np.ndarray) -> Array:
-        return torch.tensor(values, device=self._device)
+        return torch.tensor(values, device=self.device)
 
     def buffer(self, max_rows: int, width: int) -> Array:
-        return torch.empty(max_rows, width, dtype=torch.float32, device=self._device)
+        return torch.empty(max_rows, width, dtype=torch.float32, device=self.device)
 
-    def kv_cache(self, attention: Attention, kv_type: WeightType, num_blocks: int) -> TorchKV:
-        shape = (2, num_blocks * BLOCK_SIZE, attention.num_kv_heads, attention.head_size)
-        return TorchKV(*torch.empty(shape, dtype=FLOAT_TYPES[kv_type.name], device=self._device))
-
-    def read_kv(self, kv: TorchKV, blocks: Sequence[int]) -> np.ndarray:
-        return to_pages(*(half[list(blocks)] for half in kv.by_block()))
-
-    def write_kv(self, kv: TorchKV, blocks: Sequence[int], pages: np.ndarray) -> None:
-        for half, new in zip(kv.by_block(), from_pages(pages, kv.keys)):
-            half[list(blocks)] = new
-
-    def states(self, recurrence: Recurrence, num_slots: int) -> Array:
-        return self.buffer(num_slots, recurrence.state_size)
-
-    def copy_state(self, states: Array, source: int | None, target: int) -> None:
-        states[target] = 0 if source is None else states[source]
+    def pages(self, shape: Shape, dtype: WeightType, count: int) -> TorchPages:
+        array = torch.zeros(count, *shape, dtype=FLOAT_TYPES[dtype.name], device=self.device)
+        return TorchPages(array)
 
     def batch(self, max_rows: int) -> TorchBatch:
-        return TorchBatch(self._device)
+        return TorchBatch(self.device)
 
     def runs(self, batch: TorchBatch) -> TorchRuns:
         return TorchRuns()
@@ -105,82 +92,12 @@ class ReferenceKernels:
         y = matrix.apply(x[: batch.num_rows]) * scale
         out[: batch.num_rows] = out[: batch.num_rows] + y if add else y
 
-    def norm_heads(
-        self,
-        batch: TorchBatch,
-        qkv: Array,
-        attention: Attention,
-        q_weight: Array,
-        k_weight: Array | None,
-        eps: float,
-        v_weight: Array | None = None,
-    ) -> None:
-        heads = qkv[: batch.num_rows].unflatten(1, (-1, attention.head_size))
-        counts = [attention.num_heads, *[attention.num_stored_heads] * 2]
-        for some, weight in zip(heads.split(counts, dim=1), (q_weight, k_weight, v_weight)):
-            if weight is not None:
-                some[:] = rms_norm(some, weight, eps)
-
     def angles(self, batch: TorchBatch, rope: Rope, out: Array) -> None:
-        variants = torch.tensor(rope.variants, dtype=torch.float32, device=self._device)
+        variants = torch.tensor(rope.variants, dtype=torch.float32, device=self.device)
         angles = (
             batch.positions[:, None] * variants[batch.rope_variants.clamp(max=len(variants) - 1)]
         )
         out[: batch.num_rows] = torch.cat([angles.cos(), angles.sin()], dim=1) * rope.scale
-
-    def rotate_and_store(
-        self, batch: TorchBatch, qkv: Array, angles: Array, attention: Attention, kv: TorchKV
-    ) -> None:
-        heads = qkv[: batch.num_rows].unflatten(1, (-1, attention.head_size))
-        turned = heads[:, : attention.num_heads + attention.num_kv_heads, : attention.rope.width]
-        cos, sin = angles[: batch.num_rows, None].chunk(2, dim=-1)
-        first, second = turned.chunk(2, dim=-1)
-        turned[:] = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-        if attention.num_stored_heads:
-            keys, values = heads[:, attention.num_heads :].to(kv.keys.dtype).chunk(2, dim=1)
-            kv.keys[batch.new_slots], kv.values[batch.new_slots] = keys, values
-
-    def attend(
-        self,
-        batch: TorchBatch,
-        qkv: Array,
-        attention: Attention,
-        kv: TorchKV,
-        out: Array,
-        sinks: Array | None = None,
-    ) -> None:
-        grouped = (attention.num_kv_heads, -1, attention.head_size)
-        for rows, slots in batch.sequences:
-            queries = qkv[rows, : attention.q_width].unflatten(1, grouped)
-            seen = torch.arange(len(slots), device=self._device)
-            if attention.window:  # the blocks before the window may hold anything
-                seen = seen[-(len(queries) + attention.window - 1) :]
-            slots = slots[seen]
-            keys, values = kv.keys[slots].float(), kv.values[slots].float()
-            scores = torch.einsum("thgd,shd->hgts", queries, keys) * attention.scale
-            age = batch.positions[rows, None] - seen
-            is_hidden = (age < 0) | (age >= (attention.window or len(slots)))
-            scores = soft_cap(scores, attention.cap).masked_fill(is_hidden, -torch.inf)
-            if sinks is not None:
-                column = sinks.view(*grouped[:2], 1, 1).expand(-1, -1, len(queries), 1)
-                scores = torch.cat([scores, column], dim=-1)
-            weights = scores.softmax(-1)[..., : len(seen)]
-            out[rows] = torch.einsum("hgts,shd->thgd", weights, values).flatten(1)
-
-    def recur(
-        self,
-        batch: TorchBatch,
-        runs: TorchRuns,
-        x: Array,
-        recurrence: Recurrence,
-        taps: Array,
-        rates: Array,
-        states: Array,
-        out: Array,
-    ) -> None:
-        for first, count, slot in runs.each:
-            rows = slice(first, first + count)
-            out[rows] = recur(x[rows], recurrence, taps, rates, states[slot])
 
     def gate(self, batch: TorchBatch, gate_up: Array, mlp: Mlp, out: Array) -> None:
         out[: batch.num_rows] = gated(gate_up[: batch.num_rows], mlp)

@@ -1,17 +1,40 @@
-"""Between the pages of `Kernels.read_kv` and tensors of [blocks, KV heads, 16, head size]."""
+"""A state's pages in one torch tensor, on any device."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor as Array
 
-from stages.step import BLOCK_SIZE
 
+class TorchPages:
+    """`array` is indexed by page. A subclass with a layout of its own overrides the last two."""
 
-def to_pages(keys: Array, values: Array) -> np.ndarray:
-    return torch.stack([keys.mT.flatten(2), values.flatten(2)], dim=2).cpu().numpy()
+    def __init__(
+        self,
+        array: Array,
+        selected: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+    ) -> None:
+        """Every use of the array lies inside `selected()`, which chooses a GPU's stream."""
+        self.array, self._selected = array, selected
 
+    def read(self, indices: Sequence[int]) -> np.ndarray:
+        with self._selected():
+            return self.exported(self.array[list(indices)]).cpu().numpy()
 
-def from_pages(pages: np.ndarray, like: Array) -> tuple[Array, Array]:
-    """Keys and values, with the device and type of `like`."""
-    keys, values = torch.tensor(pages, device=like.device).to(like.dtype).unbind(2)
-    return keys.unflatten(2, (-1, BLOCK_SIZE)).mT, values.unflatten(2, (BLOCK_SIZE, -1))
+    def write(self, indices: Sequence[int], pages: np.ndarray) -> None:
+        with self._selected():
+            arrived = torch.tensor(pages, device=self.array.device).to(self.array.dtype)
+            self.array[list(indices)] = self.imported(arrived)
+
+    def copy(self, source: int | None, target: int) -> None:
+        with self._selected():
+            self.array[target] = 0 if source is None else self.array[source]
+
+    def exported(self, held: Array) -> Array:
+        return held
+
+    def imported(self, pages: Array) -> Array:
+        return pages

@@ -72,7 +72,7 @@ def test_the_output_equals_one_pipelines_to_the_bit(variant_folder, name, prefil
 def test_the_fixtures_layers_differ_in_heads_and_head_size(variant_folder):
     with Coordinator(variant_folder("gemma4-moe")) as llm:
         spec = llm._runner.deployment.checkpoint.spec
-    heads, sizes = zip(*filter(None, map(spec.kv_shape, range(spec.num_layers))))
+    heads, _, sizes = zip(*(state.page_shape for _, state in spec.states))
     assert len(set(heads)) > 1 and len(set(sizes)) > 1
 
 

@@ -15,6 +15,7 @@ from stages.kernels.cpu.kernels import CpuKernels
 from stages.model.decoder import Decoder
 from stages.model.weights import load_weights
 from stages.stage import Stage
+from stages.step import BLOCK_SIZE, Addressing, Capacity
 from tests.coordinator.planning.test_planner import SHAPES, node, plan
 from tests.support import tiny
 from tests.support.checks import bits, close_to, greedy, refused
@@ -67,7 +68,7 @@ def test_the_plan_covers_a_decoders_weights_and_buffers(variant_folder, name):
     buffer, heard = kernels.buffer, []
     kernels.buffer = lambda *shape: made.append(shape) or buffer(*shape)
     weights = load_weights(checkpoint, range(7), kernels, heard.append)
-    Decoder(checkpoint.spec, weights, kernels, checkpoint.kv_type, 1, 100)
+    Decoder(checkpoint.spec, weights, kernels, checkpoint.kv_type, Capacity(1), 100)
     needs = Needs(checkpoint, max_rows=100)
     assert heard[-1] == needs.weight_bytes[0, 7]
     buffer_bytes = (needs.working_bytes - needs.growth_bytes)[0, 7]
@@ -87,9 +88,15 @@ def test_the_plan_counts_what_repacking_adds_to_the_weights(kind, weights, share
 
 def test_only_layers_with_kv_or_a_state_of_their_own_are_counted():
     qwen = shape("qwen3.5-35b-a3b")
-    assert [qwen.kv_bytes_per_token(i) for i in (2, 3)] == [0, 2 * 2 * 256 * 2]
-    assert [qwen.state_bytes(i) for i in (2, 3)] == [4 * (32 * 128 * 128 + 3 * 8192), 0]
-    assert [E4B.kv_bytes_per_token(i) for i in (22, 23, 24, 41)] == [2048, 4096, 0, 0]
+
+    def by_pool(checkpoint, layer):
+        return [checkpoint.page_bytes(layer, addressing) for addressing in Addressing]
+
+    assert by_pool(qwen, 2) == [0, 0, 4 * (32 * 128 * 128 + 3 * 8192)]
+    assert by_pool(qwen, 3) == [BLOCK_SIZE * 2 * 2 * 256 * 2, 0, 0]
+    assert by_pool(E4B, 22) == [0, BLOCK_SIZE * 2048, 0]
+    assert by_pool(E4B, 23) == [BLOCK_SIZE * 4096, 0, 0]
+    assert by_pool(E4B, 24) == by_pool(E4B, 41) == [0, 0, 0]
 
 
 def test_five_sliding_layers_to_each_full_one_need_under_35_percent_of_the_kv(tmp_path):
@@ -107,7 +114,9 @@ def test_five_sliding_layers_to_each_full_one_need_under_35_percent_of_the_kv(tm
 
     def run(model):
         with start_with(Noting, model, stages=2, runtime="inline", **sizes) as llm:
-            held = [sum(kv.pages.nbytes for kv in s.decoder.kv.values()) for s in stages[-2:]]
+            held = [
+                sum(p.array.nbytes for p in s.decoder.shard.pages.values()) for s in stages[-2:]
+            ]
             assert [stage.kv_bytes for stage in llm.status().stages] == held
             return sum(held), llm.generate(prompt, greedy(8))
 

@@ -32,7 +32,7 @@ def shaped(num_layers, head_cost=0.0, is_tied=False):
     """The 8B shape, with a head that costs as much as so many layers."""
     spec = LLAMA_8B.spec
     vocab_size = max(1, round(head_cost * spec.layer_work(0) / spec.hidden_size))
-    layers = {"attention": spec.attention[:1] * num_layers, "mlps": spec.mlps[:1] * num_layers}
+    layers = {"mixers": spec.mixers[:1] * num_layers, "mlps": spec.mlps[:1] * num_layers}
     return random_checkpoint(replace(spec, vocab_size=vocab_size, **layers), F32, is_tied)
 
 

@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,7 @@ from coordinator.scheduler.kv_manager import KVManager, most_window_blocks
 from coordinator.scheduler.request import Request
 from coordinator.scheduler.scheduler import Limits, Scheduler
 from stages.step import BLOCK_SIZE, Capacity
-from tests.support.pretend import STOP, VOCAB, PretendModel, alone, assert_all_free
+from tests.support.pretend import STOP, VOCAB, PretendModel, alone, assert_all_free, histories_of
 
 pytestmark = pytest.mark.quick
 
@@ -39,26 +40,40 @@ class Pretend:
         budget=1000,
         prefix_cache=True,
         window=None,
-        num_states=0,
+        num_slots=0,
         share_right=None,
     ):
         num_window = min(num_blocks, most_window_blocks(window, chunk)) if window else 0
-        self.memory = KVManager(
-            Capacity(num_blocks, num_window, num_states), window, chunk, prefix_cache
+        self.kv = KVManager(
+            Capacity(num_blocks, num_window, num_slots), window, chunk, prefix_cache
         )
-        pace = SimpleNamespace(
+        budgeting = SimpleNamespace(
             num_groups=num_stages,
             max_in_flight=num_stages + 1,
             cost=cost,
             for_prompts=lambda *_: budget,
         )
-        drafting = None if share_right is None or num_states else guessing(share_right)
-        self.scheduler = Scheduler(self.memory, Limits(max_running, chunk), pace, float, drafting)
-        self.log = []
+        drafting = None if share_right is None or num_slots else guessing(share_right)
+        self.scheduler = Scheduler(self.kv, Limits(max_running, chunk), budgeting, float, drafting)
+        self.log, self.histories = [], {}
         self.forget()
 
     def forget(self):
-        self.model, self.flying = PretendModel(self.memory.capacity, self.memory.window), deque()
+        self.model, self.flying = PretendModel(self.kv.capacity, self.kv.window), deque()
+
+    def lose_steps(self, num_computed):
+        """Stages keep their KV, and the first few of the Steps in flight have changed it."""
+        for step in list(self.flying)[:num_computed]:
+            self.model.compute(*step)
+        self.flying.clear()
+        with patch.object(self.kv, "reset", lambda capacity: self.kv.drop_provisional()):
+            self.scheduler.restart()
+
+    def check_cache(self):
+        """The pretend model computes a Step only as it comes back."""
+        for request in self.scheduler.running:
+            self.histories |= histories_of(request)
+        self.model.assert_holds(self.kv, self.histories)
 
     def send(self):
         while work := self.scheduler.plan():
@@ -81,7 +96,7 @@ class Pretend:
 ARRIVAL = st.tuples(st.integers(0, 2), st.integers(1, 60), st.integers(0, 50), st.booleans())
 EVENT = st.one_of(
     st.tuples(st.just("arrive"), ARRIVAL),
-    st.tuples(st.sampled_from(["cancel", "run", "run", "run", "restart"]), st.integers(0, 20)),
+    st.tuples(st.sampled_from(["cancel", "restart", "lose", *["run"] * 4]), st.integers(0, 20)),
 )
 
 
@@ -95,7 +110,7 @@ EVENT = st.one_of(
     prefix_cache=st.booleans(),
     rope_switch=st.sampled_from([None, 40]),
     window=st.sampled_from([None, 1, 5, 20]),
-    num_states=st.sampled_from([0, 0, 1, 2, 6]),
+    num_slots=st.sampled_from([0, 0, 1, 2, 6]),
     share_right=st.sampled_from([None, 0.5, 0.9]),
 )
 def test_every_request_ends_rightly_and_every_block_comes_back(events, rope_switch, **options):
@@ -104,7 +119,9 @@ def test_every_request_ends_rightly_and_every_block_comes_back(events, rope_swit
     record = pipeline.scheduler.record
 
     def noting(samples):
+        pipeline.check_cache()
         for request, own in record(samples):
+            pipeline.histories |= histories_of(request)
             scored[request] += [sample.logprob for sample in own]
 
     pipeline.scheduler.record = noting
@@ -129,6 +146,10 @@ def test_every_request_ends_rightly_and_every_block_comes_back(events, rope_swit
         elif kind == "restart":
             pipeline.scheduler.restart()
             pipeline.forget()
+        elif kind == "lose":
+            pipeline.send()
+            pipeline.check_cache()
+            pipeline.lose_steps(value % 4)
         elif kind == "run":
             for _ in range(value):
                 pipeline.send()
@@ -143,7 +164,7 @@ def test_every_request_ends_rightly_and_every_block_comes_back(events, rope_swit
         first = 1 if request.scores_prompt else request.num_prompt
         assert scored[request] == list(range(first, len(request.token_ids)))  # each position once
     assert not (pipeline.scheduler.running or pipeline.scheduler.waiting)
-    assert_all_free(pipeline.memory)
+    assert_all_free(pipeline.kv)
 
 
 def start(pipeline, *lengths, count=30):
@@ -201,7 +222,7 @@ def test_the_newest_request_is_preempted_first():
     assert (oldest.generation, newest.generation > 1) == (1, True)  # finishing counts once
 
 
-@pytest.mark.parametrize("kind", [{"window": 20}, {"num_states": 4}])
+@pytest.mark.parametrize("kind", [{"window": 20}, {"num_slots": 4}])
 def test_a_second_turn_reads_little_more_than_its_new_tokens(kind):
     pipeline = Pretend(100, chunk=64, **kind)
     (first,) = start(pipeline, 300, count=20)
@@ -212,10 +233,38 @@ def test_a_second_turn_reads_little_more_than_its_new_tokens(kind):
     assert second.num_cached == 304
 
 
-def test_a_recurrent_model_resumes_before_a_rewritten_end_and_learns_a_shared_opening():
-    pipeline, cached = Pretend(100, chunk=64, num_states=8), []
+def test_a_model_with_slots_resumes_before_a_rewritten_end_and_learns_a_shared_opening():
+    pipeline, cached = Pretend(100, chunk=64, num_slots=8), []
     for prompt in ([1] * 100, [1] * 97 + [2] * 30, [1] * 50 + [3] * 30, [1] * 50 + [4] * 30):
         pipeline.scheduler.add(request := Request(prompt, len(prompt) + 2))
         pipeline.drain()
         cached.append(request.num_cached)
     assert cached == [0, 80, 0, 48]
+
+
+@pytest.mark.parametrize(
+    ("pool", "kind"), [("window_blocks", {"window": 5}), ("slots", {"num_slots": 4})]
+)
+def test_an_entry_is_provisional_until_its_step_is_back(pool, kind):
+    pipeline = Pretend(100, chunk=32, **kind)
+    start(pipeline, 48)
+    pipeline.send()
+    entries = getattr(pipeline.kv, pool)
+    assert (len(pipeline.flying), entries.num_provisional, entries.final_entries()) == (2, 1, {})
+    pipeline.finish_step()
+    assert (entries.num_provisional, bool(entries.final_entries())) == (0, True)
+
+
+def test_a_request_may_start_from_a_provisional_snapshot_and_is_lost_with_it():
+    pipeline = Pretend(100, chunk=64, num_slots=8)
+    start(pipeline, 100)
+    pipeline.drain()
+    first, second = (Request([1] * 50 + [token] * 4, 56) for token in (2, 3))
+    for request in (first, second):
+        pipeline.scheduler.add(request)
+    pipeline.send()
+    assert (first.num_cached, second.num_cached, pipeline.kv.slots.num_provisional) == (0, 32, 2)
+    pipeline.lose_steps(0)
+    assert pipeline.kv.count_cached(second, 3) == 0
+    pipeline.drain()
+    assert second.token_ids == alone(second.token_ids[:54], 56)

@@ -13,7 +13,8 @@ from stages.checkpoints.formats import open_model
 from stages.kernels.choice import open_kernels
 from stages.kernels.cuda import graphs, opening, rows
 from stages.kernels.sizes import held_bytes
-from stages.model.spec import Mlp
+from stages.model.mixers.attention import cuda_attend
+from stages.model.mlp import Mlp
 from stages.model.weights import load_weights
 from stages.stage import Stage
 from stages.step import Pick, Span, blocks_for
@@ -21,6 +22,7 @@ from tests.cuda.on_device import DEVICE
 from tests.stages.kernels.test_kernels import decoder
 from tests.stages.model.test_layers import (
     assert_blocks_before_the_window_are_never_used,
+    assert_pages_carry_a_sequence_to_and_from_the_reference,
     with_slots,
 )
 from tests.support import tiny
@@ -96,7 +98,7 @@ def test_a_residual_stream_beyond_float16_may_meet_float16_weights(tmp_path):
 
 @pytest.mark.parametrize(("name", "more"), [("mistral", {}), ("qwen3.5", ONE_RECURRENT)])
 def test_exact_bits_do_not_depend_on_split_chunk_or_batch(tmp_path, monkeypatch, name, more):
-    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)  # quicker to interpret
+    monkeypatch.setattr(cuda_attend, "_MAX_PARTS", 2)  # quicker to interpret
     folder, sampling = make(tmp_path, name, dtype=torch.bfloat16, **more), seeded(2, 1)
     with start(folder, exact=True) as llm:
         assert llm.status().exact
@@ -106,7 +108,7 @@ def test_exact_bits_do_not_depend_on_split_chunk_or_batch(tmp_path, monkeypatch,
 
 
 def test_blocks_before_the_window_are_never_used(monkeypatch):
-    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)
+    monkeypatch.setattr(cuda_attend, "_MAX_PARTS", 2)
     assert_blocks_before_the_window_are_never_used(open_kernels("cuda", DEVICE, 1))
 
 
@@ -117,7 +119,7 @@ def one_layer(tmp_path_factory):
 
 
 def test_a_graph_replays_the_launches_that_it_captured_on_new_rows(one_layer, monkeypatch):
-    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)
+    monkeypatch.setattr(cuda_attend, "_MAX_PARTS", 2)
     monkeypatch.setattr("stages.kernels.cuda.batch._FIRST_TABLE_SIZE", 4)
     kernels = open_kernels("cuda", DEVICE, 1)
     captured = count_replays(monkeypatch, kernels)
@@ -143,7 +145,7 @@ def test_a_graph_follows_each_sequences_state_from_slot_to_slot(tmp_path, monkey
     pair = [with_slots(checkpoint, each, max_rows=full) for each in (kernels, reference)]
 
     def span(ids, start, source, target):
-        return Span(ids, start, [0] * blocks_for(start + len(ids)), states=(source, target))
+        return Span(ids, start, [0] * blocks_for(start + len(ids)), slots=(source, target))
 
     steps = [
         [span(range(full - 1), 0, 0, 0), span([7], 0, 1, 1)],  # more than one tile of tokens
@@ -161,7 +163,7 @@ def test_a_graph_follows_each_sequences_state_from_slot_to_slot(tmp_path, monkey
 def test_padded_chunks_replay_one_graph_and_hand_over_the_bits_of_one_pipeline(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)
+    monkeypatch.setattr(cuda_attend, "_MAX_PARTS", 2)
     folder = make(tmp_path, "mistral", dtype=torch.bfloat16, intermediate_size=32)
     prompt, sampling = token_ids(18), seeded(1, 1)  # chunks of 8, 8 and 1, and the last token
     with start(folder, exact=True) as llm:
@@ -196,7 +198,7 @@ def count_replays(monkeypatch, kernels):
         return replay
 
     monkeypatch.setattr(graphs, "capture", counted)
-    monkeypatch.setattr(kernels._device, "has_graphs", True)
+    monkeypatch.setattr(kernels.device, "has_graphs", True)
     return counts
 
 
@@ -218,11 +220,15 @@ def test_a_layers_experts_share_an_allocation_of_the_size_that_was_planned(tmp_p
     kernels = open_kernels("cuda", DEVICE, 1)
     loaded = load_weights(checkpoint, range(layer, layer + 1), kernels, lambda _: None)
     for stack, names in (("gate_ups", ("gate", "up")), ("downs", ("down",))):
-        arrays = [matrix.segments[0].data for matrix in getattr(loaded.layers[layer], stack)]
+        arrays = [matrix.segments[0].data for matrix in loaded.layers[layer][stack]]
         assert len({array.untyped_storage().data_ptr() for array in arrays}) == 1
         assert [array.data_ptr() % 16 for array in arrays] == [0] * 4
         parts = [checkpoint.tensors[f"{layer}.experts.0.{name}"] for name in names]
         assert arrays[0].nbytes == sum(held_bytes("cuda", t.type, t.shape) for t in parts)
+
+
+def test_pages_carry_a_sequence_to_and_from_the_reference():
+    assert_pages_carry_a_sequence_to_and_from_the_reference(open_kernels("cuda", DEVICE, 1))
 
 
 def test_a_dropped_decoder_frees_its_memory_while_the_kernels_live_on(one_layer):
@@ -230,7 +236,10 @@ def test_a_dropped_decoder_frees_its_memory_while_the_kernels_live_on(one_layer)
     dropped = decoder(one_layer, kernels)
     dropped.forward([Span([1, 2], 0, [0])], None)
     dropped.sample([Pick(1)])
-    held = [weakref.ref(x) for x in (dropped.kv[0], dropped._batch, dropped._x.contents.array)]
+    held = [
+        weakref.ref(x)
+        for x in (dropped.shard.pages[0].array, dropped._batch, dropped._x.contents.array)
+    ]
     del dropped
     gc.collect()
     assert [reference() for reference in held] == [None] * 3
@@ -247,7 +256,7 @@ def test_a_step_that_points_outside_memory_is_never_launched(one_layer, span):
 def test_the_check_at_start_up_passes_these_kernels_and_catches_a_wrong_one(monkeypatch):
     if DEVICE == "cpu":  # the whole check takes the interpreter half a minute
         monkeypatch.setattr(opening, "_STOPS", (3, 4))
-        monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 1)
+        monkeypatch.setattr(cuda_attend, "_MAX_PARTS", 1)
     kernels = open_kernels("cuda", DEVICE, 1)
     opening.check(kernels)
     gate = rows.gate

@@ -7,12 +7,14 @@ import torch
 from stages.kernels.cuda.device import Device, Gpu
 from stages.kernels.cuda.kernels import CudaKernels
 from stages.kernels.reference.kernels import ReferenceKernels
+from stages.model.mixers.attention import cuda_attend
+from stages.model.mixers.attention.mixer import FullAttention
+from stages.model.mlp import Experts, Mlp
 from stages.model.rope import make_rope, plain_frequencies
-from stages.model.spec import Attention, Experts, Mlp
 from stages.step import Pick, Span
 from stages.tensors.weight_types import BF16, F16, F32, NATIVE_TYPES, Q8_0
 from tests.cuda.on_device import DEVICE
-from tests.stages.kernels.test_kernels import filled, sample, stored
+from tests.stages.kernels.test_kernels import attention_with, filled, sample, stored
 
 REFERENCE = ReferenceKernels("cpu", 1)
 PLACE = Device("cpu", shared_bytes=227 << 10) if DEVICE == "cpu" else Gpu(DEVICE)
@@ -92,11 +94,11 @@ def test_norm(width, add):
 
 
 def test_norm_of_heads():
-    attention = Attention(5, 2, 12, make_rope(np.ones(6)), 1.0)
+    attention = FullAttention(5, 2, 12, make_rope(np.ones(6)), 1.0)
     weights = normal(2, 12)
 
     def norm(k, batch, qkv):
-        k.norm_heads(batch, qkv, attention, *map(k.vector, weights), 1e-3)
+        attention.operations(k).norm_heads(batch, qkv, attention, *map(k.vector, weights), 1e-3)
 
     assert_as_reference(norm, normal(30, 9 * 12))
 
@@ -145,18 +147,19 @@ def test_experts(tmp_path, count, renormalises):
 def attended(kernels, attention, kv_type, steps):
     """Each Step is a list of (sequence, start, stop). The result is by (sequence, position)."""
     width, results = attention.q_width + 2 * attention.kv_width, {}
-    batch, kv = kernels.batch(160), kernels.kv_cache(attention, kv_type, 31)
+    own = attention.operations(kernels)
+    batch, kv = kernels.batch(160), own.allocate(attention, kv_type, 31)
     qkv, angles, out = (
         kernels.buffer(160, n) for n in (width, attention.rope.width, attention.q_width)
     )
     if kernels is not REFERENCE:
         with PLACE.selected():
-            kv.fill_(torch.nan)
+            kv.array.fill_(torch.nan)
 
     def operations():
         kernels.angles(batch, attention.rope, angles)
-        kernels.rotate_and_store(batch, qkv, angles, attention, kv)
-        kernels.attend(batch, qkv, attention, kv, out)
+        own.rotate_and_store(batch, qkv, angles, attention, kv)
+        own.attend(batch, qkv, attention, kv, out)
 
     replay, inputs = kernels.record(operations), normal(3, 160, width)
     blocks = np.random.default_rng(0).permutation(30).reshape(3, 10).tolist()
@@ -179,7 +182,7 @@ STEPS = [
 
 def attention_of(heads, kv_heads, size, turned, window=None, cap=None):
     rope = make_rope(plain_frequencies(turned, 1e4), plain_frequencies(turned, 100), scale=1.1)
-    return Attention(heads, kv_heads, size, rope, size**-0.5, window, cap)
+    return attention_with(window, heads, kv_heads, size, rope, size**-0.5, cap)
 
 
 @pytest.mark.parametrize(
@@ -198,7 +201,7 @@ def test_attention_with_a_pool_full_of_nan(attention, kv_type):
 
 @pytest.mark.parametrize("window", [None, 90])
 def test_exact_attention_has_the_same_bits_in_prefill_and_decode(monkeypatch, window):
-    monkeypatch.setattr("stages.kernels.cuda.attention._MAX_PARTS", 2)  # so a part has two tiles
+    monkeypatch.setattr(cuda_attend, "_MAX_PARTS", 2)  # so a part has two tiles
     attention = attention_of(2, 1, 16, 16, window)
     whole = [[(0, 0, 160)]]
     pieces = [[(0, *ends)] for ends in ((0, 63), (63, 64), (64, 65), (65, 159), (159, 160))]

@@ -71,7 +71,7 @@ def test_the_largest_gemma_2_scales_queries_by_its_hidden_size(tmp_path):
     sizes = {"num_hidden_layers": 46, "head_dim": 32, "query_pre_attn_scalar": 64 // 4}
     folder = tiny.make_model(tmp_path, "gemma2", **sizes)
     stored = open_model(str(write_gguf(folder, tmp_path / "m.gguf"))).checkpoint.spec
-    assert stored.attention == open_model(str(folder)).checkpoint.spec.attention
+    assert stored.mixers == open_model(str(folder)).checkpoint.spec.mixers
 
 
 @pytest.mark.parametrize(

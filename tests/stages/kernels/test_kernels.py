@@ -15,10 +15,10 @@ from stages.kernels.cpu.library import load_library
 from stages.kernels.reference.kernels import ReferenceKernels
 from stages.kernels.sizes import held_bytes
 from stages.model.decoder import Decoder
+from stages.model.mixers.attention.mixer import FullAttention, SlidingAttention
 from stages.model.rope import make_rope, plain_frequencies
-from stages.model.spec import Attention
 from stages.model.weights import load_weights
-from stages.step import Pick, Span
+from stages.step import Capacity, Pick, Span
 from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import F16, F32, NATIVE_TYPES, TYPE_NUMBERS
 from tests.support.gguf_writer import Type, random_blocks, write_gguf
@@ -43,6 +43,10 @@ def stored(path, weight_type, shape):
         data = random_blocks(weight_type.name, shape, seed)
     path.write_bytes(data.tobytes())
     return Tensor(str(path), 0, shape, weight_type), gguf.dequantize(data, kind).astype(np.float64)
+
+
+def attention_with(window, *fields):
+    return SlidingAttention(*fields, window=window) if window else FullAttention(*fields)
 
 
 def filled(kernels, rows):
@@ -119,20 +123,21 @@ def test_a_rows_bits_depend_on_no_other_row_nor_the_threads(tmp_path, is_portabl
 )
 def test_attention_equals_the_reference(name, kv_type, heads, kv_heads, size, window, cap):
     rope = make_rope(plain_frequencies(size, 10000))
-    attention = Attention(heads, kv_heads, size, rope, size**-0.5, window, cap)
+    attention = attention_with(window, heads, kv_heads, size, rope, size**-0.5, cap)
     rng = np.random.default_rng(0)
     qkv = rng.normal(size=(600, (heads + 2 * kv_heads) * size))
     blocks = rng.permutation(40).tolist()
 
     def attend(kernels):
-        batch, kv = kernels.batch(600), kernels.kv_cache(attention, kv_type, 40)
+        own = attention.operations(kernels)
+        batch, kv = kernels.batch(600), own.allocate(attention, kv_type, 40)
         inputs, angles = kernels.buffer(*qkv.shape), kernels.buffer(600, size)
         out = kernels.buffer(600, attention.q_width)
 
         def operations():
             kernels.angles(batch, rope, angles)
-            kernels.rotate_and_store(batch, inputs, angles, attention, kv)
-            kernels.attend(batch, inputs, attention, kv, out)
+            own.rotate_and_store(batch, inputs, angles, attention, kv)
+            own.attend(batch, inputs, attention, kv, out)
 
         replay = kernels.record(operations)
         for start, stop in ((0, 250), (250, 594), (594, 599), (599, 600)):
@@ -216,7 +221,7 @@ def test_logits_that_are_not_finite_give_no_token(name, bad):
 
 def decoder(checkpoint: Checkpoint, kernels):
     weights = load_weights(checkpoint, range(checkpoint.spec.num_layers), kernels, lambda _: None)
-    return Decoder(checkpoint.spec, weights, kernels, checkpoint.kv_type, 4, 20)
+    return Decoder(checkpoint.spec, weights, kernels, checkpoint.kv_type, Capacity(4), 20)
 
 
 @pytest.mark.parametrize(
@@ -250,7 +255,7 @@ def test_the_reference_kernels_keep_every_tensor_on_their_device(variant_folder,
     on_meta = decoder(open_model(str(path)).checkpoint, ReferenceKernels("meta", 1))
     with OneDevice():
         on_meta.forward([Span([1, 2, 3], 0, [2]), Span([4], 17, [0, 1])], None)
-    assert on_meta.kv[0].keys.is_meta
+    assert on_meta.shard.pages[0].array.is_meta
 
 
 def test_the_cpu_path_loads_neither_torch_nor_ray(model):

@@ -13,9 +13,9 @@ from stages.kernels.cuda import rows
 from stages.kernels.cuda.arithmetic import UNFUSED, ceil_div, power_of_two, tile_rows
 from stages.kernels.cuda.batch import CudaBatch
 from stages.kernels.cuda.device import Device
-from stages.kernels.cuda.matrix import CudaMatrix
-from stages.kernels.cuda.products import Groups, Product
-from stages.model.spec import Mlp
+from stages.kernels.cuda.matmul.matrix import CudaMatrix
+from stages.kernels.cuda.matmul.products import Groups, Product
+from stages.model.mlp import Mlp
 
 _TILE = 1024
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor as Array
 
 from stages.kernels.cuda.device import Device
-from stages.kernels.cuda.layout import Layout
+from stages.kernels.cuda.matmul.layout import Layout
 from stages.kernels.reference.decoding import CODES, FLOAT_TYPES, signed_scales, small_scales
 from stages.tensors.tensor import Tensor
 

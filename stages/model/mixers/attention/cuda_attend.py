@@ -23,7 +23,7 @@ from stages.kernels.cuda.arithmetic import (
     soft_cap,
 )
 from stages.kernels.cuda.batch import LADDER, CudaBatch
-from stages.model.spec import Attention
+from stages.model.mixers.attention.mixer import Attention
 from stages.step import BLOCK_SIZE
 
 _MAX_PARTS = 16

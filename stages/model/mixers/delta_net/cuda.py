@@ -4,60 +4,85 @@ A slot holds the convolution's tail, and then each head's matrix as [value size,
 """
 # mypy: allow-untyped-defs, allow-incomplete-defs
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor as Array
 
 from stages.kernels.cuda.arithmetic import UNFUSED, ceil_div, only_if, power_of_two
-from stages.kernels.cuda.batch import CudaBatch
+from stages.kernels.cuda.batch import CudaBatch, CudaRuns
+from stages.kernels.cuda.buffer import Buffer
 from stages.kernels.cuda.device import Device
-from stages.model.spec import Recurrence
+from stages.kernels.cuda.kernels import CudaKernels
+from stages.kernels.reference.pages import TorchPages
+from stages.model.mixers.delta_net.mixer import DeltaNet
 
 _TOKENS, _CHANNELS = 16, 128  # one step of the convolution
 _STATE_TILE = 2048  # the part of a matrix that one warp keeps in its registers
 
 
-class CudaRuns:
-    """One run for each span of the batch, its padding included."""
-
-    def __init__(self, device: Device, batch: CudaBatch) -> None:
-        self._device, self._batch = device, batch
+class CudaSlots(TorchPages):
+    def __init__(self, device: Device, net: DeltaNet, count: int) -> None:
         with device.selected():
-            self.each = device.zeros(batch.max_rows, 3, dtype=torch.int32)
-        self.num_launched = 0
+            super().__init__(device.zeros(count, net.state_size), device.selected)
+        self._net = net
 
-    def load(self, runs: np.ndarray) -> None:
-        self.num_launched = self._batch.num_spans
-        padded = np.zeros((self.num_launched, 3), np.int32)  # a run of padding has no rows
-        padded[: len(runs)] = runs
-        with self._device.selected():
-            self._device.upload(padded, self.each[: len(padded)])
+    def exported(self, held: Array) -> Array:
+        return self._transposed(held, self._net.value_size)
+
+    def imported(self, pages: Array) -> Array:
+        return self._transposed(pages, self._net.head_size)
+
+    def _transposed(self, slots: Array, num_rows: int) -> Array:
+        tails, matrices = slots.tensor_split([self._net.tail_size], dim=1)
+        matrices = matrices.unflatten(1, (self._net.num_heads, num_rows, -1))
+        return torch.cat([tails, matrices.mT.flatten(1)], dim=1)
 
 
-def recur(
+class Operations:
+    def __init__(self, kernels: CudaKernels) -> None:
+        self._kernels = kernels
+
+    def allocate(self, net: DeltaNet, num_slots: int) -> CudaSlots:
+        return CudaSlots(self._kernels.device, net, num_slots)
+
+    def recur(
+        self,
+        batch: CudaBatch,
+        runs: CudaRuns,
+        x: Buffer,
+        net: DeltaNet,
+        taps: Array,
+        rates: Array,
+        slots: CudaSlots,
+        out: Buffer,
+    ) -> None:
+        source, y, held = x.read_as(), out.overwrite(), (net, taps, rates, slots.array)
+        self._kernels.add(batch, lambda: _launch(batch, runs, source.array, *held, y.array))
+
+
+def _launch(
     batch: CudaBatch,
     runs: CudaRuns,
     x: Array,
-    recurrence: Recurrence,
+    net: DeltaNet,
     taps: Array,
     rates: Array,
     states: Array,
     out: Array,
 ) -> None:
-    width, slot_size = recurrence.conv_width, states.shape[1]
+    width, slot_size = net.conv_width, states.shape[1]
     mixed = batch.scratch("mixed", batch.max_rows, width)
     _convolve[runs.num_launched, ceil_div(width, _CHANNELS)](
-        runs.each, x, taps, states, mixed, x.shape[1], width, slot_size, recurrence.conv_size,
-        power_of_two(recurrence.conv_size), _TOKENS, _CHANNELS, **UNFUSED,
+        runs.each, x, taps, states, mixed, x.shape[1], width, slot_size, net.conv_size,
+        power_of_two(net.conv_size), _TOKENS, _CHANNELS, **UNFUSED,
     )  # fmt: skip
-    columns = power_of_two(recurrence.head_size)
-    values = min(power_of_two(recurrence.value_size), max(1, _STATE_TILE // columns))
-    _delta[runs.num_launched, recurrence.num_heads, ceil_div(recurrence.value_size, values)](
-        runs.each, x, mixed, rates, states, out, recurrence.head_size**-0.5, slot_size,
-        recurrence.tail_size, recurrence.num_heads, recurrence.num_key_heads, recurrence.head_size,
-        recurrence.value_size, recurrence.is_tiled, values, columns, num_warps=1, **UNFUSED,
+    columns = power_of_two(net.head_size)
+    values = min(power_of_two(net.value_size), max(1, _STATE_TILE // columns))
+    _delta[runs.num_launched, net.num_heads, ceil_div(net.value_size, values)](
+        runs.each, x, mixed, rates, states, out, net.head_size**-0.5, slot_size,
+        net.tail_size, net.num_heads, net.num_key_heads, net.head_size,
+        net.value_size, net.is_tiled, values, columns, num_warps=1, **UNFUSED,
     )  # fmt: skip
 
 

@@ -16,9 +16,9 @@ from torch import Tensor as Array
 
 from stages.kernels.cuda.arithmetic import TRITON_TYPES, UNFUSED, ceil_div, dot, narrow
 from stages.kernels.cuda.batch import CudaBatch
-from stages.kernels.cuda.layout import TILE_WIDTH
-from stages.kernels.cuda.matrix import Segment
-from stages.kernels.cuda.unpacking import load_weights
+from stages.kernels.cuda.matmul.layout import TILE_WIDTH
+from stages.kernels.cuda.matmul.matrix import Segment
+from stages.kernels.cuda.matmul.unpacking import load_weights
 
 _MAX_SPLIT_ROWS = 128
 _MAX_PARTS = 8

@@ -1,0 +1,93 @@
+"""The registry of mixers: how each type of layer is read from a config."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from stages.checkpoints.config.fields import MAX_HEAD_SIZE, Fields
+from stages.checkpoints.config.rope import read_rope, rope_settings
+from stages.model.families import Family
+from stages.model.mixers.attention.mixer import Attention, FullAttention, SlidingAttention
+from stages.model.mixers.delta_net.mixer import DeltaNet
+from stages.model.mixers.mixer import Mixer
+from stages.model.part import Activation
+from stages.model.spec import ModelSpec
+
+FULL, SLIDING, RECURRENT = "full_attention", "sliding_attention", "linear_attention"
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+_MAX_CONV_SIZE = 16
+
+
+def _read_full(family: Family, config: Fields) -> Mixer:
+    settings = _attention_settings(family, config, slides=False)
+    return FullAttention(**settings, values_are_keys=bool(config.get("attention_k_eq_v")))
+
+
+def _read_sliding(family: Family, config: Fields) -> Mixer:
+    settings = _attention_settings(family, config, slides=True)
+    return SlidingAttention(**settings, window=config.count("sliding_window"))
+
+
+def _read_delta_net(family: Family, config: Fields) -> Mixer:
+    heads, key_heads = config.count("linear_num_value_heads"), config.count("linear_num_key_heads")
+    if heads % key_heads:
+        raise config.invalid("linear_num_key_heads", f"a divisor of the {heads} heads", key_heads)
+    if ACTIVATIONS.get(name := config.text("hidden_act", "silu")) != "silu":
+        raise config.unsupported("recurrent layers' activation", name, ["silu"])
+    return DeltaNet(
+        num_heads=heads,
+        num_key_heads=key_heads,
+        head_size=config.count("linear_key_head_dim", most=MAX_HEAD_SIZE),
+        value_size=config.count("linear_value_head_dim", most=MAX_HEAD_SIZE),
+        conv_size=config.count("linear_conv_kernel_dim", most=_MAX_CONV_SIZE),
+        is_tiled=bool(config.get("tiles_value_heads")),  # as GGUF does
+    )
+
+
+# By the name that a config's layer_types has for it. A reader gets that layer's own settings.
+MIXERS: dict[str, Callable[[Family, Fields], Mixer]] = {
+    FULL: _read_full,
+    SLIDING: _read_sliding,
+    RECURRENT: _read_delta_net,
+}
+
+
+def sharing_kv(config: Fields, own: Mixer, earlier: Sequence[Mixer]) -> Mixer:
+    """Attention that reads the KV of the last layer of its kind that has any."""
+    if not isinstance(own, Attention):
+        return own
+    for source, other in reversed([*enumerate(earlier)]):
+        if other == own:
+            return replace(own, kv_source=source)
+    key = "num_kv_shared_layers"
+    raise config.invalid(key, "small enough to leave a layer of each kind", config.get(key))
+
+
+def head_size_of(spec: ModelSpec) -> int:
+    """For formats that reorder the rows of each head, which all have one size there."""
+    return next(mixer.head_size for mixer in spec.mixers if isinstance(mixer, Attention))
+
+
+def _attention_settings(family: Family, config: Fields, slides: bool) -> dict[str, Any]:
+    heads = config.count("num_attention_heads")
+    kv_heads = config.count("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of the {heads} heads", kv_heads)
+    size = config.count("head_dim", config.count("hidden_size") // heads, MAX_HEAD_SIZE)
+    scale = config.number("query_pre_attn_scalar", size) ** -0.5
+    return {
+        "num_heads": heads,
+        "num_kv_heads": kv_heads,
+        "head_size": size,
+        "rope": read_rope(rope_settings(config, slides), config, size),
+        "scale": config.number("attention_multiplier", scale) if family.scales_scores else 1.0,
+        "cap": config.number_if_set("attn_logit_softcapping"),
+        "has_sinks": family.has_sinks,
+        "is_gated": family.gates_attention,
+        "norms_values": family.norms_values,
+    }

@@ -1,0 +1,1 @@
+"""Weights on the device, and the products with them."""

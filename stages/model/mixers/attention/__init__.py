@@ -1,0 +1,1 @@
+"""Full and sliding attention, over keys and values in blocks."""

@@ -1,0 +1,148 @@
+"""Attention with RoPE and grouped queries: over all earlier tokens, or over a window of them."""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from stages.kernels.interface import Kernels, Pages
+from stages.model.mixers import projections
+from stages.model.mixers.attention.interface import Operations
+from stages.model.mixers.mixer import Mixer
+from stages.model.part import Cost, LayerWeights, Shape
+from stages.model.rope import Rope
+from stages.state import StateSpec
+from stages.step import BLOCK_SIZE, Addressing
+from stages.tensors.tensor import Tensor
+from stages.tensors.views import cut_rows
+from stages.tensors.weight_types import WeightType
+
+if TYPE_CHECKING:
+    from stages.model.spec import ModelSpec
+    from stages.model.weights import Reader
+    from stages.model.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Attention(Mixer):
+    """What the two mixers below share."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    rope: Rope
+    scale: float  # multiplies query . key
+    window: int | None = field(default=None, init=False)
+    cap: float | None = None  # scores become cap * tanh(score / cap)
+    has_sinks: bool = False  # each head has one more score, which has no value
+    is_gated: bool = False  # in "q", each head is followed by the rows of a gate on its output
+    norms_values: bool = False  # with no weight
+    values_are_keys: bool = False  # "v" is the same tensor as "k"
+    kv_source: int | None = None  # the earlier layer whose KV it reads, having none of its own
+
+    package = "stages.model.mixers.attention"
+    key_tensor = "k"
+    addressing: ClassVar[Addressing]
+
+    @property
+    def q_width(self) -> int:
+        return self.num_heads * self.head_size
+
+    @property
+    def kv_width(self) -> int:
+        return self.num_kv_heads * self.head_size
+
+    @property
+    def num_stored_heads(self) -> int:
+        """The keys, and the values, that it computes for each token."""
+        return self.num_kv_heads if self.kv_source is None else 0
+
+    @property
+    def input_width(self) -> int:
+        """Of a row of queries, keys and values."""
+        return self.q_width + 2 * self.num_stored_heads * self.head_size
+
+    @property
+    def states(self) -> tuple[StateSpec, ...]:
+        """For each KV head, a page has keys as [head size, 16], then values as [16, head size]."""
+        if self.kv_source is not None:
+            return ()
+        shape = (self.num_kv_heads, 2, BLOCK_SIZE * self.head_size)
+        return (StateSpec("kv", self.addressing, shape, self.window),)
+
+    @property
+    def source(self) -> int | None:
+        return self.kv_source
+
+    @property
+    def ropes(self) -> tuple[Rope, ...]:
+        return (self.rope,)
+
+    def shapes(self, model: "ModelSpec") -> dict[str, Shape]:
+        shapes: dict[str, Shape] = {"q": (self.q_width * (1 + self.is_gated), model.hidden_size)}
+        if self.kv_source is None:
+            shapes["k"] = shapes["v"] = (self.kv_width, model.hidden_size)
+        if model.has_head_norms:
+            shapes |= {f"{name}_norm": (self.head_size,) for name in "qk" if name in shapes}
+        if self.has_sinks:
+            shapes["sinks"] = (self.num_heads,)
+        return projections.shapes(model, shapes, self.q_width)
+
+    def cost(self, model: "ModelSpec") -> Cost:
+        return projections.cost(model, self.input_width, self.q_width, self.is_gated)
+
+    def unfuse(self, name: str, tensor: Tensor) -> list[tuple[str, Tensor]]:
+        parts = [(name, tensor)]
+        if name == "qkv":
+            q_rows = self.q_width * (1 + self.is_gated)
+            parts = cut_rows(tensor, {"q": q_rows, "k": self.kv_width, "v": self.kv_width})
+        if self.kv_source is not None:  # published files keep these, though nothing trained them
+            return [part for part in parts if part[0] not in ("k", "v", "k_norm")]
+        if self.values_are_keys and name in ("k", "v"):
+            return [("k", tensor), ("v", tensor)] if name == "k" else [("unread v", tensor)]
+        return parts
+
+    def load(self, reader: "Reader") -> LayerWeights:
+        size, others = self.head_size, ("k", "v") if self.kv_source is None else ()
+        if self.is_gated:
+            runs = [("q", range(at, at + size)) for at in range(0, 2 * self.q_width, size)]
+            whole = [(name, range(self.kv_width)) for name in others]
+            qkv, gate = reader.stack(runs[::2] + whole), reader.stack(runs[1::2])
+            weights = {"qkv": qkv, "output_gate": gate}
+        else:
+            weights = {"qkv": reader.matrix("q", *others)}
+        if self.norms_values:
+            weights["v_norm"] = reader.kernels.vector(np.ones(size, np.float32))
+        return weights
+
+    def allocate(self, kernels: Kernels, state: StateSpec, dtype: WeightType, count: int) -> Pages:
+        operations: Operations = self.operations(kernels)
+        return operations.allocate(self, dtype, count)
+
+    def record(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
+        operations: Operations = self.operations(work.kernels)
+        (kv,) = work.shard.pages_of(layer if self.kv_source is None else self.kv_source)
+        rows, attended = work.shard.batch(self.addressing), work.buffer("mixed", self.q_width)
+        qkv = projections.project_in(work, weights, self.input_width)
+        if "q_norm" in weights:
+            q_norm, k_norm, v_norm = (weights.get(f"{name}_norm") for name in "qkv")
+            eps = work.model.norm_eps
+            operations.norm_heads(work.batch, qkv, self, q_norm, k_norm, eps, v_norm)
+        operations.rotate_and_store(rows, qkv, work.angles(self.rope), self, kv)
+        operations.attend(rows, qkv, self, kv, attended, weights.get("sinks"))
+        projections.project_out(work, weights, attended, self.q_width, "sigmoid")
+
+
+@dataclass(frozen=True)
+class FullAttention(Attention):
+    addressing = Addressing.BLOCKS
+
+    def cost(self, model: "ModelSpec") -> Cost:
+        return replace(super().cost(model), work_per_key=2 * self.q_width)
+
+
+@dataclass(frozen=True)
+class SlidingAttention(Attention):
+    window: int = field(kw_only=True)  # a token sees this many keys, its own included
+
+    addressing = Addressing.WINDOW

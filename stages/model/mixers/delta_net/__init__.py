@@ -1,0 +1,1 @@
+"""Gated DeltaNet, a recurrence with one state for each sequence."""

@@ -1,0 +1,156 @@
+"""The part of a layer that treats each token alone: a gated MLP, experts, or both."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal
+
+from stages.model.part import Activation, Cost, LayerWeights, Part, Shape
+
+if TYPE_CHECKING:
+    from stages.kernels.interface import Buffer
+    from stages.model.spec import ModelSpec
+    from stages.model.weights import Reader
+    from stages.model.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A router takes the softmax of its logits, and sends a token to the likeliest experts."""
+
+    count: int
+    num_chosen: int
+    renormalises: bool  # the chosen experts' shares are scaled to add up to 1
+
+
+@dataclass(frozen=True)
+class Shared:
+    """An MLP beside the experts, which every token passes."""
+
+    size: int
+    # "gated" weighs it by a sigmoid of the token. With "normed", it, the router and the experts
+    # each have their own norms, and every expert has a scale.
+    kind: Literal["gated", "normed"]
+
+
+@dataclass(frozen=True)
+class Clamp:
+    """The gate is at most `limit`, and meets sigmoid(gate * steepness).
+
+    The other half stays within the limit on both sides, and then has 1 added.
+    """
+
+    limit: float
+    steepness: float
+
+
+@dataclass(frozen=True)
+class Mlp(Part):
+    """One layer's gated MLP, or each of its experts."""
+
+    size: int
+    activation: Activation = "silu"
+    experts: Experts | None = None
+    shared: Shared | None = None
+    clamp: Clamp | None = None
+
+    @property
+    def dense(self) -> "Mlp | None":
+        """The MLP that every token passes."""
+        if self.shared:
+            return replace(self, size=self.shared.size, experts=None, shared=None)
+        return None if self.experts else self
+
+    @property
+    def expert_prefixes(self) -> list[str]:
+        """What comes before "gate", "up" and "down" in the names of the experts' tensors."""
+        return [f"experts.{i}." for i in range(self.experts.count if self.experts else 0)]
+
+    def shapes(self, model: "ModelSpec") -> dict[str, Shape]:
+        hidden = model.hidden_size
+        shapes: dict[str, Shape] = {"mlp_norm": (hidden,)}
+        sizes = dict.fromkeys(self.expert_prefixes, self.size)
+        if self.dense:
+            sizes[""] = self.dense.size
+        if self.experts:
+            shapes["router"] = (self.experts.count, hidden)
+        if self.shared and self.shared.kind == "gated":
+            shapes["shared_router"] = (1, hidden)
+        elif self.shared and self.experts:
+            norms = ("shared_post", "router", "experts", "experts_post")
+            shapes |= {f"{name}_norm": (hidden,) for name in norms}
+            shapes["expert_scales"] = (self.experts.count,)
+        for prefix, size in sizes.items():
+            shapes[f"{prefix}gate"] = shapes[f"{prefix}up"] = (size, hidden)
+            shapes[f"{prefix}down"] = (hidden, size)
+        if model.has_post_norms:
+            shapes["mlp_post_norm"] = (hidden,)
+        return shapes
+
+    def cost(self, model: "ModelSpec") -> Cost:
+        hidden, num_rows = model.hidden_size, 0
+        buffers, input_widths = {}, []
+        if self.dense:
+            num_rows += 3 * self.dense.size
+            buffers["dense", self.dense.size] = 3 * self.dense.size
+            input_widths.append(self.dense.size)
+        if self.experts:
+            chosen, num_sums = self.experts.num_chosen, 2 if self.shared else 0
+            num_rows += self.experts.count + chosen * 3 * self.size
+            own = chosen * (3 * self.size + hidden) + num_sums * hidden
+            buffers["experts", self.size] = own + self.experts.count
+            input_widths.append(chosen * self.size)
+        return Cost(hidden * num_rows, 0, buffers, tuple(input_widths))
+
+    def load(self, reader: "Reader") -> LayerWeights:
+        weights = {"gate_up": reader.matrix("gate", "up")} if self.dense else {}
+        prefixes = self.expert_prefixes
+        weights["gate_ups"] = reader.matrices([(f"{p}gate", f"{p}up") for p in prefixes])
+        weights["downs"] = reader.matrices([(f"{p}down",) for p in prefixes])
+        return weights
+
+    def record(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
+        k, batch = work.kernels, work.batch
+        work.norm(work.x, weights["mlp_norm"], out=work.normed)
+        if self.dense is None:
+            self._mix_experts(work, weights, self._route(work, weights), work.x, add=True)
+            return
+        size = self.dense.size
+        gate_up, gated = work.buffer("gate_up", 2 * size), work.buffer("gated", size)
+        k.linear(batch, work.normed, weights["gate_up"], out=gate_up)
+        k.gate(batch, gate_up, self.dense, out=gated)
+        if self.shared and self.shared.kind == "normed":
+            self._join_normed(work, weights, gated)
+            return
+        if self.shared:
+            share = work.buffer("share", 1)
+            k.linear(batch, work.normed, weights["shared_router"], out=share)
+            k.modulate(batch, share, "sigmoid", gated, out=gated)
+            self._mix_experts(work, weights, self._route(work, weights), work.x, add=True)
+        work.add_product(gated, weights["down"], weights.get("mlp_post_norm"))
+
+    def _route(self, work: "Workspace", weights: LayerWeights, scale: float = 1.0) -> "Buffer":
+        assert self.experts is not None
+        logits = work.buffer("router", self.experts.count)
+        work.kernels.linear(work.batch, work.normed, weights["router"], out=logits, scale=scale)
+        return logits
+
+    def _mix_experts(
+        self, work: "Workspace", weights: LayerWeights, logits: "Buffer", out: "Buffer", add: bool
+    ) -> None:
+        matrices, scales = (weights["gate_ups"], weights["downs"]), weights.get("expert_scales")
+        scale = work.model.residual_scale
+        work.kernels.experts(
+            work.batch, work.normed, logits, self, *matrices, scale, out, add, scales
+        )
+
+    def _join_normed(self, work: "Workspace", weights: LayerWeights, gated: "Buffer") -> None:
+        """The shared MLP and the experts are normed apart, and again as a sum."""
+        hidden = work.model.hidden_size
+        total, routed = work.buffer("total", hidden), work.buffer("routed", hidden)
+        work.kernels.linear(work.batch, gated, weights["down"], out=total)
+        work.norm(total, weights["shared_post_norm"], out=total)
+        work.norm(work.x, weights["router_norm"], out=work.normed)
+        logits = self._route(work, weights, scale=hidden**-0.5)
+        work.norm(work.x, weights["experts_norm"], out=work.normed)
+        self._mix_experts(work, weights, logits, routed, add=False)
+        work.norm(routed, weights["experts_post_norm"], out=total, add=True)
+        work.norm(total, weights["mlp_post_norm"], out=work.x, add=True)
