@@ -31,6 +31,11 @@ class CpuBatch(Struct):
     def num_rows(self) -> int:
         return int(self.words[0])
 
+    def place_of(self, row: int) -> tuple[int, np.ndarray]:
+        """For an operation in Python: a row's position, and the blocks from its sequence's on."""
+        position, _, table_start = self._columns[1:4, row].tolist()
+        return position, self._blocks[table_start:]
+
     def limit_indices(self, count: int) -> None:
         self._most_index = min(self._most_index, count - 1)
 
