@@ -3,6 +3,7 @@
 Ray keeps an actor's placement groups until its whole job ends.
 """
 
+import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,11 @@ from cluster.ray_runtime import private_api
 
 
 class _Reaper:
-    def watch(self, owner_id: str, groups: Sequence[Any]) -> None:
+    def __init__(self, owner_id: str, groups: Sequence[Any]) -> None:
+        """It needs no call, which would be lost if its owner died while it was starting."""
+        threading.Thread(target=self._watch, args=(owner_id, groups), daemon=True).start()
+
+    def _watch(self, owner_id: str, groups: Sequence[Any]) -> None:
         while not private_api.has_actor_died(owner_id):
             time.sleep(0.5)
         for group in groups:
@@ -30,6 +35,5 @@ def start_reaper(groups: Sequence[Any]) -> Any:
         context.get_node_id(), True
     )
     options = {"num_cpus": 0, "lifetime": "detached", "scheduling_strategy": here}
-    reaper: Any = ray.remote(_Reaper).options(**options).remote()
-    reaper.watch.remote(owner_id, list(groups))
-    return reaper
+    reaper_class: Any = ray.remote(_Reaper)
+    return reaper_class.options(**options).remote(owner_id, list(groups))

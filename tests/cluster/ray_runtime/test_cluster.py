@@ -129,6 +129,44 @@ def test_a_prefill_side_hands_its_kv_to_two_other_hosts(hosts, model):
     assert [stage["node"] for stage in result["stages"]] == WORKERS[1:]
 
 
+def test_a_coordinator_in_an_actor_drains_both_sides_and_its_death_frees_the_new_stages(
+    hosts, model
+):
+    shared, main, prefill = WORKERS
+    settings = {"stages": 2, "nodes": [shared, main], "runtime": "ray"}
+    settings |= {"prefill_stages": 2, "prefill_nodes": [shared, prefill]}
+    script = f"""{PRELUDE}
+        import time
+        ray.init("auto")
+        @ray.remote(num_cpus=0)
+        class Owner:
+            def run(self):
+                self.llm, seen = Coordinator({str(model)!r}, **{settings}), []
+                for call in (self.llm.drain, self.llm.restore):
+                    call({shared!r})
+                    sampling = Sampling(max_tokens=20, seed=1, logprobs=True, ignore_eos=True)
+                    logprobs = self.llm.generate(list(range(5, 90)), sampling).logprobs
+                    status = self.llm.status()
+                    both = (status.stages, status.prefill_stages)
+                    seen.append([logprobs, *([s.node for s in own] for own in both)])
+                return seen
+        def num_held():
+            return sum(g["state"] != "REMOVED" for g in ray.util.placement_group_table().values())
+        owner = Owner.remote()
+        seen, before = ray.get(owner.run.remote()), num_held()
+        ray.kill(owner)
+        deadline_s = time.monotonic() + 60
+        while num_held() and time.monotonic() < deadline_s:
+            time.sleep(0.1)
+        print(json.dumps([*seen, before, num_held()]))
+    """
+    drained, restored, num_held, num_left = hosts[0].python(script)
+    expected = alone(model)
+    assert drained == [expected, [main], [prefill]]
+    assert (restored[0], restored[2]) == (expected, [shared, prefill])
+    assert (num_held, num_left) == (len(restored[1]) + 2, 0)
+
+
 def test_doctor_shows_every_node(hosts, model):
     path = on_disk(hosts[0], model, "shared")
     on_disk(hosts[1], model, "shared")
