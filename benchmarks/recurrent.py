@@ -61,7 +61,7 @@ def _write(path: Path) -> None:
     for name, shape in shapes.items():
         if "norm" in name or name.endswith("ssm_a"):
             pool = np.array([1.0 if "norm" in name else -0.1])
-        else:  # the embedding outweighs the branches, so that tokens choose different experts
+        else:  # the embedding outweighs the layers, so that tokens choose different experts
             spread = 1 if "embd" in name else 0.5 / math.sqrt(shape[-1])
             pool = rng.normal(0, spread, _POOL)
         writer.write_tensor_data(np.resize(pool.astype(_type_of(name, shape)), shape))

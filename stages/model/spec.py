@@ -76,7 +76,7 @@ class ModelSpec:
         return cuts[::-1]
 
     def parts(self, layer: int) -> list[Part]:
-        """In the order that they run. Loading, planning and the decoder know a layer only so."""
+        """In the order that they run. Loading, planning and the decoder see only these."""
         parts = [self.mixers[layer], self.mlps[layer]]
         if self.layer_input_size:
             parts.append(LayerInput(self.mlps[layer].activation))
