@@ -2,7 +2,9 @@
 
 from itertools import accumulate
 
-from stages.step import BLOCK_SIZE, Sample
+import numpy as np
+
+from stages.step import BLOCK_SIZE, Addressing, Sample
 
 VOCAB, STOP = 40, 0
 
@@ -33,11 +35,25 @@ def alone(prompt, max_length):
 
 
 class PretendModel:
-    """A slot remembers its position, and the histories before and after its token."""
+    """A place in a block remembers its position, and the histories before and after its token."""
 
-    def __init__(self, capacity, window):
-        self.capacity, self.window = capacity, window
+    def __init__(self, capacity, window, has_blocks=True):
+        self.capacity, self.window, self.has_blocks = capacity, window, has_blocks
         self.blocks, self.window_blocks, self.slots = {}, {}, {}
+        self.shard = {}
+
+    @classmethod
+    def of_stage(cls, config):
+        """It has the pools that its layers need, and a `shard` of pages for the real Shipping."""
+        states, kv_type = enumerate(config.checkpoint.spec.states), config.checkpoint.kv_type
+        own = {i: state for i, (layer, state) in states if layer in config.layers}
+        window = max(state.window or 0 for state in own.values())
+        has_blocks = not window or any(s.addressing is Addressing.BLOCKS for s in own.values())
+        model = cls(config.capacity, window, has_blocks)
+        for index, state in own.items():
+            places = model.window_blocks if state.window else model.blocks
+            model.shard[index] = PretendPages(places, state.page_shape, kv_type.block_bytes)
+        return model
 
     def compute(self, spans, picks):
         for source, target in (span.slots for span in spans):
@@ -46,7 +62,8 @@ class PretendModel:
         assert len(set(written)) == len(written)
         rows = [row for span in spans for row in self._write(span)]
         for span in spans:  # as in a layer, all spans write before any reads
-            self._check(self.blocks, span.blocks, span, 0)
+            if self.has_blocks:
+                self._check(self.blocks, span.blocks, span, 0)
             if self.window:
                 oldest = max(0, span.start - self.window + 1)
                 self._check(self.window_blocks, span.window_blocks, span, oldest)
@@ -67,7 +84,9 @@ class PretendModel:
 
     def _write(self, span):
         assert max(span.blocks) < self.capacity.num_blocks
-        history = self.blocks[_place(span.blocks, span.start - 1)][-1] if span.start else 0
+        places = self.blocks if self.has_blocks else self.window_blocks
+        table = span.blocks if self.has_blocks else span.window_blocks
+        history = places[_place(table, span.start - 1)][-1] if span.start else 0
         if self.capacity.num_slots and span.start:
             assert self.slots[span.slots[1]] == history
         for position, token_id in zip(_own(span), span.token_ids):
@@ -84,6 +103,27 @@ class PretendModel:
             variant, at, before, after = slots[_place(table, position)]
             assert (variant, at) == (span.rope_variant, position) and history in (None, before)
             history = after
+
+
+class PretendPages:
+    """A page has the real shape and type. Its first bytes are the integers of a block's places."""
+
+    def __init__(self, places, shape, item_bytes):
+        self._places, self._shape, self._dtype = places, shape, f"f{item_bytes}"
+
+    def read(self, blocks):
+        pages = np.zeros((len(blocks), *self._shape), self._dtype)
+        for block, page in zip(blocks, pages):
+            _rows(page)[:] = [self._places.get((block, i), (-1,) * 4) for i in range(BLOCK_SIZE)]
+        return pages
+
+    def write(self, blocks, pages):
+        for block, page in zip(blocks, pages, strict=True):
+            self._places.update(((block, i), (*row,)) for i, row in enumerate(_rows(page).tolist()))
+
+
+def _rows(page):
+    return page.reshape(-1).view(np.int64)[: 4 * BLOCK_SIZE].reshape(BLOCK_SIZE, 4)
 
 
 def _own(span):

@@ -40,7 +40,7 @@ class PretendStage(Stage):
     def reload(self, config, on_progress=None):
         if config != self.config:
             self.config, self.index = config, config.index
-            self.model = PretendModel(config.capacity, config.checkpoint.spec.window)
+            self.model = PretendModel.of_stage(config)
 
     def compute(self, step):
         assert sum(len(span.token_ids) for span in step.spans) <= self.config.max_rows
