@@ -1,1 +1,1 @@
-"""Text: tokenizers, chat templates, and a reply's text as its tokens arrive."""
+"""Text: tokenizers, chat, grammars, and a reply's text as its tokens arrive."""

@@ -1,1 +1,1 @@
-"""GGUF checkpoints."""
+"""GGUF files: the header, their names for settings and tensors, and a model's several parts."""

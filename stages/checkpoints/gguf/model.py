@@ -1,4 +1,4 @@
-"""GGUF checkpoints."""
+"""Opens a model that is in GGUF files."""
 
 import logging
 import re

@@ -1,1 +1,1 @@
-"""Hugging Face checkpoints."""
+"""Hugging Face checkpoints: safetensors files, their names for tensors, and quantised forms."""

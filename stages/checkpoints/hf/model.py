@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints: config.json and safetensors files."""
+"""Opens a model that is a config.json and safetensors files."""
 
 from dataclasses import replace
 
