@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from coordinator.frontend.output_processor import Outputs
 from coordinator.scheduler.budget import Budget
 from stageline import Coordinator, Progress
 from stages.stage import Stage
@@ -82,7 +83,8 @@ def test_stages_work_at_the_same_time(model, monkeypatch):
     with start_with(slow(lambda index, step: 0.05), model, stages=3, chunk=8) as llm:
         steps, in_flight = [], []  # and how many others were out, as each came back
         llm.watch_steps(steps.append)
-        llm.watch_steps(lambda _: in_flight.append(len(llm._runner._core.scheduler.flights)))
+        flights, feed = llm._runner._core.scheduler.flights, Outputs.feed
+        monkeypatch.setattr(Outputs, "feed", lambda *a: (in_flight.append(len(flights)), feed(*a)))
         llm.generate(token_ids(96), greedy(1))
         assert len(steps) == 12 and min(in_flight[:-3]) >= 3
         spells = [(a.timings[2], b.timings[0]) for a in steps for b in steps]

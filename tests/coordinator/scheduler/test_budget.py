@@ -45,7 +45,7 @@ def test_a_prompt_gets_less_of_a_step_beside_streams_and_all_of_it_with_a_fixed_
     alone, beside_one, under_load = (budget.for_prompts(10, streams, 100) for streams in (0, 1, 50))
     assert alone > 3 * beside_one and beside_one < 5 * GPU.steps
     assert budget.for_prompts(0.1, 50, 100) < under_load / 2  # little to read is spread thinly
-    assert Budget(GUESS, 2, is_chunk_fixed=True).budget(10, 1, 100) == float("inf")
+    assert Budget(GUESS, 2, is_chunk_fixed=True).for_prompts(10, 1, 100) == float("inf")
 
 
 @pytest.mark.parametrize(

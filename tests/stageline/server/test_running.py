@@ -33,10 +33,12 @@ def server(model):
     """One reply runs and two may wait. The last stage is slow, and none moves while `go` is off."""
     go = threading.Event()
     go.set()
-    stage = slow(lambda index, step: go.wait() and 0.005 * index)
+    stage = slow(lambda index, step: 0.005 * index)
     settings = {"stages": 2, "runtime": "inline", "max_running": 1, "chunk": 2}
     with start_with(stage, model, **settings) as llm, serving(llm, max_queue=2) as server:
-        server.go = go
+        pipeline = llm._runner.deployment.pipeline
+        receive, server.go = pipeline.receive, go
+        pipeline.receive = lambda timeout_s: receive(timeout_s) if go.wait(0.01) else None
         yield server
 
 
@@ -75,13 +77,14 @@ def test_a_huge_or_compressed_body_is_refused_before_it_is_read(server):
 @pytest.mark.parametrize("phase", ["queued", "prefill", "decode"])
 def test_a_client_that_leaves_frees_its_kv(server, phase, stream):
     """The stages stand still after four Steps, so only its leaving can end the request."""
-    llm, before, numbers = server.llm, server.llm.status(), itertools.count(1)
+    llm, numbers = server.llm, itertools.count(1)
     llm.watch_steps(lambda record: next(numbers) == 4 and server.go.clear())
     ahead = llm.submit([6], greedy(1000)) if phase == "queued" else None
     prompt = [7 + stream] * 900 if phase == "prefill" else [5]
     try:
         connection = server.send(TEXT, LONG | {"prompt": prompt, "stream": stream})
         wait_until(lambda: not server.go.is_set() and load(llm)[:2] == (1, bool(ahead)))
+        before = llm.status()
         connection.close()
         if ahead:
             wait_until(lambda: not llm.status().waiting)
@@ -90,7 +93,7 @@ def test_a_client_that_leaves_frees_its_kv(server, phase, stream):
     finally:
         server.go.set()
     llm.generate([5], greedy(1))
-    assert llm.status().steps - before.steps < 10  # only those in flight came after the four
+    assert llm.status().steps - before.steps < 6  # only those in flight came after
 
 
 def test_parsing_a_body_lets_other_threads_run():
