@@ -21,7 +21,7 @@ def hosts(tmp_path_factory):
     need_namespaces()
     with joined_hosts(tmp_path_factory.mktemp("manual"), 2) as hosts:
         for host in hosts:
-            del host.environment["RAY_AUTH_TOKEN"]
+            del host.environment["RAY_AUTH_MODE"], host.environment["RAY_AUTH_TOKEN"]
         yield hosts
 
 

@@ -66,6 +66,7 @@ class Host:
             "HOME": str(self.home),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin",
             "PYTHONPATH": str(ROOT),
+            "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": RAY_TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
         }

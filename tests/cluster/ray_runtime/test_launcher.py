@@ -65,8 +65,9 @@ def launched(tmp_path_factory):
 
 def assert_answers(path, model):
     with Coordinator(model, device="cpu") as llm:
+        chats = {row["id"]: [{"role": "user", "content": row["prompt"]}] for row in ROWS}
         expected = {
-            r["id"]: llm.generate(r["prompt"], greedy(6, ignore_eos=False)).text for r in ROWS
+            i: llm.chat(chat, greedy(6, ignore_eos=False)).text for i, chat in chats.items()
         }
     assert {
         row["id"]: row["text"] for row in map(json.loads, path.read_text().splitlines())

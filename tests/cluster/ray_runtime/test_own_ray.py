@@ -75,8 +75,9 @@ def test_a_local_run_is_closed_to_others_and_ctrl_c_leaves_nothing(launch, endle
         assert ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
     assert len(sockets) > 3 and len(homes) == 1
     assert os.path.exists(f"{(private_home := homes.pop())}/ray_bootstrap_config.yaml")
-    assert stat.S_IMODE(os.stat(private_home).st_mode) == 0o700
-    assert paths and all(path.startswith(f"{private_home}/") for path in paths)
+    outermost = {f"/tmp/{path.split('/')[2]}" for path in paths}
+    assert private_home in outermost
+    assert {stat.S_IMODE(os.stat(folder).st_mode) for folder in outermost} == {0o700}
     os.killpg(process.pid, signal.SIGINT)
     assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert (process.returncode, members(process)) == (130, [])

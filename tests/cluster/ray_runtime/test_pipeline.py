@@ -148,7 +148,7 @@ def test_resources_come_back_and_the_callers_ray_stays_up(model, tmp_path, share
         with Coordinator(model, stages=2) as llm:
             assert len(llm.score(PROMPT)) == 19
         wait_for_release()
-    with refused("model.safetensors", "not the same file"):
+    with refused("model.safetensors", "changed while it was being read"):
         Coordinator(tiny.copy_with(model, tmp_path / "m"), stages=2, progress=Truncate())
     wait_for_release()
     with refused("Stage", "MemoryError", "no room"):

@@ -126,6 +126,8 @@ def test_compiling_stops_when_its_clients_leave_and_holds_up_no_other(server, mo
     connections = [server.send(CHAT, body) for body in bodies]
     wait_until(lambda: len(workers_of(server.llm) - before) == 6)
     compiling = workers_of(server.llm) - before
+    launchers = server.llm._inputs._grammars._launchers
+    wait_until(lambda: not any(own._lock.locked() for own in launchers))  # the last has forked
     signal_each(compiling, psutil.Process.suspend)
     try:
         assert server.call(CHAT, {"messages": HELLO, "max_tokens": 1}).status == 200

@@ -72,7 +72,7 @@ def test_every_kind_of_batch_may_have_gaps(predictor, kind):
     second = predictor.llm.chat(HELLO, SAMPLING)
     assert pa.array(answered["text"]).to_pylist() == [first.text, second.text, None]
     assert pa.array(answered["prompt_tokens"])[1].as_py() == second.prompt_tokens
-    assert "neither 'prompt' nor 'messages'" in pa.array(answered["error"])[2].as_py()
+    assert "prompt is empty" in pa.array(answered["error"])[2].as_py()
 
 
 def test_a_batch_with_no_errors_has_the_same_schema_as_any_other(predictor):
