@@ -1,219 +1,48 @@
-"""The real planner, deployment, engine and scheduler, on machines that exist only here.
+"""The real planner, deployment, runner, core and router, on machines that exist only here.
 
-One seed fixes a whole history of arrivals, cancels, failures, moves and stale messages. For more
-seeds than the tests try: python -m tests.support.simulation MODEL FIRST COUNT
+One seed fixes a whole history of arrivals, cancels, drafts, hand-offs, saved prefixes, failures and
+drains. For more seeds than the tests try: python -m tests.support.simulation MODEL FIRST COUNT
 """
 
 import logging
+import os
 import random
 import sys
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import replace
 
-from cluster.pipeline import BrokenError, CutError, Health, Host, Node
 from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.drain import plan_move
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
-from coordinator.deployment.role import MAIN
+from coordinator.deployment.role import MAIN, PREFILL
 from coordinator.deployment.startup import make_core
 from coordinator.engine.core import EngineCore, State
 from coordinator.engine.runner import Runner
 from coordinator.frontend.callbacks import Callbacks
 from coordinator.frontend.input_processor import InputProcessor
+from coordinator.kv_transfer.prefix_kv import PrefixKV
+from coordinator.kv_transfer.prefix_segment import read_segment, written
+from coordinator.kv_transfer.router import Router
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.progress import Progress
-from coordinator.scheduler.drafters import NgramDrafter
-from stageline import Sampling, Settings
+from coordinator.scheduler.drafters import NgramDrafter, given_guesses
+from coordinator.scheduler.request import Guesses, Request
+from stageline import Sampling, Settings, StagelineError
 from stages.checkpoints.formats import open_model
-from stages.stage import Stage
-from stages.step import Step, Timing
-from tests.support.pretend import STOP, VOCAB, PretendModel, alone, assert_all_free
-
-POISON = VOCAB  # never sampled
-
-
-class PretendStage(Stage):
-    def __init__(self, placement):
-        self.placement, self.config, self.is_dead = placement, None, False
-
-    def reload(self, config, on_progress=None):
-        if config != self.config:
-            self.config, self.index = config, config.index
-            self.model = PretendModel.of_stage(config)
-
-    def compute(self, step):
-        assert sum(len(span.token_ids) for span in step.spans) <= self.config.max_rows
-        samples = self.model.compute(step.spans, step.picks)
-        if self.config.layers.stop < self.config.checkpoint.spec.num_layers:
-            return step
-        return Step(step.epoch, step.sequence, samples=samples, timings=step.timings)
-
-
-class PretendStandby:
-    def __init__(self, world, stages):
-        self.world, self.stages = world, stages
-
-    def commit(self):
-        self.world.stages = [*self.world.stages, *self.stages]
-        self.close()
-
-    def close(self):
-        self.world.standbys.discard(self)
-
-
-class World:
-    """A Site and its Pipeline. Each `receive` moves one Step one hop, or breaks something."""
-
-    runtime, is_shared, can_break = "ray", True, True
-
-    def __init__(self, rng, num_nodes):
-        self.rng, self.now_s, self.fault_rate = rng, 0.0, 0.0
-        self.nodes = [self._new_node(i) for i in range(num_nodes)]
-        self.silent_until, self.gone, self.stages, self.stale = {}, set(), [], []
-        self.mishaps, self.deaths, self.joining_rate = Counter(), [], 0.2
-        self.standbys = set()
-
-    @property
-    def hosts(self):
-        return [Host(id(stage), "cpu", "cpu", True) for stage in self.stages]
-
-    @property
-    def num_parallel(self):
-        return len(self.stages)
-
-    def sleep(self, seconds):
-        self.now_s += max(seconds, 0.5)
-
-    def spares(self, is_wanted):
-        if self.rng.random() < self.joining_rate:
-            self.nodes.append(self._new_node(len(self.nodes)))
-        return [n for n in self.nodes if self._health(n) == Health.WELL and is_wanted(n)]
-
-    def examine(self, on_wait):
-        health = [self._health(stage.placement.node) for stage in self.stages]
-        lost = [h == Health.WELL and stage.is_dead for stage, h in zip(self.stages, health)]
-        return [Health.STAGE_LOST if is_lost else h for is_lost, h in zip(lost, health)]
-
-    def prepare(self, placements, configs, make_stage):
-        new = [(PretendStage(p), c) for p, c in zip(placements, configs) if self._index(p) is None]
-        for stage, config in new:
-            stage.reload(config)
-        self.standbys.add(standby := PretendStandby(self, [stage for stage, _ in new]))
-        return standby
-
-    def place(self, placements, origins):
-        origins = [self._index(p) if i is None else i for p, i in zip(placements, origins)]
-        kept = [None if i is None or self.stages[i].is_dead else self.stages[i] for i in origins]
-        self.stages = [
-            stage or PretendStage(placement) for placement, stage in zip(placements, kept)
-        ]
-        self._maybe_fail_again()
-        if self._is_unlucky(5, "cut"):
-            raise CutError("No way through", [placements[0].node])
-        return True
-
-    def load(self, configs, make_stage, progress):
-        for stage, config in zip(self.stages, configs):
-            self._maybe_fail_again()
-            stage.reload(config)
-
-    def begin_epoch(self, epoch):
-        self.queues = [deque() for _ in range(len(self.stages) + 1)]
-        for stage in self.stages:
-            stage.begin_epoch(epoch)
-
-    def send(self, step):
-        self.epoch = step.epoch
-        self.queues[0].append(step)
-
-    def receive(self, timeout_s):
-        rng = self.rng
-        while True:
-            self.now_s += 0.002
-            self._maybe_fail()
-            old = [step for step in self.stale if step.epoch < self.epoch]
-            if old and self._is_unlucky(3, "stale"):
-                return rng.choice(old)
-            if not (busy := [i for i, queue in enumerate(self.queues) if queue]):
-                self.now_s += timeout_s
-                return None
-            hop = rng.choice(busy)
-            queue = self.queues[hop]
-            if self._is_unlucky(1, "swap"):
-                queue.rotate()
-            step = queue[0] if self._is_unlucky(1, "double") else queue.popleft()
-            if self._is_unlucky(1, "drop"):
-                continue
-            if hop == len(self.stages):
-                self.stale = [*self.stale[-3:], step]
-                return step
-            if any(POISON in span.token_ids for span in step.spans):
-                self.stages[hop].is_dead = True
-                self.deaths.append("poison")
-                raise BrokenError("A stage died of poison")
-            step = self._timed(self.stages[hop].process(step))
-            assert step.fault is None or step.fault.is_gap, step.fault
-            self.queues[hop + 1].append(step)
-
-    def wake(self):
-        pass
-
-    def close(self):
-        pass
-
-    def crash_log(self):
-        return ""
-
-    def _timed(self, step):
-        """Timings size the chunks and the drafts, so the seed must fix them too."""
-        if step.fault:
-            return step
-        timing = Timing(self.now_s - self.rng.uniform(0.0002, 0.002), self.now_s)
-        return replace(step, timings=(*step.timings[:-1], timing))
-
-    def _index(self, placement):
-        return next((i for i, s in enumerate(self.stages) if s.placement is placement), None)
-
-    def _new_node(self, index):
-        return Node(f"id{index}", f"node{index}", 1, self.rng.choice([107 << 20, 1 << 30]))
-
-    def _health(self, node):
-        if node.id in self.gone:
-            return Health.NODE_GONE
-        return Health.NODE_SILENT if self.silent_until.get(node.id, 0) > self.now_s else Health.WELL
-
-    def _is_unlucky(self, weight, name):
-        is_unlucky = self.rng.random() < weight * self.fault_rate
-        self.mishaps[name] += is_unlucky
-        return is_unlucky
-
-    def _maybe_fail_again(self):
-        for _ in range(5):
-            self._maybe_fail()
-
-    def _maybe_fail(self):
-        stage = self.rng.choice(self.stages)
-        if self._is_unlucky(1, "death"):
-            stage.is_dead = True
-            self.deaths.append("chance")
-            raise BrokenError("A stage died")
-        if self._is_unlucky(0.3, "silence"):
-            self.silent_until[stage.placement.node.id] = self.now_s + self.rng.uniform(1, 40)
-            raise BrokenError("A stage is silent", is_crash=False)
-        if self._is_unlucky(0.3, "node lost"):
-            self.gone.add(stage.placement.node.id)
-            raise BrokenError("A node is gone", is_crash=False)
+from stages.step import BLOCK_SIZE
+from tests.support.pretend import STOP, VOCAB, alone, assert_all_free
+from tests.support.world import POISON, World
 
 
 class _Witness:
-    """A job's deltas, and the causes of the deaths between its last one and its end."""
+    """A request's deltas, and the causes of the deaths between its last one and its end."""
 
-    def __init__(self, job, world):
+    def __init__(self, output, world):
         self.deltas, self.deaths = [], []
         self._world, self._num_before = world, len(world.deaths)
-        job.on_delta = self._hear
-        job.future.add_done_callback(self._end)
+        output.on_delta = self._hear
+        output.future.add_done_callback(self._end)
 
     def _hear(self, delta):
         self.deltas.append(delta)
@@ -223,38 +52,100 @@ class _Witness:
         self.deaths = self._world.deaths[self._num_before :]
 
 
-def guessing(rng):
-    def guesses(request):
-        known = request.token_ids + request.drafts
-        right = alone(known, len(known) + 8)[len(known) :]
-        return [(t if rng.random() < 0.8 else rng.randrange(VOCAB), 3) for t in right]
+class _Prefixes:
+    """Saves prefixes and loads them again, a little at a time between the runners' turns."""
 
-    return guesses
+    def __init__(self, runner, world, rope_switch):
+        self._kv, self._world, self._rope_switch = PrefixKV(runner), world, rope_switch
+        self._saved, self.tasks = [], []
+
+    def save(self, prompt):
+        self.tasks.append((self._save(prompt[: len(prompt) // BLOCK_SIZE * BLOCK_SIZE]), None))
+
+    def load(self, rng):
+        if self._saved:
+            self.tasks.append((self._load(*rng.choice(self._saved)), None))
+
+    def advance(self):
+        tasks, self.tasks = self.tasks, []
+        for task, future in tasks:
+            try:
+                self.tasks.append((task, future if future and not future.done() else next(task)))
+            except StopIteration:
+                pass
+            except StagelineError as error:
+                assert any(words in str(error) for words in ("lost", "too little", "This request"))
+
+    def _request(self, token_ids):
+        return Request(token_ids, len(token_ids), rope_switch=self._rope_switch)
+
+    def _save(self, token_ids):
+        with _file_in_memory() as file:
+
+            def begin(layers):
+                file.truncate(file.seek(0))
+                return written("saved", file, {}, token_ids, layers)
+
+            count = len(token_ids) // BLOCK_SIZE
+            yield from self._kv.save(self._request(token_ids), 0, count, begin)
+            file.seek(0)
+            self._saved.append((token_ids, file.read()))
+        self._world.mishaps.update(["save"])
+
+    def _load(self, token_ids, data):
+        with _file_in_memory() as file:
+            segment = read_segment("saved", file, 0, file.write(data))
+            yield from self._kv.load(self._request(token_ids), [segment])
+        self._world.mishaps.update(["load"])
 
 
-def start_in(world, checkpoint, settings, side=MAIN, beside=None):
-    """`beside` is the other side's deployment."""
+def _file_in_memory():
+    return open(os.memfd_create("prefix"), "r+b")
+
+
+def _guesses_after(known, rng):
+    right = alone(known, len(known) + 8)[len(known) :]
+    return [(t if rng.random() < 0.8 else rng.randrange(VOCAB), 3) for t in right]
+
+
+def _drafters(rng):
+    """One of each kind, with the draft model that it needs."""
+
+    def follow(request, tell):
+        guesses = Guesses(len(request.token_ids), _guesses_after(request.token_ids, rng))
+        if rng.random() < 0.5:
+            tell(lambda core: core.set_guesses(request, guesses))
+
+    def at_once(request):
+        return _guesses_after(request.token_ids + request.drafts, rng)
+
+    return [(None, None), (NgramDrafter(), None), (at_once, None), (given_guesses, follow)]
+
+
+def start_in(world, checkpoint, settings, role=MAIN, beside=None, prefill=None):
+    """`beside` is the other side's deployment, and `prefill` a runner to route prompts to."""
     plan = make_plan(checkpoint, settings, world.nodes, "ray", shares_gpus=False)
     world.epoch = 0
     world.place([slot.placement for slot in plan.slots], [None] * settings.stages)
     events = beside.events if beside else Events()
     exactness = beside.exactness if beside else Exactness(events)
-    deployment = Deployment(world, checkpoint, settings, plan, world, None, events, exactness, side)
+    deployment = Deployment(world, checkpoint, settings, plan, world, None, events, exactness, role)
     deployment.clock = lambda: world.now_s
     deployment.load(Progress())
-    drafter = world.rng.choice([None, NgramDrafter(), guessing(world.rng)])
-    core = make_core(deployment, None if checkpoint.spec.has_slots else drafter)
+    may_draft = role is MAIN and not checkpoint.spec.has_slots
+    drafter, follow = world.rng.choice(_drafters(world.rng)) if may_draft else (None, None)
+    core = make_core(deployment, drafter)
+    router = prefill and Router(core, deployment, prefill)
     deployment.begin_epoch(0)
-    return Runner(deployment, core, Callbacks(), sleep=lambda seconds: world.sleep(seconds))
+    return Runner(deployment, core, Callbacks(), router, follow, lambda s: world.sleep(s))
 
 
-def is_serving(engine):
-    return engine.snapshot.state is State.SERVING
+def is_serving(runner):
+    return runner.snapshot.state is State.SERVING
 
 
-def simulate(checkpoint, seed):
-    """Raises AssertionError if anything is wrong. Returns how often each thing happened."""
-    rng = random.Random(seed)
+def _start_runners(checkpoint, rng):
+    """The main one, and perhaps a prefill side's."""
     settings = Settings(
         stages=rng.randint(1, 4),
         kv_tokens=16 * rng.randint(6, 20),
@@ -265,67 +156,110 @@ def simulate(checkpoint, seed):
         recovery_wait_s=1e6,
     )
     world = World(rng, settings.stages + rng.randint(0, 1))
-    engine = start_in(world, checkpoint, settings)
-    deployment, plan = engine.deployment, engine.deployment.plan
-    world.fault_rate = rng.choice([0, 0.001, 0.004])
-    plan = replace(plan, context=96)
-    input_processor = InputProcessor(
-        None, VOCAB + 1, frozenset([STOP]), plan, rng.choice([None, 40])
+    if checkpoint.spec.has_slots or rng.random() < 0.6:
+        return [start_in(world, checkpoint, settings)]
+    settings = settings.replace(
+        prefill_stages=rng.randint(1, 3),
+        handoff_tokens=rng.choice([1, 20]),
+        staging_tokens=rng.choice([64, 256]),
+        stage_timeout_s=1,
     )
+    other = World(rng, settings.prefill_stages, beside=world)
+    prefill = start_in(other, checkpoint, settings.prefill_side(), PREFILL)
+    return [start_in(world, checkpoint, settings, MAIN, prefill.deployment, prefill), prefill]
 
-    jobs = {}
-    for _ in range(rng.randint(10, 40)):
-        action = rng.choices(["arrive", "cancel", "run", "drain"], [8, 2, 10, 0.5])[0]
+
+def simulate(checkpoint, seed):
+    """Raises AssertionError if anything is wrong. Returns how often each thing happened."""
+    rng = random.Random(seed)
+    runners = main, *_ = _start_runners(checkpoint, rng)
+    worlds = world, *_ = [runner.deployment.site for runner in runners]
+    for each in worlds:
+        each.fault_rate = rng.choice([0, 0.001, 0.004])
+    plan, rope_switch = replace(main.deployment.plan, context=96), rng.choice([None, 40])
+    inputs = InputProcessor(None, VOCAB + 1, frozenset([STOP]), plan, rope_switch)
+    prefixes, witnesses = _Prefixes(main, world, rope_switch), {}
+    can_save = main.deployment.settings.prefix_cache and not checkpoint.spec.has_slots
+    weights = {"arrive": 8, "cancel": 2, "run": 10, "drain": 0.5, "save": can_save, "load": 2}
+
+    def turn():
+        rng.choice(runners).turn()
+        prefixes.advance()
+
+    for action in rng.choices([*weights], weights.values(), k=rng.randint(10, 40)):
         if action == "arrive":
-            job = _make_job(input_processor, rng)
-            jobs[job] = _Witness(job, world)
-            engine.submit([job])
-        elif action == "cancel" and jobs:
-            rng.choice([*jobs]).future.cancel()
-        elif action == "drain" and is_serving(engine):
-            _drain(engine, rng.choice(deployment.plan.split)[0].placement.node.address, world)
-        for _ in range(rng.randint(0, 15) if action == "run" else 0):
-            engine.turn()
-    for turn in range(20_000):
-        if is_serving(engine) and all(job.future.done() for job in jobs):
+            output = _make_request(inputs, rng)
+            witnesses[output] = _Witness(output, world)
+            main.submit([output])
+        elif action == "cancel" and witnesses:
+            rng.choice([*witnesses]).future.cancel()
+        elif action == "drain" and is_serving(runner := rng.choice(runners)):
+            _drain(runner, rng.choice(runner.deployment.plan.slots).placement.node.address)
+        elif action == "save":
+            prefixes.save(_prompt(rng, BLOCK_SIZE))
+        elif action == "load":
+            prefixes.load(rng)
+        for _ in range(rng.randint(0, 15) * len(runners) if action == "run" else 0):
+            turn()
+
+    def is_settled():
+        is_idle = not prefixes.tasks and (main._router is None or main._router.is_idle)
+        has_ended = all(output.future.done() for output in witnesses)
+        return is_idle and has_ended and all(map(is_serving, runners))
+
+    for count in range(20_000):
+        if is_settled():
             break
-        world.fault_rate *= turn < 300
-        engine.turn()
-    assert engine.error is None, engine.error
-    for job, witness in jobs.items():
-        _check(job, witness, world)
-    world.fault_rate = 0
-    engine.turn()
-    assert not (engine._core.scheduler.running or engine._core.scheduler.waiting)
-    assert_all_free(engine._core.scheduler.kv)
-    world.mishaps.update(event.kind for event in deployment.events.latest)
-    world.mishaps.update(preemption=engine._core.scheduler.num_preemptions)
-    world.mishaps.update(draft=engine._core.scheduler.num_drafted, step=engine.snapshot.steps)
-    return world.mishaps
+        for each in worlds:
+            each.fault_rate *= count < 300
+        turn()
+    assert is_settled(), main.error
+    for output, witness in witnesses.items():
+        _check(output, witness, world)
+    for runner in runners:
+        _check_empty(runner)
+    scheduler, totals = main._core.scheduler, sum((each.mishaps for each in worlds), Counter())
+    totals.update(event.kind for event in main.deployment.events.latest)
+    totals.update(preemption=scheduler.num_preemptions, draft=scheduler.num_drafted)
+    totals.update(step=main.snapshot.steps, handoff=main._router.num_handed if main._router else 0)
+    return totals
 
 
-def _make_job(input_processor, rng):
-    family, is_scored = rng.randint(0, 2), rng.random() < 0.2
-    prompt = [1 + (family + i) % 7 for i in range(rng.randint(2, 60))]  # a family shares a prefix
+def _prompt(rng, least):
+    family = rng.randint(0, 2)  # a family shares a prefix
+    return [1 + (family + i) % 7 for i in range(rng.randint(least, 60))]
+
+
+def _make_request(inputs, rng):
+    prompt = _prompt(rng, 2)
     if rng.random() < 0.01:
         prompt[rng.randrange(len(prompt))] = POISON
-    sampling = Sampling(max_tokens=rng.randint(1, 50), echo=is_scored, logprobs=True)
-    return input_processor.process(prompt, sampling)
+    options = {"echo": rng.random() < 0.2, "presence_penalty": float(rng.random() < 0.2)}
+    return inputs.process(prompt, Sampling(max_tokens=rng.randint(1, 50), logprobs=True, **options))
 
 
-def _drain(engine, address, world):
+def _check_empty(runner):
+    scheduler, runner.deployment.site.fault_rate = runner._core.scheduler, 0
+    runner.turn()  # for the last cancels
+    while scheduler.flights:
+        runner.turn()
+    assert not (scheduler.running or scheduler.waiting)
+    assert_all_free(scheduler.kv)
+
+
+def _drain(runner, address):
     try:
-        move = plan_move(engine.deployment, {address})
+        move = plan_move(runner.deployment, {address})
     except DoesNotFitError:
         return
-    engine.deployment.move = move and engine.deployment.prepare(move)
-    engine.deployment.drained = {address}
-    engine.tell(EngineCore.renew)
-    world.mishaps.update(["drain"])
+    runner.deployment.move = move and runner.deployment.prepare(move)
+    runner.deployment.drained = {address}
+    runner.tell(EngineCore.renew)
+    runner.deployment.site.mishaps.update(["drain"])
 
 
-def _check(job, witness, world):
-    request, future = job.request, job.future
+def _check(output, witness, world):
+    request, future = output.request, output.future
     prompt = request.token_ids[: request.num_prompt]
     expected = alone(prompt, request.max_length)[len(prompt) :]
     streamed = [token_id for delta in witness.deltas for token_id in delta.token_ids]

@@ -16,7 +16,7 @@ from coordinator.progress import Progress
 from stageline import Settings, StagelineError
 from stages.checkpoints.formats import open_model
 from tests.support.checks import refused
-from tests.support.simulation import PretendStage, World
+from tests.support.world import PretendStage, World
 
 
 class Runner:

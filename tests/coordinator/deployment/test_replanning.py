@@ -20,7 +20,8 @@ from stages.stage import Stage, StageConfig
 from stages.step import Capacity, Pick, Span, Step
 from stages.tensors.tensor import Tensor
 from tests.support.checks import refused
-from tests.support.simulation import World, is_serving, start_in
+from tests.support.simulation import is_serving, start_in
+from tests.support.world import World
 
 pytestmark = pytest.mark.quick
 

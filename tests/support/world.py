@@ -1,0 +1,215 @@
+"""Machines that exist only here, and on which anything may go wrong."""
+
+from collections import Counter, deque
+from dataclasses import replace
+from types import SimpleNamespace
+
+from cluster.pipeline import BrokenError, CutError, Health, Host, Node
+from stages.shipping import Shipping, hand_over
+from stages.stage import Stage
+from stages.staging import Staging
+from stages.step import Step, Timing
+from tests.support.pretend import VOCAB, PretendModel
+
+POISON = VOCAB  # never sampled
+
+
+class PretendStage(Stage):
+    def __init__(self, placement):
+        self.placement, self.config, self.is_dead = placement, None, False
+
+    def reload(self, config, on_progress=None):
+        if config != self.config:
+            self.config, self.index = config, config.index
+            self.model = PretendModel.of_stage(config)
+            self.decoder = SimpleNamespace(shard=SimpleNamespace(pages=self.model.shard))
+            self.shipping = Shipping(config.checkpoint.spec.states)
+
+    def compute(self, step):
+        assert sum(len(span.token_ids) for span in step.spans) <= self.config.max_rows
+        samples = self.model.compute(step.spans, step.picks)
+        if self.config.layers.stop < self.config.checkpoint.spec.num_layers:
+            return step
+        return Step(step.epoch, step.sequence, samples=samples, timings=step.timings)
+
+
+class PretendStandby:
+    def __init__(self, world, stages):
+        self.world, self.stages = world, stages
+
+    def commit(self):
+        self.world.stages = [*self.world.stages, *self.stages]
+        self.close()
+
+    def close(self):
+        self.world.standbys.discard(self)
+
+
+class World:
+    """A Site and its Pipeline. Each `receive` moves one Step one hop, or breaks something."""
+
+    runtime, is_shared, can_break = "ray", True, True
+
+    def __init__(self, rng, num_nodes, beside=None):
+        """`beside` is another pipeline's world, whose time this one shares."""
+        self.rng, self.fault_rate = rng, 0.0
+        self._time = beside._time if beside else SimpleNamespace(now_s=0.0)
+        self._parcels = []  # KV on its way to another world
+        self.nodes = [self._new_node(i) for i in range(num_nodes)]
+        self.silent_until, self.gone, self.stages, self.stale = {}, set(), [], []
+        self.mishaps, self.deaths, self.joining_rate = Counter(), [], 0.2
+        self.standbys = set()
+
+    @property
+    def now_s(self):
+        return self._time.now_s
+
+    @now_s.setter
+    def now_s(self, value):
+        self._time.now_s = value
+
+    @property
+    def hosts(self):
+        return [Host(id(stage), "cpu", "cpu", True) for stage in self.stages]
+
+    @property
+    def num_parallel(self):
+        return len(self.stages)
+
+    def sleep(self, seconds):
+        self.now_s += max(seconds, 0.5)
+
+    def spares(self, is_wanted):
+        if self.rng.random() < self.joining_rate:
+            self.nodes.append(self._new_node(len(self.nodes)))
+        return [n for n in self.nodes if self._health(n) == Health.WELL and is_wanted(n)]
+
+    def examine(self, on_wait):
+        health = [self._health(stage.placement.node) for stage in self.stages]
+        lost = [h == Health.WELL and stage.is_dead for stage, h in zip(self.stages, health)]
+        return [Health.STAGE_LOST if is_lost else h for is_lost, h in zip(lost, health)]
+
+    def prepare(self, placements, configs, make_stage):
+        new = [(PretendStage(p), c) for p, c in zip(placements, configs) if self._index(p) is None]
+        for stage, config in new:
+            stage.reload(config)
+        self.standbys.add(standby := PretendStandby(self, [stage for stage, _ in new]))
+        return standby
+
+    def place(self, placements, origins):
+        origins = [self._index(p) if i is None else i for p, i in zip(placements, origins)]
+        kept = [None if i is None or self.stages[i].is_dead else self.stages[i] for i in origins]
+        self.stages = [
+            stage or PretendStage(placement) for placement, stage in zip(placements, kept)
+        ]
+        self._maybe_fail_again()
+        if self._is_unlucky(5, "cut"):
+            raise CutError("No way through", [placements[0].node])
+        return True
+
+    def load(self, configs, make_stage, progress):
+        for stage, config in zip(self.stages, configs):
+            self._maybe_fail_again()
+            stage.reload(config)
+
+    def open_kv_receivers(self, max_blocks):
+        for stage in self.stages:
+            stage.shipping.staging = Staging(max_blocks)
+        return [(stage.shipping.staging, None) for stage in self.stages]
+
+    def begin_epoch(self, epoch):
+        self.queues = [deque() for _ in range(len(self.stages) + 1)]
+        for stage in self.stages:
+            stage.begin_epoch(epoch)
+            stage.shipping.kv_sender = lambda *parcel: self._parcels.append(parcel)
+
+    def send(self, step):
+        self.epoch = step.epoch
+        self.queues[0].append(step)
+
+    def receive(self, timeout_s):
+        rng = self.rng
+        while True:
+            self.now_s += 0.002
+            self._maybe_fail()
+            self._deliver_kv()
+            old = [step for step in self.stale if step.epoch < self.epoch]
+            if old and self._is_unlucky(3, "stale"):
+                return rng.choice(old)
+            if not (busy := [i for i, queue in enumerate(self.queues) if queue]):
+                self.now_s += timeout_s
+                return None
+            hop = rng.choice(busy)
+            queue = self.queues[hop]
+            if self._is_unlucky(1, "swap"):
+                queue.rotate()
+            step = queue[0] if self._is_unlucky(1, "double") else queue.popleft()
+            if self._is_unlucky(1, "drop"):
+                continue
+            if hop == len(self.stages):
+                self.stale = [*self.stale[-3:], step]
+                return step
+            if any(POISON in span.token_ids for span in step.spans):
+                self.stages[hop].is_dead = True
+                self.deaths.append("poison")
+                raise BrokenError("A stage died of poison")
+            step = self._timed(self.stages[hop].process(step))
+            assert step.fault is None or step.fault.is_gap, step.fault
+            self.queues[hop + 1].append(step)
+
+    def wake(self):
+        pass
+
+    def close(self):
+        pass
+
+    def crash_log(self):
+        return ""
+
+    def _deliver_kv(self):
+        """Late, in any order, and sometimes never."""
+        self.rng.shuffle(self._parcels)
+        while self._parcels and self.rng.random() < 0.9:
+            parcel = self._parcels.pop()
+            if not self._is_unlucky(2, "kv lost"):
+                hand_over(*parcel)
+
+    def _timed(self, step):
+        """Timings size the chunks and the drafts, so the seed must fix them too."""
+        if step.fault:
+            return step
+        timing = Timing(self.now_s - self.rng.uniform(0.0002, 0.002), self.now_s)
+        return replace(step, timings=(*step.timings[:-1], timing))
+
+    def _index(self, placement):
+        return next((i for i, s in enumerate(self.stages) if s.placement is placement), None)
+
+    def _new_node(self, index):
+        return Node(f"id{index}", f"node{index}", 1, self.rng.choice([107 << 20, 1 << 30]))
+
+    def _health(self, node):
+        if node.id in self.gone:
+            return Health.NODE_GONE
+        return Health.NODE_SILENT if self.silent_until.get(node.id, 0) > self.now_s else Health.WELL
+
+    def _is_unlucky(self, weight, name):
+        is_unlucky = self.rng.random() < weight * self.fault_rate
+        self.mishaps[name] += is_unlucky
+        return is_unlucky
+
+    def _maybe_fail_again(self):
+        for _ in range(5):
+            self._maybe_fail()
+
+    def _maybe_fail(self):
+        stage = self.rng.choice(self.stages)
+        if self._is_unlucky(1, "death"):
+            stage.is_dead = True
+            self.deaths.append("chance")
+            raise BrokenError("A stage died")
+        if self._is_unlucky(0.3, "silence"):
+            self.silent_until[stage.placement.node.id] = self.now_s + self.rng.uniform(1, 40)
+            raise BrokenError("A stage is silent", is_crash=False)
+        if self._is_unlucky(0.3, "node lost"):
+            self.gone.add(stage.placement.node.id)
+            raise BrokenError("A node is gone", is_crash=False)
