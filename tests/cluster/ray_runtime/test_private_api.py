@@ -12,17 +12,17 @@ pytestmark = pytest.mark.quick
 
 
 def private_names(path):
-    """Those that it takes from anything but `self`. A context's `worker` is one in all but name."""
-    names = set()
+    """Those that its own classes do not have. A context's `worker` is one in all but name."""
+    names, own = set(), set()
     for node in ast.walk(ast.parse(path.read_text())):
         match node:
-            case ast.Attribute(value=ast.Name(id="self")):
-                pass
+            case ast.Attribute(value=ast.Name(id="self"), attr=name):
+                own.add(name)
             case ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
                 names.add(name)
             case ast.alias(name=name) | ast.ImportFrom(module=str(name)):
                 names.update(name.removeprefix("cluster.worker").split("."))
-    return {name for name in names if re.fullmatch(r"_[^_].*|worker", name)}
+    return {name for name in names - own if re.fullmatch(r"_[^_].*|worker", name)}
 
 
 def test_one_module_holds_every_use_of_rays_private_apis():
