@@ -76,8 +76,9 @@ def test_a_local_run_is_closed_to_others_and_ctrl_c_leaves_nothing(launch, endle
     assert len(sockets) > 3 and len(homes) == 1
     assert os.path.exists(f"{(private_home := homes.pop())}/ray_bootstrap_config.yaml")
     outermost = {f"/tmp/{path.split('/')[2]}" for path in paths}
-    assert private_home in outermost
-    assert {stat.S_IMODE(os.stat(folder).st_mode) for folder in outermost} == {0o700}
+    # The coordinator's inbox has a folder of its own, which goes as soon as the link is made.
+    assert {folder for folder in outermost if os.path.exists(folder)} == {private_home}
+    assert stat.S_IMODE(os.stat(private_home).st_mode) == 0o700
     os.killpg(process.pid, signal.SIGINT)
     assert b"Traceback" not in process.communicate(timeout=60)[1]
     assert (process.returncode, members(process)) == (130, [])
