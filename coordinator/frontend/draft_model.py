@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 from coordinator.engine.core import EngineCore
 from coordinator.engine.runner import Command, Runner
@@ -67,20 +67,22 @@ class DraftModel:
             max_length=min(len(token_ids) + HORIZON // 2, limit),
             pick=request.pick._replace(logprobs=True, num_top=0, logits_edit=None),
             seed=request.seed,
+            uniforms=request.uniforms[len(token_ids) - request.num_prompt :],
             rope_switch=inputs.rope_switch,
             cache_salt=request.cache_salt,
         )
         output, guesses = OutputProcessor(own, _SAMPLING), Guesses(len(request.token_ids), kept)
         self._runs[request] = _Run(output)
         tell(lambda core: core.set_guesses(request, guesses))
-        output.on_delta = lambda delta: tell(partial(self._extend, request, own, delta))
-        if max(token_ids) < inputs.vocab_size:
+        followed = ref(request)  # or its run would keep it in `_runs` for ever
+        output.on_delta = lambda delta: tell(partial(self._extend, followed, own, delta))
+        if own.needs_computing and max(token_ids) < inputs.vocab_size:
             with contextlib.suppress(StagelineError):  # the stream goes on without drafts
                 self._runner.submit([output])
 
-    def _extend(self, request: Request, own: Request, delta: Delta, core: EngineCore) -> None:
-        run = self._runs.get(request)
-        if run is None or run.output.request is not own:
+    def _extend(self, followed: ref[Request], own: Request, delta: Delta, core: EngineCore) -> None:
+        request = followed()
+        if request is None or (run := self._runs[request]).output.request is not own:
             return
         new = [
             (min(token_id, self._vocab_size - 1), bisect_right(_LOGPROBS, logprob))

@@ -1,16 +1,20 @@
 """Drafts change how many Steps a reply takes, and nothing else."""
 
+import gc
 import random
+import weakref
 from itertools import islice
+from queue import SimpleQueue
 
 import pytest
 
+from coordinator.frontend.draft_model import DraftModel
 from coordinator.scheduler.drafters import NgramDrafter
 from coordinator.scheduler.request import Request
-from stageline import Coordinator, Settings
-from tests.support.checks import assert_idle, bits, greedy, refused, seeded
+from stageline import Coordinator, Sampling, Settings
+from tests.support.checks import assert_idle, bits, greedy, refused, seeded, wait_until
 from tests.support.stand_ins import NanFilled, slow, start_with
-from tests.support.tiny import token_ids
+from tests.support.tiny import VOCAB, token_ids
 
 PROMPT = token_ids(30)
 INLINE = {"stages": 3, "runtime": "inline", "speculate": "ngram"}
@@ -136,6 +140,41 @@ def test_a_small_model_drafts_at_any_temperature(model, plain):
             assert bits(llm.generate(PROMPT, sampling)) == bits(plain.generate(PROMPT, sampling))
             assert llm.status().accepted_tokens > before.accepted_tokens
         assert llm.status().accepted_tokens == llm.status().drafted_tokens  # it is the same model
+
+
+def test_a_small_model_samples_with_the_numbers_that_the_reply_is_given(model, plain):
+    class Given(Sampling):
+        def uniforms(self):
+            return [index * 0.37 % 1 for index in range(self.max_tokens)]
+
+    sampling = Given(**seeded(60, 5).model_dump(exclude_unset=True))
+    with start_with(slow(lambda index, step: 0.02), model, speculate=model) as llm:
+        assert bits(llm.generate(PROMPT, sampling)) == bits(plain.generate(PROMPT, sampling))
+        assert llm.status().accepted_tokens == llm.status().drafted_tokens > 0
+
+
+def test_a_small_model_keeps_no_request_that_has_ended(model):
+    with Coordinator(model, speculate=model) as llm:
+        output = llm._inputs.process(PROMPT, greedy(20))
+        llm._runner.submit([output])
+        output.future.result()
+        request = weakref.ref(output.request)
+        del output
+        wait_until(lambda: gc.collect() is not None and request() is None, timeout_s=5)
+
+
+def test_a_small_model_rests_once_it_has_guessed_to_the_end_of_the_reply(model):
+    with Coordinator(model, speculate="off") as small:
+        draft_model, commands = DraftModel(small._runner, small._inputs, VOCAB), SimpleQueue()
+        request = Request([*PROMPT], len(PROMPT) + 5)
+        for _ in range(10):
+            draft_model.follow(request, commands.put)
+            wait_until(lambda: small.status().running + small.status().waiting == 0)
+            small.generate(PROMPT, greedy(0))  # it ends after the run has
+            num_commands = commands.qsize()
+            for _ in range(num_commands):
+                commands.get()(small._runner._core)
+        assert (len(request.guesses.tokens), num_commands) == (4, 0)
 
 
 def test_a_drafter_that_is_mostly_wrong_does_no_harm(model, plain, variant_folder):
