@@ -1,7 +1,8 @@
 """The pipeline without Ray: the same stage objects, run in turn in this process."""
 
+import contextlib
 import os
-import threading
+import queue
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -84,7 +85,8 @@ class InlinePipeline:
         ]
         self._stages: list[Stage] = []
         self._sent: deque[Step] = deque()
-        self._woken = threading.Event()
+        # Not an Event, whose lock a finaliser that calls `wake` might find its own thread holding.
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def place(self, placements: Sequence[Placement], origins: Sequence[int | None]) -> bool:
         return True
@@ -130,8 +132,8 @@ class InlinePipeline:
 
     def receive(self, timeout_s: float | None) -> Step | None:
         if not self._sent:
-            self._woken.wait(timeout_s)
-            self._woken.clear()
+            with contextlib.suppress(queue.Empty):
+                self._bell.get(timeout=timeout_s)
             return None
         step = self._sent.popleft()
         for stage in self._stages:
@@ -139,7 +141,8 @@ class InlinePipeline:
         return step
 
     def wake(self) -> None:
-        self._woken.set()
+        if self._bell.empty():
+            self._bell.put(None)
 
     def examine(self, on_wait: Callable[[], None]) -> list[Health]:
         return [Health.WELL] * len(self.hosts)

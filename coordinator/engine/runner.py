@@ -197,11 +197,12 @@ class Runner:
 
     def _add(self, outputs: Sequence[OutputProcessor], total: int, core: EngineCore) -> None:
         self._num_heard = total
-        for output in outputs:
-            if not output.future.done():
-                self._outputs.add(output)
-                self._edits.add(output.request, output.logits_processor)
-                (self._router or core).add(output.request)
+        wanted = [output for output in outputs if not output.future.done()]
+        for output in wanted:  # all first, so that a fault below leaves no caller waiting
+            self._outputs.add(output)
+        for output in wanted:
+            self._edits.add(output.request, output.logits_processor)
+            (self._router or core).add(output.request)
 
     def _drop(self, request: Request) -> None:
         self._outputs.remove(request)

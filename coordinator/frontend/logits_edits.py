@@ -21,6 +21,7 @@ class LogitsEdits:
         self._backlog: dict[Request, LogitsProcessor] = {}
         self._active: dict[Request, LogitsProcessor] = {}
         self._masks: dict[Request, Future[bytes] | None] = {}  # of those whose edit is under way
+        self._has_aborted = False
 
     def add(self, request: Request, processor: LogitsProcessor | None) -> None:
         if processor:
@@ -34,12 +35,22 @@ class LogitsEdits:
 
     def update(self) -> None:
         """Give the core every edit that it awaits and that can be had now."""
+        self._update()
+        while self._has_aborted:  # that brings another request's turn near
+            self._has_aborted = False
+            self._update()
+
+    def _update(self) -> None:
         for request in self._core.scheduler.upcoming() if self._backlog else ():
             if request in self._backlog:
                 self._active[request] = self._backlog.pop(request)
         if not self._active:
             return
-        due = [r for r in self._active if r.awaits_edit and r not in self._masks]
+        due = [
+            request
+            for request in self._active
+            if request.awaits_edit and not request.finish_reason and request not in self._masks
+        ]
         for request in due:
             self._guarded(self._begin, request)
         masks = {request: mask for request in due if (mask := self._masks.get(request))}
@@ -63,3 +74,4 @@ class LogitsEdits:
         except Exception as error:
             self.remove(request)
             self._core.abort(request, as_reply_error(error))
+            self._has_aborted = True

@@ -127,7 +127,8 @@ class Router:
             if request.transfer is None:  # it has been imported, or the epoch has ended
                 self._close(request)
             return
-        reader, prefill, now_s = handoff.reader.future, self.prefill.snapshot, self._clock()
+        outcome = handoff.reader.outcome  # its future is settled behind users' callbacks
+        prefill, now_s = self.prefill.snapshot, self._clock()
         is_lost = handoff.epochs != (self._core.epoch, prefill.epoch)
         is_lost |= prefill.state is not State.SERVING  # it may have failed just before this set out
         if has_arrived and handoff.epochs[0] == self._core.epoch:
@@ -135,11 +136,11 @@ class Router:
             handoff.is_delivered = True
             self.num_handed += 1
             self._core.add(request)
-        elif is_lost or (reader.done() and reader.exception()) or self._is_overdue(handoff, now_s):
+        elif is_lost or isinstance(outcome, StagelineError) or self._is_overdue(handoff, now_s):
             self._close(request)
             self._core.add(request)
-        elif reader.done() and handoff.due_s is None:  # it may travel as long as it took to compute
-            handoff.due_s = now_s + reader.result().prefill_s + 2 * self._settings.stage_timeout_s
+        elif outcome and handoff.due_s is None:  # it may travel as long as it took to compute
+            handoff.due_s = now_s + outcome.prefill_s + 2 * self._settings.stage_timeout_s
 
     def _is_overdue(self, handoff: _Handoff, now_s: float) -> bool:
         """Only a survey that has come back can tell, since the ring itself may be slow."""

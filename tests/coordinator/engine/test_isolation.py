@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from cluster.inline import InlinePipeline
 from coordinator.frontend.logits_processor import LogitsProcessor
 from coordinator.text.reply import ReplyText
 from stageline import Coordinator, StagelineError
@@ -78,6 +79,51 @@ def test_a_fault_outside_the_core_ends_one_request(llm, monkeypatch, kind, metho
         bad.future.result()
     assert bits(good.future.result()) == expected
     assert_idle(llm)
+
+
+def test_the_request_behind_one_whose_logits_processor_fails_takes_its_place(model, monkeypatch):
+    with Coordinator(model, max_running=1) as llm:
+        sampling = greedy(9, presence_penalty=1)
+        expected = bits(llm.generate(OTHER, sampling))
+        bad, good = llm._inputs.process_all([PROMPT, OTHER], sampling)
+        edits = [bad.logits_processor.edit]  # so that it fails once it runs
+        monkeypatch.setattr(bad.logits_processor, "edit", lambda: edits.pop()())
+        llm._runner.submit([bad, good])
+        with refused("IndexError"):
+            bad.future.result()
+        assert bits(good.future.result(timeout=20)) == expected
+        assert_idle(llm)
+
+
+def test_no_edit_is_computed_for_a_reply_that_has_ended(llm, monkeypatch):
+    output, lengths = llm._inputs.process(PROMPT, greedy(3, presence_penalty=1)), []
+    monkeypatch.setattr(output.logits_processor, "read", lambda known: lengths.append(len(known)))
+    llm._runner.submit([output])
+    output.future.result()
+    assert lengths == [20, 21, 22]
+
+
+def test_a_fault_in_the_core_fails_every_request_of_a_batch(llm, monkeypatch):
+    monkeypatch.setattr(llm._runner._core, "add", lambda request: [][0])
+    outputs = llm._inputs.process_all([PROMPT, OTHER], greedy(3))
+    llm._runner.submit(outputs)
+    for output in outputs:
+        with refused("The engine failed", "IndexError"):
+            output.future.result(timeout=20)
+
+
+def test_a_finaliser_may_wake_the_inline_pipeline_at_any_point_of_its_wait():
+    """The garbage collector may close a stream on the runner's own thread."""
+    pipeline = InlinePipeline([])
+
+    def receive():
+        sys.setprofile(lambda *_: pipeline.wake())
+        pipeline.receive(None)
+
+    thread = threading.Thread(target=receive, daemon=True)
+    thread.start()
+    thread.join(20)
+    assert not thread.is_alive()
 
 
 def test_wait_counts_a_cancelled_future_as_done(llm):

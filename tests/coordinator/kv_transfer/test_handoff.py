@@ -203,6 +203,18 @@ def test_a_prompt_does_not_wait_for_a_prefill_side_that_went_down_as_it_set_out(
             is_back.set()
 
 
+def test_a_callback_that_is_stuck_holds_up_no_hand_off(model):
+    may_return = threading.Event()
+    with Coordinator(model, prefill_stages=1, **INLINE) as llm:
+        llm.watch_steps(lambda record: may_return.wait())
+        try:
+            with llm.stream(*LONG[0]):
+                wait_until(lambda: llm.status().generated_tokens)
+                assert llm.status().handoffs == 1
+        finally:
+            may_return.set()
+
+
 def test_after_a_fault_in_the_router_the_decode_side_reads_the_prompts(model, monkeypatch, caplog):
     monkeypatch.setattr("coordinator.kv_transfer.router.Router._send_survey", lambda _: 1 / 0)
     with Coordinator(model, prefill_stages=1, **INLINE) as llm:
