@@ -49,16 +49,9 @@ class Coordinator:
         make_stage = type(self)._make_stage
         self._model, self._moving = os.fspath(model), threading.Lock()
         started = start(self._model, self.settings, make_stage, progress or Progress())
-        self._started, self._runner, self._inputs = (
-            started,
-            started.runner,
-            started.inputs,
-        )
+        self._started, self._runner, self._inputs = started, started.runner, started.inputs
         self._close = weakref.finalize(self, started.close)
-        self.tokenizer, self.vocab_size = (
-            self._inputs.tokenizer,
-            self._inputs.vocab_size,
-        )
+        self.tokenizer, self.vocab_size = self._inputs.tokenizer, self._inputs.vocab_size
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Continue text or token ids."""

@@ -62,7 +62,8 @@ class _Lease:
     """Blocks that are held for no running request. Its methods are commands for the core."""
 
     def __init__(self) -> None:
-        self.holder, self.epoch = Request([], 0), -1
+        self.holder = Request([], 0)
+        self.epoch: int | None = None  # in which they were taken
 
     def take(self, hold: Callable[[KVManager], Holding], core: EngineCore) -> None:
         if core.state is not State.SERVING:
@@ -188,6 +189,7 @@ class PrefixKV:
     def _round_trips(
         self, lease: _Lease, slices: Iterator[Slice], on_return: Callable[[Step], None]
     ) -> Task:
+        assert lease.epoch is not None
         futures: deque[Future[Step | None]] = deque()
         while (part := next(slices, None)) or futures:
             if part:

@@ -1,1 +1,1 @@
-"""What goes into each Step, and which memory each request holds."""
+"""What goes into each Step, and which KV each request holds."""

@@ -1,4 +1,4 @@
-"""Which memory each request uses, and what of it the prefix cache keeps.
+"""Which KV each request uses, and what of it the prefix cache keeps.
 
 There is a pool for each `Addressing`, and a model uses those that its states need. A request holds
 one of `blocks` for every 16 tokens, `window_blocks` only for the window, and one of `slots`, of

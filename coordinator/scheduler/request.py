@@ -46,7 +46,7 @@ class Export:
 
 @dataclass(slots=True)
 class Holding:
-    """The memory that a running request uses. Only `KVManager` changes it."""
+    """The KV that a running request uses. Only `KVManager` changes it."""
 
     blocks: "array[int]" = field(default_factory=block_table)
     num_published: int = 0  # leading blocks that the cache has been offered
@@ -126,11 +126,6 @@ class Request:
     def needs_computing(self) -> bool:
         """A new request that wants no token, score or KV is finished as it is."""
         return self.max_length > self.num_prompt or self.is_scoring or self.is_for_kv
-
-    @property
-    def progress(self) -> int:
-        """Rises with every answer that it gets."""
-        return len(self.token_ids) + self.num_scored
 
     def block_keys(self, start: int, stop: int) -> Iterator[bytes]:
         for index in range(start, stop):

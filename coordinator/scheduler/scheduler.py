@@ -77,7 +77,7 @@ class Scheduler:
         self._clock, self._drafting = clock, drafting
         # The dicts are sets that keep their order, oldest first.
         self.waiting: OrderedDict[Request, None] = OrderedDict()
-        self.running: dict[Request, None] = {}  # each holds memory
+        self.running: dict[Request, None] = {}  # each holds KV
         self._readers: dict[Request, None] = {}  # running, with a prompt to send
         self._ready: dict[Request, None] = {}  # running, with a sampled token to send
         self.flights: deque[Flight] = deque()

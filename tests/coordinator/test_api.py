@@ -166,7 +166,7 @@ def test_closing_fails_waiting_callers_and_later_ones(slow_llm):
         slow_llm.generate(PROMPT)
 
 
-def test_a_callback_on_the_engines_own_thread_may_close_it(slow_llm):
+def test_a_callback_may_close_its_coordinator(slow_llm):
     slow_llm.submit(PROMPT, greedy(10)).add_done_callback(lambda _: slow_llm.close())
     wait_until(lambda: not slow_llm._runner.thread.is_alive())
     assert "closed" in slow_llm.status().error

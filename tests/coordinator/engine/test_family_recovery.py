@@ -1,12 +1,10 @@
 """A stage dies in mid-sentence, with windows, shared KV and recurrent states in use."""
 
-import os
-import signal
-
 import pytest
 
 from stageline import Coordinator
 from tests.support.checks import assert_idle, bits, seeded
+from tests.support.stand_ins import crashing, start_with
 from tests.support.tiny import token_ids
 
 REQUESTS = [(token_ids(40 + 9 * i, i), seeded(100, i)) for i in range(3)]
@@ -16,16 +14,10 @@ REQUESTS = [(token_ids(40 + 9 * i, i), seeded(100, i)) for i in range(3)]
 def test_streams_outlive_a_killed_stage_to_the_bit(variant_folder, shared_ray, name):
     with Coordinator(variant_folder(name)) as llm:
         expected = [*map(bits, llm.generate_batch(*zip(*REQUESTS)))]
-    with Coordinator(variant_folder(name), stages=2, chunk=16, speculate="off") as llm:
-        victims, decoded = [llm.status().stages[1].pid], []
-
-        def strike(record):
-            """On the engine's thread, so it lands before any stream has its 100 tokens."""
-            decoded.append(record.decode_tokens)
-            if victims and sum(decoded) >= 60:
-                os.kill(victims.pop(), signal.SIGKILL)
-
-        llm.watch_steps(strike)
+    stand_in = crashing(
+        lambda index, step: (index, step.epoch) == (1, 0) and any(s.start >= 80 for s in step.spans)
+    )
+    with start_with(stand_in, variant_folder(name), stages=2, chunk=16) as llm:
         streams = [llm.stream(*request) for request in REQUESTS]
         for stream, (ids, logprobs) in zip(streams, expected):
             deltas = list(stream)

@@ -37,20 +37,20 @@ def kinds(llm):
 
 
 def test_streams_outlive_every_kind_of_kill_to_the_bit(model, expected, caplog):
-    """The kills are made between two Steps, so each lands in the phase that it is meant for."""
+    """Each kill is set off by a Step of the phase that it is meant for."""
     plan = [("prefill", [0]), ("prefill", [1]), ("prefill", [2]), ("decode", [0])]
     plan += [("decode", [1]), ("decode", [2]), ("decode", [0, 2]), ("decode", [1])]
     survivors_kept, since = [], [0]
 
     with start_with(slow(lambda index, step: 0.002), model, stages=3, chunk=16) as llm:
-        engine = llm._runner
+        runner = llm._runner
 
         def strike(record):
             since[0] += 1
             phase = "prefill" if record.prompt_tokens else "decode"
             is_due = since[0] > 6 and record.epoch == len(survivors_kept)
             if plan and is_due and phase == plan[0][0]:
-                before, victims = [s.pid for s in engine.deployment.stages], plan.pop(0)[1]
+                before, victims = [s.pid for s in runner.deployment.stages], plan.pop(0)[1]
                 survivors_kept.append({p for i, p in enumerate(before) if i not in victims})
                 since[0] = 0
                 for index in victims:
@@ -105,13 +105,14 @@ def test_a_request_that_keeps_killing_a_stage_fails_and_the_others_finish(model,
 def test_an_error_is_blamed_on_one_request_of_a_step(model, expected):
     with start_with(failing_on(1, 1), model, stages=2, runtime="inline") as llm:
         kept = [i for i, (prompt, _) in enumerate(REQUESTS) if 1 not in prompt + expected[i][0]]
-        jobs = llm._inputs.process_all(
+        outputs = llm._inputs.process_all(
             [[5, 1], *(REQUESTS[i][0] for i in kept)], [greedy(3), *(REQUESTS[i][1] for i in kept)]
         )
-        llm._runner.submit(jobs)  # together, so that they share a Step
+        llm._runner.submit(outputs)  # together, so that they share a Step
         with refused("Stage 1", "a poisoned token"):
-            jobs[0].future.result()
-        assert [bits(job.future.result()) for job in jobs[1:]] == [expected[i] for i in kept] != []
+            outputs[0].future.result()
+        others = [bits(output.future.result()) for output in outputs[1:]]
+        assert others == [expected[i] for i in kept] != []
 
 
 def test_a_stage_that_keeps_dying_stops_the_pipeline_with_its_own_error(model, tmp_path):

@@ -220,7 +220,7 @@ def test_a_template_for_tools_is_used_only_with_tools(model, tmp_path):
 
 def test_tokens_that_come_together_end_at_a_stop_string_as_they_would_alone(model, tokenizer):
     with Coordinator(model) as llm:
-        job = llm._inputs.process("ok", Sampling(stop="b"))
-    job.feed([Sample(token_id) for token_id in tokenizer.encode("abc")], None, 1.0)
-    done = job.outcome
+        output = llm._inputs.process("ok", Sampling(stop="b"))
+    output.feed([Sample(token_id) for token_id in tokenizer.encode("abc")], None, 1.0)
+    done = output.outcome
     assert (done.text, done.token_ids) == ("a", tokenizer.encode("ab"))
