@@ -14,7 +14,7 @@ import typer
 
 from benchmarks.gpu_baselines import Peer, copy_bandwidth, product_rate
 from stageline import Coordinator, Sampling
-from stageline.cli.bench import time_one_stream
+from stageline.cli.commands.bench import time_one_stream
 from stageline.cli.workload import random_prompts
 from stages.checkpoints.formats import open_model
 

@@ -11,7 +11,7 @@ from benchmarks.demand import Demand, demand_of
 from benchmarks.limits import Limits, measure_limits
 from benchmarks.rounds import take_turns
 from stageline import Coordinator
-from stageline.cli.bench import time_one_stream, time_streams
+from stageline.cli.commands.bench import time_one_stream, time_streams
 from stages.checkpoints.formats import open_model
 
 _STREAM_PROMPT = 16  # as in `time_streams`

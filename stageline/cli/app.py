@@ -10,15 +10,15 @@ from typing import Annotated
 import typer
 
 import stageline
-from stageline.cli.batch import batch
-from stageline.cli.bench import bench
-from stageline.cli.chat import chat
-from stageline.cli.llama2c import llama2c
-from stageline.cli.plan import doctor, plan
-from stageline.cli.run import run
-from stageline.cli.serve import serve
-from stageline.cli.status import status
-from stageline.cli.verify import verify
+from stageline.cli.commands.batch import batch
+from stageline.cli.commands.bench import bench
+from stageline.cli.commands.chat import chat
+from stageline.cli.commands.llama2c import llama2c
+from stageline.cli.commands.plan import doctor, plan
+from stageline.cli.commands.run import run
+from stageline.cli.commands.serve import serve
+from stageline.cli.commands.status import status
+from stageline.cli.commands.verify import verify
 from stageline.terminal import note
 from stages.errors import StagelineError
 

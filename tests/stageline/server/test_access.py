@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from stageline import Coordinator
-from stageline.cli.serve import _given_keys
+from stageline.cli.commands.serve import _given_keys
 from stageline.server.access import read_host, read_origin
 from tests.support import tiny
 from tests.support.checks import STAGELINE, cli, refused

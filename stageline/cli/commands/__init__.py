@@ -1,0 +1,1 @@
+"""A module for each command. What they share is one folder up."""
