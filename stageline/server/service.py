@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,11 +11,13 @@ from typing import Any, TypeVar
 from fastapi import Request, Response
 
 from coordinator.coordinator import Coordinator
+from coordinator.frontend.input_processor import Prompt
+from coordinator.sampling import Sampling
 from coordinator.text.constraints.pool import Grammars
 from stageline.server.access import Access
 from stageline.server.answer import Answer, unless_gone
 from stageline.server.apis.exchange import Exchange
-from stageline.server.body import Json, parse_body, receive_body
+from stageline.server.body import MAX_BODY_BYTES, Json, parse_body, receive_body
 from stageline.server.encoding import to_json
 from stageline.server.errors import ApiError, json_response
 from stageline.server.generation import Generation
@@ -26,8 +28,8 @@ from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")
 _SMALL_BYTES = 1 << 12  # parsed at once, where a thread would cost more
-_LARGE_BYTES = 1 << 21  # larger ones take turns, which bounds their memory and their hold on Python
-_MAX_THREADS = 1 << 12
+# Work up to each size has so many threads, which bounds its memory and its hold on Python.
+_THREADS_UP_TO = {1 << 16: 1 << 12, 1 << 19: 4, 1 << 21: 2, MAX_BODY_BYTES: 1}
 
 T = TypeVar("T")
 
@@ -41,7 +43,7 @@ class Options:
 
 
 class Service:
-    """Only the event loop calls it. Each request is prepared on a thread of its own."""
+    """Only the event loop calls it. A request waits for a thread only behind others of its size."""
 
     def __init__(self, llm: Coordinator, options: Options) -> None:
         self.llm, self.options = llm, options
@@ -49,15 +51,15 @@ class Service:
         self._admitted: dict[Generation, int] = {}  # each with its number of replies
         self.metrics = Metrics(llm, options.name, self._capacity)
         self._grammars = Grammars()  # those of custom tools
-        self._threads, self._thread_for_large = map(ThreadPoolExecutor, (_MAX_THREADS, 1))
-        self.heap = Heap(self._threads)
+        self._threads = {size: ThreadPoolExecutor(count) for size, count in _THREADS_UP_TO.items()}
+        self.heap = Heap(self._threads[min(self._threads)])
 
     async def generate(self, kind: type[Exchange], request: Request) -> Response:
         """Whatever is wrong with the request is raised here, before any header is sent."""
         generation = Generation(
             self.llm, self.options.name, self.metrics, self._grammars, client_of(request)
         )
-        exchange, run = await self._read(request, kind.read)
+        exchange, size = await self._read(request, kind.read)
         self._admit(generation, exchange.num_replies)
 
         def release() -> None:
@@ -65,7 +67,12 @@ class Service:
             del self._admitted[generation]
 
         try:
-            await run(partial(self._start, exchange, generation))
+            prompts, choices = await self._run(request, size, partial(exchange.plan, self.llm))
+            # Now only the prompts count, so a long schema holds no scarce thread as it compiles.
+            size = min(size, sum(len(own) for own in prompts if isinstance(own, str | list)))
+            await self._run(
+                request, size, partial(self._start, exchange, generation, prompts, choices)
+            )
         except BaseException:
             release()
             raise
@@ -74,23 +81,17 @@ class Service:
     async def compute(
         self, function: Callable[[Coordinator, Json], Any], request: Request
     ) -> Response:
-        values, run = await self._read(request, dict)
-        return await run(lambda: json_response(function(self.llm, values)))
+        values, size = await self._read(request, dict)
+        return await self._run(request, size, lambda: json_response(function(self.llm, values)))
 
     def close(self) -> None:
-        for threads in (self._threads, self._thread_for_large):
+        for threads in self._threads.values():
             threads.shutdown(wait=False, cancel_futures=True)
         self._grammars.close()
 
-    async def _read(
-        self, request: Request, make: Callable[[Json], T]
-    ) -> tuple[T, Callable[[Callable[[], Any]], Awaitable[Any]]]:
-        """Also returns how to run more work for this request, unless its client leaves."""
-        data = await receive_body(request)
-        threads = self._threads if len(data) <= _LARGE_BYTES else self._thread_for_large
-
-        def run(work: Callable[[], Any]) -> Awaitable[Any]:
-            return unless_gone(asyncio.wrap_future(threads.submit(work)), request.receive)
+    async def _read(self, request: Request, make: Callable[[Json], T]) -> tuple[T, int]:
+        """Also returns the body's size."""
+        size = len(data := await receive_body(request))
 
         def read() -> T:
             values = parse_body(data)
@@ -98,7 +99,12 @@ class Service:
                 logger.warning("%s %s", request.scope["route"].path, to_json(values))
             return make(values)
 
-        return read() if len(data) <= _SMALL_BYTES else await run(read), run
+        return read() if size <= _SMALL_BYTES else await self._run(request, size, read), size
+
+    async def _run(self, request: Request, size: int, work: Callable[[], T]) -> T:
+        """Unless its client leaves first."""
+        threads = next(threads for most, threads in self._threads.items() if size <= most)
+        return await unless_gone(asyncio.wrap_future(threads.submit(work)), request.receive)
 
     def _admit(self, generation: Generation, count: int) -> None:
         """A request for more replies than there is room for is taken by an idle server.
@@ -116,11 +122,16 @@ class Service:
             )
         self._admitted[generation] = count
 
-    def _start(self, exchange: Exchange, generation: Generation) -> None:
+    def _start(
+        self,
+        exchange: Exchange,
+        generation: Generation,
+        prompts: list[Prompt],
+        choices: list[Sampling],
+    ) -> None:
         try:
-            plan = exchange.plan(self.llm)
             exchange.compile_checks(generation)
-            generation.start(*plan)
+            generation.start(prompts, choices)
         except StagelineError:
             if reason := self.llm.status().error:
                 raise ApiError(503, reason) from None

@@ -25,7 +25,7 @@ class Exchange(Body):
         """Each prompt is continued once with each Sampling. This runs on a worker thread."""
 
     def compile_checks(self, generation: Generation) -> None:
-        """Of what a reply is held to only afterwards. This runs on the same thread, next."""
+        """Of what a reply is held to only afterwards. This runs next, on a worker thread."""
 
     @abstractmethod
     async def whole(self, generation: Generation) -> dict[str, Any]:
