@@ -305,6 +305,7 @@ def test_an_invalid_sampling_value_is_named(name, value):
         ({"kv_tokens": 10**15}, ["kv_tokens=", "or less"]),
         ({"kv_tokens": 10**400}, ["kv_tokens="]),
         ({"chat_template": "~nobody-here/t"}, ["~nobody-here/t"]),
+        ({"chat_template": "User: {prompt} " * 400}, ["User: {prompt}", "no Jinja"]),
         ({"device": "tpu"}, ["device='tpu'"]),
         ({"device": "cuda:99"}, ["cuda:99", "device='cpu'"]),
         ({"quantize": "q3"}, ["'q3'", "q8_0"]),

@@ -61,11 +61,20 @@ def tokenizer_for(source: ModelSource, other: str | None, template: str | None) 
             "Name the tokenizer that the model was trained with (--tokenizer, or -z)."
         )
     if tokenizer is not None and template is not None:
-        is_source = "{{" in template or "{%" in template
-        tokenizer.template = ChatTemplate(
-            template if is_source else read_text(Path(os.path.expanduser(template)))
-        )
+        tokenizer.template = ChatTemplate(template_source(template))
     return tokenizer
+
+
+def template_source(given: str) -> str:
+    """Of the chat_template setting, which is a template or the path of one."""
+    if "{{" in given or "{%" in given:
+        return given
+    if not os.path.exists(path := os.path.expanduser(given)):
+        raise StagelineError(
+            f"chat_template={given!r:.200} names no file that can be read, and has no Jinja in "
+            "it. Give a template's path, or a template with {{ }} or {% %}."
+        )
+    return read_text(Path(path))
 
 
 def _from_folder(files: Files) -> Tokenizer | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
+from coordinator.text.tokenizers.loading import template_source
 from stageline.batch.defaults import Defaults
 from stageline.batch.input.input_file import InputFile
 from stageline.batch.input.rows import Row
@@ -115,9 +116,7 @@ def _identify_tokenizer(name: str) -> str:
 
 
 def _identify_template(template: str) -> str:
-    if "{{" in template or "{%" in template:
-        return _joined([template])
-    return file_digest(os.path.expanduser(template))
+    return _joined([template_source(template)])
 
 
 def _digests(files: Files, names: Iterable[str]) -> list[str]:
