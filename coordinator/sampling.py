@@ -163,7 +163,8 @@ def without_unset(fields: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(stop := given.get("stop"), list | tuple) and "" in stop:
         given["stop"] = [text for text in stop if text != ""]
     for name in ("stop", "stop_token_ids", "logit_bias"):
-        if given.get(name) in ("", [], (), {}, "[]", "{}"):
+        as_cells = () if name == "stop" else ("[]", "{}")  # for `stop`, these are stop strings
+        if given.get(name) in ("", [], (), {}, *as_cells):
             del given[name]
     return given
 

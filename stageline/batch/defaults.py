@@ -86,7 +86,7 @@ class Defaults:
 
     def _own(self, row: Row) -> dict[str, Any]:
         given = {
-            name: _from_cell(name, value) if isinstance(value, str) else value
+            name: _from_cell(name, value) if isinstance(value, str) and not row.is_openai else value
             for name, value in row.fields.items()
             if name in Sampling.model_fields
         }

@@ -28,8 +28,9 @@ def unwrap_request(row: Row) -> Row:
     if (url := row.fields.get("url", _URLS[0])) not in _URLS:
         raise StagelineError(f"The url is {url!r:.60}; use {' or '.join(_URLS)}.")
     given = row.fields["body"]
-    is_superseded = given.get("max_completion_tokens") is not None
-    body = named(p for p in given.pairs if not (is_superseded and p[0] == "max_tokens"))
+    limits = [key for key in ("max_completion_tokens", "max_tokens") if given.get(key) is not None]
+    superseded = sorted(limits, key=lambda key: given.get(key) == -1)[1:]  # -1 sets nothing
+    body = named(pair for pair in given.pairs if pair[0] not in superseded)
     if type(body.get("logprobs")) is int:  # as /v1/completions has it
         body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
     prompt = body.get("prompt")

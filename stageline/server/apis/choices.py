@@ -38,7 +38,9 @@ class Choices(Exchange):
 
     @property
     def token_limit(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        """The newer field wins, unless it is -1, which sets nothing."""
+        given = [own for own in (self.max_completion_tokens, self.max_tokens) if own is not None]
+        return min(given, key=lambda own: own == -1, default=None)
 
     @abstractmethod
     def pieces(self, generation: Generation) -> AsyncIterator[Json]:

@@ -205,6 +205,8 @@ def test_an_openai_line_gets_the_reply_that_the_server_gives_its_body(llm, paths
         ("/v1/chat/completions", chat),
         ("/v1/chat/completions", chat | {"top_p": 0, "functions": []}),
         ("/v1/chat/completions", chat | {"max_completion_tokens": 3}),
+        ("/v1/chat/completions", chat | {"max_completion_tokens": -1}),
+        ("/v1/chat/completions", chat | {"stop": json.dumps([*"abcdefghijklmnopqrstuvwxyz"])}),
         ("/v1/completions", {"prompt": "Hello", "seed": 5, "ignore_eos": True}),
         ("/v1/completions", {"prompt": ["Hello"], "seed": 5, "suffix": "", "max_tokens": 2}),
     ]

@@ -10,7 +10,7 @@ import pytest
 
 from coordinator.frontend import request_cost
 from coordinator.text import size
-from stageline import Coordinator, Sampling
+from stageline import Coordinator, Sampling, StagelineError
 from stageline.server import listening
 from tests.support import tiny
 from tests.support.checks import assert_idle, greedy, refused, wait_until
@@ -96,6 +96,50 @@ def test_a_text_of_few_tokens_is_limited_by_its_bytes(server, monkeypatch):
         assert "bytes, and the limit is 10,000" in server.call(path, body).text
     assert server.call("/tokenize", {"prompt": text[1:]}).status == 200
     size.check_text_size(text, context=2000)
+
+
+@pytest.mark.parametrize("path", [TEXT, "/tokenize"])
+def test_long_texts_take_turns_and_a_short_one_passes_them(server, monkeypatch, path):
+    entered, go = [], threading.Event()
+
+    def slow(text, context):
+        if len(text) > 2:
+            entered.append(text)
+            go.wait(60)
+
+    monkeypatch.setattr("coordinator.text.tokenizer.Tokenizer.is_surely_longer", staticmethod(slow))
+    waiting = [server.send(path, {"prompt": "a" * (1 << 20)}) for _ in range(5)]
+    try:
+        wait_until(lambda: len(entered) >= 2)
+        assert server.call(TEXT, {"prompt": "ok", "max_tokens": 1}).status == 200
+        assert len(entered) == 2
+        for connection in waiting:
+            connection.close()
+        wait_until(lambda: not server.service._admitted)
+    finally:
+        go.set()
+
+
+def test_a_long_schema_holds_no_thread_that_a_long_prompt_needs(server, monkeypatch):
+    entered, go = [], threading.Event()
+
+    def slow(*arguments):
+        entered.append(arguments)
+        go.wait(60)
+        raise StagelineError("It is too slow.")
+
+    monkeypatch.setattr("coordinator.text.constraints.pool.Grammars.compile", slow)
+    reply_format = {"type": "json_schema", "schema": {"title": "a" * 600_000}}
+    body = {"messages": HELLO, "response_format": reply_format}
+    waiting = [server.send(CHAT, body) for _ in range(3)]
+    try:
+        wait_until(lambda: len(entered) == 3)
+        assert server.call("/tokenize", {"prompt": "ok", "user": "a" * 600_000}).status == 200
+    finally:
+        go.set()
+    for connection in waiting:
+        with contextlib.closing(connection):
+            assert connection.getresponse().status == 400
 
 
 def test_replies_share_their_settings(server):
@@ -186,6 +230,21 @@ def test_other_servers_ways_to_say_none_set_nothing(server, path):
     nothing = {"top_k": -1, "stop": ["", "never"], "logit_bias": [], "stop_token_ids": []}
     assert text(seed=3, **nothing) == text(seed=3) != text(temperature=0)
     assert text(top_p=0) == text(temperature=0)
+
+
+def test_a_limit_of_minus_one_leaves_the_other_limit_in_force(server):
+    for limits in ((3, -1), (-1, 3), (5, 3)):
+        body = dict(zip(("max_tokens", "max_completion_tokens"), limits))
+        usage = server.json(CHAT, body | {"messages": HELLO, "ignore_eos": True})["usage"]
+        assert usage["completion_tokens"] == 3
+
+
+@pytest.mark.parametrize("stop", ["{}", "[]"])
+def test_a_stop_string_that_reads_as_empty_json_still_stops(server, stop):
+    body = {"prompt": "ok", "max_tokens": 99, "seed": 1}
+    body["logit_bias"] = dict.fromkeys(server.llm.tokenizer.encode(stop), 100)
+    whole, cut = (server.json(TEXT, body | more)["choices"][0] for more in ({}, {"stop": stop}))
+    assert (cut["text"], cut["finish_reason"]) == (whole["text"].partition(stop)[0], "stop")
 
 
 def test_offsets_count_a_control_token_that_is_shown(model, tmp_path):
