@@ -14,18 +14,19 @@ from pathlib import Path
 import typer
 
 from benchmarks.rounds import Figures, compare
+from stageline.cli.commands import bench
 
 # These run in either checkout, so they use only names that both have. A line asks for a round.
-_SPEED = """
-import json, sys
+_SPEED = f"""
+import json, runpy, sys
 from stageline import Coordinator
-from stageline.cli.bench import time_one_stream, time_streams
 
+timers = runpy.run_path({bench.__file__!r})  # this checkout's, so that both are timed alike
 with Coordinator(**json.loads(sys.argv[1])) as llm:
     for _ in sys.stdin:
-        prefill, decode = time_one_stream(llm, 256, 48)
-        streams = time_streams(llm, 16, 16)
-        figures = {"prefill of 256": prefill, "decode": decode, "decode of 16 streams": streams}
+        prefill, decode = timers["time_one_stream"](llm, 256, 48)
+        streams = timers["time_streams"](llm, 16, 16)
+        figures = {{"prefill of 256": prefill, "decode": decode, "decode of 16 streams": streams}}
         print(json.dumps(figures), flush=True)
 """
 _COORDINATOR = """
