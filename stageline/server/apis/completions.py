@@ -6,7 +6,7 @@ import copy
 from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
@@ -36,6 +36,11 @@ class Completions(Choices):
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0, le=MAX_TOP)
     best_of: int | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _read_false(cls, value: Any) -> Any:
+        return None if value is False else value  # as 0, it would ask for them
 
     def model_post_init(self, context: Any) -> None:
         super().model_post_init(context)
