@@ -1,6 +1,8 @@
 """Decides what a failure means: another try, the end of one request, or the end of the pipeline."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -37,6 +39,7 @@ class FailurePolicy:
         self._failed_s: float | None = None  # None while the pipeline is ready
         self._ready_s = clock()
         self._strikes: dict[Request, _Strikes] = {}
+        self._in_a_row: Counter[Request] = Counter()  # of those failures, the ones that each was in
         self._reached: WeakKeyDictionary[Request, int] = WeakKeyDictionary()  # before a failure
 
     def judge(
@@ -54,9 +57,13 @@ class FailurePolicy:
             reached = unreturned[request].start if request in unreturned else request.num_sent
             self._reached[request] = max(reached, self._reached.get(request, 0))
         guilty = None
+        if not self._num_failures:
+            self._in_a_row.clear()
         if isinstance(error, BrokenError) and error.is_crash:
             guilty = self._blame(_positions(flights, scheduler), 2 if is_in_step else 1)
         count = self._num_failures = 1 if guilty else self._num_failures + 1
+        if guilty:
+            self._in_a_row.clear()
         return Verdict(guilty, condemned, count, count > self._max_recoveries)
 
     def note_return(self, shares: Sequence[Share]) -> None:
@@ -79,18 +86,27 @@ class FailurePolicy:
 
     def next_alone(self, scheduler: Scheduler) -> Request | None:
         """The request that must run by itself before any other goes on."""
-        if not self._strikes:
+        if not (self._strikes or self._in_a_row):
             return None
         self._strikes = {r: strikes for r, strikes in self._strikes.items() if r in scheduler}
-        return next((r for r, own in self._strikes.items() if own.num >= _RUNS_ALONE), None)
+        counts = self._in_a_row.items() if self._num_failures else ()
+        self._in_a_row = Counter({r: count for r, count in counts if r in scheduler})
+        struck = (r for r, own in self._strikes.items() if own.num >= _RUNS_ALONE)
+        return next(chain(struck, (r for r, n in self._in_a_row.items() if n >= _IS_GUILTY)), None)
 
     def _blame(self, suspects: dict[Request, range], weight: int) -> Request | None:
         for request, now in suspects.items():
             num, then = self._strikes.get(request, (0, now))
             both = range(max(then.start, now.start), min(then.stop, now.stop))
             self._strikes[request] = _Strikes(num + weight, both) if both else _Strikes(weight, now)
-        is_alone = len(suspects) == 1
-        return next((r for r in suspects if is_alone and self._strikes[r].num >= _IS_GUILTY), None)
+        self._in_a_row.update(suspects.keys())
+        if len(suspects) != 1:
+            return None
+        (request,) = suspects
+        # Wherever it fails, it is ended before the pipeline would be.
+        is_last_chance = self._num_failures >= self._max_recoveries
+        count = max(self._strikes[request].num, self._in_a_row[request] * is_last_chance)
+        return request if count >= _IS_GUILTY else None
 
 
 def _positions(flights: Iterable[Flight], scheduler: Scheduler) -> dict[Request, range]:

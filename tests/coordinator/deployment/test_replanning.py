@@ -41,16 +41,16 @@ def start(checkpoint, free_bytes, side=MAIN, beside=None, **settings):
     return world, start_in(world, checkpoint, settings, side, beside)
 
 
-def lose(world, engine, node_id):
+def lose(world, runner, node_id):
     world.gone.add(node_id)
-    engine.tell(EngineCore.renew)
-    served = engine.when_serving()
+    runner.tell(EngineCore.renew)
+    served = runner.when_serving()
     while not served.done():
-        engine.turn()
-    return [event.kind for event in engine.deployment.events.latest]
+        runner.turn()
+    return [event.kind for event in runner.deployment.events.latest]
 
 
-def join_after(world, engine, when_s, node):
+def join_after(world, runner, when_s, node):
     def pause(seconds):
         World.sleep(world, seconds)
         world.nodes[2:] = [node] * (world.now_s > when_s)
@@ -59,50 +59,50 @@ def join_after(world, engine, when_s, node):
 
 
 def test_survivors_take_the_layers_and_kv_shrinks_to_what_fits(checkpoint):
-    world, engine = start(checkpoint, 104 * MIB, kv_tokens=2048, context=256)
+    world, runner = start(checkpoint, 104 * MIB, kv_tokens=2048, context=256)
     survivor = world.stages[1]
-    assert lose(world, engine, "id0") == ["move"]
+    assert lose(world, runner, "id0") == ["move"]
     assert world.stages == [survivor] and survivor.config.layers == range(7)
-    assert 256 <= engine.snapshot.kv_tokens < 2048
+    assert 256 <= runner.snapshot.kv_tokens < 2048
 
 
 def test_what_does_not_fit_waits_for_a_node_and_then_fails_with_the_reason(checkpoint):
-    world, engine = start(checkpoint, 101 * MIB, context=64, recovery_wait_s=100)
-    assert lose(world, engine, "id1") == ["waiting", "stopped"] and 100 <= world.now_s < 110
+    world, runner = start(checkpoint, 101 * MIB, context=64, recovery_wait_s=100)
+    assert lose(world, runner, "id1") == ["waiting", "stopped"] and 100 <= world.now_s < 110
     with refused("Without node1", "the model needs", "recovery_wait_s=100"):
-        engine.submit([])
+        runner.submit([])
 
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_move_to_another_kind_of_device_ends_exactness_or_is_not_made(checkpoint, exact):
-    world, engine = start(checkpoint, 101 * MIB, context=64, exact=exact)
-    join_after(world, engine, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
-    events = lose(world, engine, "id1")
+    world, runner = start(checkpoint, 101 * MIB, context=64, exact=exact)
+    join_after(world, runner, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
+    events = lose(world, runner, "id1")
     assert events == (["waiting", "stopped"] if exact else ["waiting", "move", "inexact"])
-    assert engine.deployment.exactness.is_kept == exact
+    assert runner.deployment.exactness.is_kept == exact
 
 
 def test_the_prefill_side_outwaits_the_limit_and_its_move_ends_exactness_for_both(checkpoint):
     main = start(checkpoint, 1 << 30)[1].deployment
-    world, engine = start(checkpoint, 101 * MIB, PREFILL, main, context=64, recovery_wait_s=1)
+    world, runner = start(checkpoint, 101 * MIB, PREFILL, main, context=64, recovery_wait_s=1)
     assert main.exactness.computed_by == "cpu AVX2"
-    join_after(world, engine, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
-    assert lose(world, engine, "id1") == ["waiting", "move", "inexact"]
+    join_after(world, runner, 30, Node("id2", "node2", 1, 1 << 30, processor="aarch64"))
+    assert lose(world, runner, "id1") == ["waiting", "move", "inexact"]
     assert (main.exactness.is_kept, main.exactness.computed_by) == (False, "")
 
 
 def test_a_move_does_not_wait_for_a_prefill_side_that_lacks_a_node(checkpoint):
-    world, engine = start(checkpoint, 101 * MIB, PREFILL, context=64, node_timeout_s=0)
+    world, runner = start(checkpoint, 101 * MIB, PREFILL, context=64, node_timeout_s=0)
     world.sleep = lambda seconds: (time.sleep(0.001), World.sleep(world, seconds))
     world.gone.add("id1")
-    engine._core.renew()
-    engine.thread.start()
+    runner._core.renew()
+    runner.thread.start()
     with ThreadPoolExecutor(1) as pool:
         try:
-            pool.submit(engine.renew).result(timeout=60)
-            assert not is_serving(engine) and engine.error is None
+            pool.submit(runner.renew).result(timeout=60)
+            assert not is_serving(runner) and runner.error is None
         finally:
-            engine.stop("The test is over.")
+            runner.stop("The test is over.")
 
 
 def test_a_lost_gpu_gives_way_to_another_gpu_and_then_to_as_little_cpu_as_will_do(checkpoint):
@@ -130,10 +130,10 @@ def test_a_busy_node_takes_a_vacancy_before_the_layers_are_spread_over_all(check
 
 
 def test_restoring_a_node_relieves_one_that_both_sides_share(checkpoint):
-    world, engine = start(checkpoint, 1 << 30)
-    assert plan_move(engine.deployment, set(), {"node1"}) is None
+    world, runner = start(checkpoint, 1 << 30)
+    assert plan_move(runner.deployment, set(), {"node1"}) is None
     world.nodes.append(Node("id2", "node2", 1, 1 << 30, processor="AVX2"))
-    moved = plan_move(engine.deployment, set(), {"node1"}).new
+    moved = plan_move(runner.deployment, set(), {"node1"}).new
     assert [slot.placement.node.address for slot, _ in moved.split] == ["node0", "node2"]
 
 

@@ -1,6 +1,7 @@
 """No model output and no callback ends more than its own request, or holds up a Step."""
 
 import concurrent.futures
+import itertools
 import sys
 import threading
 
@@ -172,3 +173,20 @@ def test_a_prompt_that_always_fails_at_one_place_is_ended(model):
         with refused("too long", "This request"):
             llm.generate(token_ids(130), greedy(3))
         assert len(llm.generate(PROMPT, greedy(3)).token_ids) == 3
+
+
+def test_a_prompt_that_fails_somewhere_else_each_time_is_ended_before_the_pipeline_is(model):
+    places = itertools.cycle([96, 16, 64, 32, 80, 48])
+    place = [next(places)]
+
+    class Failing(Stage):
+        def compute(self, step):
+            if any(span.start == place[0] and len(span.token_ids) > 1 for span in step.spans):
+                place[0] = next(places)
+                raise RuntimeError("somewhere")
+            return super().compute(step)
+
+    with start_with(Failing, model, chunk=16) as llm:
+        with refused("somewhere", "This request"):
+            llm.generate(token_ids(130), greedy(3))
+        assert len(llm.generate(PROMPT[:9], greedy(3)).token_ids) == 3

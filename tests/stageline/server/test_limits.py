@@ -227,11 +227,14 @@ def test_other_servers_ways_to_say_none_set_nothing(server, path):
         return json.dumps(part)
 
     assert len({text(seed=-1) for _ in range(4)}) == 4
-    body = {"prompt": [5], "max_tokens": 1, "logprobs": False}
-    assert server.json(TEXT, body)["choices"][0]["logprobs"] is None
     nothing = {"top_k": -1, "stop": ["", "never"], "logit_bias": [], "stop_token_ids": []}
     assert text(seed=3, **nothing) == text(seed=3) != text(temperature=0)
     assert text(top_p=0) == text(temperature=0)
+
+
+def test_logprobs_false_asks_for_none(server):
+    body = {"prompt": [5], "max_tokens": 1, "logprobs": False}
+    assert server.json(TEXT, body)["choices"][0]["logprobs"] is None
 
 
 def test_a_limit_of_minus_one_leaves_the_other_limit_in_force(server):
