@@ -2,15 +2,17 @@
 
 import contextlib
 import hashlib
+import json
+import math
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stages.caches import SPEEDS, recall, remember
+from stages.caches import SPEEDS, cache_folder, recall, remember
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.random_weights import RandomTensor
 from stages.kernels.interface import Kernels
@@ -42,13 +44,32 @@ def measure_speed(checkpoint: Checkpoint, kernels: Kernels, device_name: str) ->
     """
     sample = _sample_of(checkpoint)
     fresh = _time(sample, kernels)
-    key = hashlib.sha256(repr((sample, kernels.name, device_name)).encode()).hexdigest()[:32]
-    with contextlib.suppress(ValueError, TypeError):
-        known = Speed(*recall(SPEEDS, key))
-        if 1 / _NOISE < statistics.geometric_mean(np.divide(fresh, known).tolist()) < _NOISE:
-            return known
+    tensors = sorted((name, t.shape, t.type.name) for name, t in sample.tensors.items())
+    key = hashlib.sha256(json.dumps([tensors, kernels.name, device_name]).encode()).hexdigest()
+    if recall(SPEEDS, key) is None:
+        _take_over_nearest(key, fresh)
+    if _distance(fresh, known := recall(SPEEDS, key)) < _NOISE:
+        return Speed(*known)
     remember(SPEEDS, key, fresh)
     return fresh
+
+
+def _distance(fresh: Speed, stored: Any) -> float:
+    """The factor between them, which is infinite if what was stored is no speed."""
+    try:
+        ratio = statistics.geometric_mean(np.divide(fresh, Speed(*stored)).tolist())
+    except (TypeError, ValueError):
+        return math.inf
+    return max(ratio, 1 / ratio)
+
+
+def _take_over_nearest(key: str, fresh: Speed) -> None:
+    """Version 0.1.0 made its shorter keys from its own classes, so only a reading tells whose."""
+    paths = (cache_folder() / SPEEDS).glob("?" * 32)
+    distances = {path: _distance(fresh, recall(SPEEDS, path.name)) for path in paths}
+    if near := [path for path in distances if distances[path] < _NOISE]:
+        with contextlib.suppress(OSError):
+            min(near, key=distances.__getitem__).rename(cache_folder() / SPEEDS / key)
 
 
 def _sample_of(checkpoint: Checkpoint) -> Checkpoint:

@@ -5,9 +5,9 @@ drains. For more seeds than the tests try: python -m tests.support.simulation MO
 """
 
 import logging
-import os
 import random
 import sys
+import tempfile
 from collections import Counter
 from dataclasses import replace
 
@@ -80,7 +80,7 @@ class _Prefixes:
         return Request(token_ids, len(token_ids), rope_switch=self._rope_switch)
 
     def _save(self, token_ids):
-        with _file_in_memory() as file:
+        with tempfile.TemporaryFile() as file:
 
             def begin(layers):
                 file.truncate(file.seek(0))
@@ -93,14 +93,10 @@ class _Prefixes:
         self._world.mishaps.update(["save"])
 
     def _load(self, token_ids, data):
-        with _file_in_memory() as file:
+        with tempfile.TemporaryFile() as file:
             segment = read_segment("saved", file, 0, file.write(data))
             yield from self._kv.load(self._request(token_ids), [segment])
         self._world.mishaps.update(["load"])
-
-
-def _file_in_memory():
-    return open(os.memfd_create("prefix"), "r+b")
 
 
 def _guesses_after(known, rng):

@@ -99,7 +99,7 @@ def test_a_strict_tool_and_the_python_api_are_guarded_alike(server):
     parameters = {"properties": {"a": {"$ref": schema.pop("$ref")}}} | schema
     tool = {"type": "function", "function": {"name": "f", "strict": True, "parameters": parameters}}
     prompt = server.llm.chat_prompt(HELLO, tools=[tool])
-    del prompt[20:]  # the tool's description is far longer than the context
+    del prompt[:-20]  # the tool's description is far longer than the context
     with refused("cannot be enforced"):
         server.llm.generate(prompt)
 

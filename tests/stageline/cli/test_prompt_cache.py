@@ -112,7 +112,7 @@ def test_only_resume_changes_a_conversation(talk):
 
 def test_a_conversation_that_arrives_during_a_save_is_kept(talk, monkeypatch):
     target, compute = talk.with_name("target"), PrefixKV.compute
-    monkeypatch.setattr(PrefixKV, "compute", lambda *a: (shutil.copy(talk, target), compute(*a)))
+    monkeypatch.setattr(PrefixKV, "compute", lambda *a: shutil.copy(talk, target) and compute(*a))
     assert "not saved" in command("run", CHAT_MODEL, LONG, "--prompt-cache", target)[1]
     assert target.read_bytes() == talk.read_bytes()
 
