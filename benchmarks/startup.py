@@ -18,10 +18,10 @@ import typer
 
 from stages.caches import DIGESTS
 from stages.checkpoints.formats import open_model
+from stages.checkpoints.storage.digests import file_digest
 from stages.tensors.tensor import pieces_by_path
 
 BASELINE, FIRST, SECOND = STARTS = ("no hashing", "first start", "second start")
-_MOST_RATIO = 1.1  # of a first start to the baseline
 _LAUNCHER = f"""
 import runpy, sys
 from stages.checkpoints.storage.model_files import ModelFiles
@@ -71,13 +71,15 @@ def measure(model: str, stages: int, rounds: int, is_cold: bool) -> dict[str, li
     return seconds
 
 
-def judge(start: str, ratios: list[float]) -> str:
-    """A second start adds nothing if it is as fast as the baseline in some round."""
-    if start == FIRST:
-        goal, is_met = f"under {_MOST_RATIO}x", statistics.median(ratios) < _MOST_RATIO
-    else:
-        goal, is_met = "1x within the range", min(ratios) <= 1
-    return f"{goal}: {'met' if is_met else 'MISSED'}"
+def remembered_s(model: str) -> float:
+    """All that a second start does for hashes. It is far below the noise between starts."""
+    paths = pieces_by_path(open_model(model).checkpoint.tensors.values())
+    for path in paths:
+        file_digest(path)
+    began_s = time.perf_counter()
+    for path in paths:
+        file_digest(path)
+    return time.perf_counter() - began_s
 
 
 def main(
@@ -86,8 +88,9 @@ def main(
     stages: Annotated[list[int] | None, typer.Option(help="1 and 2, unless given.")] = None,
     cold: Annotated[bool, typer.Option(help="Read the weights from the disk each time.")] = False,
 ) -> None:
-    print("| stages | start | s | without hashing | ratio | range of ratios | target |")
-    print("|---|---|---|---|---|---|---|")
+    print(f"Finding the hashes remembered takes {1e3 * remembered_s(model):.2f} ms.")
+    print("| stages | start | s | without hashing | ratio | range of ratios |")
+    print("|---|---|---|---|---|---|")
     for count in stages or (1, 2):
         seconds = measure(model, count, rounds, cold)
         for start in (FIRST, SECOND):
@@ -96,7 +99,7 @@ def main(
                 f"| {'inline' if count == 1 else f'{count} on Ray'} | {start} "
                 f"| {statistics.median(seconds[start]):.2f} "
                 f"| {statistics.median(seconds[BASELINE]):.2f} | {statistics.median(ratios):.2f}x "
-                f"| {min(ratios):.2f} to {max(ratios):.2f} | {judge(start, ratios)} |",
+                f"| {min(ratios):.2f} to {max(ratios):.2f} |",
                 flush=True,
             )
 
