@@ -18,17 +18,22 @@ def actor_class() -> type:
     # Ray ships a local class by value. So the actor starts even where our packages are
     # shadowed, missing or of another version, and can say so.
     class StageActor:
-        def identify(self) -> tuple[dict[str, str | None], dict[str, str | None]]:
+        def identify(
+            self, last: str | None = None
+        ) -> tuple[dict[str, str | None], dict[str, str | None]]:
             """Where each of our packages would be imported from, and the versions.
 
             Two checkouts can share a version number, so one of these is a hash of the code.
+            From now on, the folder `last` is searched only after all the others.
             """
             import hashlib
             import importlib.metadata
             import importlib.util
             import platform
+            import sys
             from pathlib import Path
 
+            sys.path.sort(key=lambda entry: entry == last)
             specs = {
                 name: importlib.util.find_spec(name)
                 for name in ("stageline", "cluster", "coordinator", "stages")

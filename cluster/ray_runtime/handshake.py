@@ -1,6 +1,8 @@
 """Starts actors' Workers, once each is known to be reachable and to have our own Stageline."""
 
+import os
 import socket
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -25,7 +27,9 @@ def start_workers(
     """Each actor's versions, and what keeps it from running, if anything does."""
     if not remotes:
         return []
-    calls = [remote.actor.identify.remote().future() for remote in remotes]
+    # Ray puts our working folder first on each actor's path, and it may be a checkout of Stageline.
+    last = None if os.getcwd() in map(os.path.abspath, sys.path) else os.getcwd()
+    calls = [remote.actor.identify.remote(last).future() for remote in remotes]
     identities = gather(remotes, calls, timeout_s, _PortCheck(remotes, calls, meanwhile))
     problems = [_problem(origins, found) for origins, found in identities]
     fit = [remote for remote, problem in zip(remotes, problems) if problem is None]

@@ -40,7 +40,11 @@ def install(folder, requirement, **environment):
     packages = Path(
         run(python, "-c", "import site; print(site.getsitepackages()[0])").stdout.strip()
     )
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    (borrowed := folder / "borrowed").mkdir()
+    for path in Path(site.getsitepackages()[0]).iterdir():
+        if path.name not in PACKAGES:
+            (borrowed / path.name).symlink_to(path)
+    (packages / "borrowed.pth").write_text(str(borrowed))
     options = (
         "--no-deps",
         "--no-build-isolation",
@@ -64,10 +68,15 @@ def install(folder, requirement, **environment):
 
 
 def test_a_wheel_built_from_the_source_archive_runs_on_ray(source, model, tmp_path):
+    """From inside a checkout, where nothing is built, and which may have been updated since."""
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source)
     command = install(tmp_path / "env", *tmp_path.glob("*.whl"))
+    script = f"import stageline; print(stageline.Coordinator({str(model)!r}).status().exact)"
+    assert run(command.with_name("python"), "-c", script, cwd=source).stdout == "True\n"
+    updated = shutil.copytree(source, tmp_path / "updated")
+    (updated / "stages" / "new.py").touch()
     result = run(
-        command, "run", model, "ok", "--stages", 2, "--max-tokens", 3, "--exact", cwd=tmp_path
+        command, "run", model, "ok", "--stages", 2, "--max-tokens", 3, "--exact", cwd=updated
     )
     assert "cpu kernels" in result.stderr and "decode:" in result.stderr
     page = "from stageline.server.page import page_response; print(page_response().body)"

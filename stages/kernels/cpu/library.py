@@ -6,9 +6,10 @@ import functools
 import os
 import platform
 import struct
+import sys
 import weakref
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
-from importlib.util import find_spec
+from importlib.machinery import PathFinder
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ class LibraryMissingError(Exception):
 
 @functools.cache
 def load_library() -> ctypes.CDLL:
-    spec = find_spec("stages.kernels.cpu._native")
+    # A script in a checkout imports the checkout, while pip built the library where it installed.
+    installed = [os.path.join(folder, "stages", "kernels", "cpu") for folder in sys.path]
+    spec = PathFinder.find_spec("_native", [os.path.dirname(__file__), *installed])
     if spec is None or spec.origin is None:
         raise LibraryMissingError("were not built")
     try:
