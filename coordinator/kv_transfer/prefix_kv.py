@@ -124,17 +124,22 @@ class PrefixKV:
 
     def _retry(self, attempt: Callable[[_Lease], Task]) -> Task:
         for _ in range(_TRIES):
-            lease = _Lease()
-            try:
-                yield from attempt(lease)
-                break
-            except _LostError:
-                continue
-            finally:
-                released = self._runner.ask(lease.release)
-        else:
-            raise StagelineError(f"The prefix was lost {_TRIES} times. Try again under less load.")
-        yield released
+            with contextlib.suppress(_LostError):
+                return (yield from self._leased(attempt))
+        raise StagelineError(f"The prefix was lost {_TRIES} times. Try again under less load.")
+
+    def _leased(self, attempt: Callable[[_Lease], Task]) -> Task:
+        """Its blocks are free again when this ends. Only an interrupt does not wait for that."""
+        lease = _Lease()
+        try:
+            yield from attempt(lease)
+        except Exception:
+            yield self._runner.ask(lease.release)
+            raise
+        except BaseException:
+            self._runner.tell(lease.release)
+            raise
+        yield self._runner.ask(lease.release)
 
     def _hold(self, lease: _Lease, hold: Callable[[KVManager], Holding]) -> Task:
         yield from _done(self._runner.when_serving())
