@@ -32,11 +32,7 @@ def join_ray(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         reason = " ".join(str(error).split())[:300]
-        if "Authentication" in type(error).__name__ or "token" in reason.lower():
-            raise StagelineError(
-                f"The Ray at {address} refused this machine's token. Copy ~/.ray/auth_token from "
-                "its head or set RAY_AUTH_TOKEN to the same value, and set RAY_AUTH_MODE=token."
-            ) from None
+        _check_token(error, address)
         raise StagelineError(
             f"Cannot join the Ray at {address}: {reason.rstrip('.')}. Run this on one of its "
             "nodes, with the versions of Python and Ray that it was started with."
@@ -47,13 +43,22 @@ def _check_membership(address: str) -> None:
     """From a machine that is not one of its nodes, joining a Ray hangs."""
     try:
         sockets = private_api.raylet_sockets(address, _CONNECT_S)
-    except Exception:  # `ray.init` will meet the same fault, and say more about it
+    except Exception as error:  # `ray.init` will meet any other fault, and say more about it
+        _check_token(error, address)
         return
     if not any(map(os.path.exists, sockets)):
         raise StagelineError(
             f"This machine is not a node of the Ray at {address}. Join it with `ray start "
             f"--address {address} --num-cpus 0`, or send the job there with `ray job submit`."
         )
+
+
+def _check_token(error: Exception, address: str) -> None:
+    if "Authentication" in type(error).__name__ or "token" in str(error).lower():
+        raise StagelineError(
+            f"The Ray at {address} refused this machine's token. Copy ~/.ray/auth_token from "
+            "its head or set RAY_AUTH_TOKEN to the same value, and set RAY_AUTH_MODE=token."
+        ) from None
 
 
 def _check_reachable(address: str) -> None:

@@ -38,6 +38,8 @@ def launched(tmp_path_factory):
     need_namespaces("ssh", "ssh-keygen", "/usr/sbin/sshd", "rsync")
     pytest.importorskip("aiohttp", reason="needs ray[default]")
     with joined_hosts(tmp_path_factory.mktemp("launcher"), 3) as (laptop, head, worker):
+        for host in (laptop, head, worker):
+            del host.environment["RAY_AUTH_MODE"]  # the example leaves it at Ray's default
         laptop.sh("ssh-keygen -q -t ed25519 -N '' -f key")
         for host in (head, worker):
             start_sshd(host, laptop)
