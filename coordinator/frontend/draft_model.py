@@ -14,7 +14,7 @@ from coordinator.frontend.input_processor import InputProcessor
 from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.results import Delta
 from coordinator.sampling import Sampling
-from coordinator.scheduler.drafters import given_guesses
+from coordinator.scheduler.drafters import check_guesses
 from coordinator.scheduler.request import Guess, Guesses, Request
 from coordinator.scheduler.speculation import HORIZON
 from stages.errors import StagelineError
@@ -45,13 +45,10 @@ class DraftModel:
 
     def follow(self, request: Request, tell: Callable[[Command], None]) -> None:
         """Begin a new run if the last one has gone wrong, fallen behind or been used up."""
-        ahead, (first, guesses) = given_guesses(request), request.guesses
+        ahead, is_wrong, num_behind = check_guesses(request)
         if run := self._runs.get(request):
-            known = request.tokens(first, len(request.token_ids) + len(request.drafts))
-            is_wrong = any(guess != truth for (guess, _), truth in zip(guesses, known))
-            is_behind = len(known) > len(guesses) + _MOST_BEHIND
             is_spent = run.has_ended and len(ahead) < HORIZON // 2
-            if not (guesses and (is_wrong or is_behind or is_spent)):
+            if not (request.guesses.tokens and (is_wrong or num_behind > _MOST_BEHIND or is_spent)):
                 return
             run.output.future.cancel()
         if not request.finish_reason:

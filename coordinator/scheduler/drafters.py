@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import cycle
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from coordinator.scheduler.request import Guess, Request
@@ -33,11 +34,21 @@ class NgramDrafter:
             yield ord(character), bisect_right(_MATCHES, length + index) - 1
 
 
-def given_guesses(request: Request) -> list[Guess]:
-    """Those that lie past its tokens and drafts, unless an earlier one has proved wrong."""
+class CheckedGuesses(NamedTuple):
+    """A request's given guesses, against its tokens and drafts."""
+
+    ahead: list[Guess]  # those that lie past them, or none if an earlier one is wrong
+    is_wrong: bool
+    num_behind: int  # tokens and drafts that lie past the last guess
+
+
+def check_guesses(request: Request) -> CheckedGuesses:
     first, guesses = request.guesses
-    if not guesses:
-        return []
-    known = request.tokens(first, len(request.token_ids) + len(request.drafts))
+    known = request.tokens(first, len(request.token_ids) + len(request.drafts)) if guesses else []
     is_wrong = any(guess != truth for (guess, _), truth in zip(guesses, known))
-    return [] if is_wrong else [*guesses[len(known) :]]
+    ahead = [] if is_wrong else [*guesses[len(known) :]]
+    return CheckedGuesses(ahead, is_wrong, max(0, len(known) - len(guesses)))
+
+
+def given_guesses(request: Request) -> list[Guess]:
+    return check_guesses(request).ahead
