@@ -86,6 +86,8 @@ class Runner:
             self._edits.update()
             while step := core.next_step():
                 pipeline.send(step)
+        except BeyondRepairError as error:
+            self._give_up(error)
         except StagelineError as error:
             self._recover(error)
         self._report()
@@ -252,20 +254,21 @@ class Runner:
             self._refuse_if_stopped()
 
     def _recover(self, error: StagelineError) -> None:
-        core = self._core
+        if self._core.state is State.STOPPED:
+            return
+        verdict = self._core.fail(error)
+        self._report()
         try:
-            if isinstance(error, BeyondRepairError):
-                raise error
-            if core.state is not State.STOPPED:
-                verdict = core.fail(error)
-                self._report()
-                recovery.carry_out(verdict, error, core, self.deployment)
+            recovery.carry_out(verdict, error, self._core, self.deployment)
         except BeyondRepairError as last:
-            if core.state is not State.STOPPED:
-                self.deployment.events.add("stopped", str(last))
-                core.stop(str(last))
-                self._report()
-                self._pipeline.close()
+            self._give_up(last)
+
+    def _give_up(self, error: BeyondRepairError) -> None:
+        if self._core.state is not State.STOPPED:
+            self.deployment.events.add("stopped", str(error))
+            self._core.stop(str(error))
+            self._report()
+            self._pipeline.close()
 
     def _repair(self) -> None:
         deployment = self.deployment
