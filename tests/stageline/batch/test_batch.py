@@ -21,17 +21,6 @@ HELLO = asked("Hello")
 WEATHER = "City,Temperature,text,Max Tokens\nOslo,3.5,cold,1\nRome,21.5,,2\n"
 
 
-@pytest.fixture(scope="module")
-def llm(model):
-    with Coordinator(model, max_running=4) as llm:
-        yield llm
-
-
-@pytest.fixture
-def paths(tmp_path):
-    return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-
-
 def test_every_way_to_chat_gives_the_templates_tokens(llm, paths):
     body = {"model": "any", "messages": HELLO, "n": 1, "prompt_cache_key": "k"}
     openai = [{"custom_id": "c", "body": body}, {"custom_id": "d", "body": body | {"n": 2}}]

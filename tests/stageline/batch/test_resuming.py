@@ -14,17 +14,6 @@ from tests.support.batches import GREEDY, asked, read, write
 from tests.support.checks import STAGELINE, assert_idle, cli, refused, wait_until
 
 
-@pytest.fixture(scope="module")
-def llm(model):
-    with Coordinator(model, max_running=4) as llm:
-        yield llm
-
-
-@pytest.fixture
-def paths(tmp_path):
-    return tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-
-
 def test_bad_rows_become_errors_and_a_torn_output_is_resumed(llm, paths):
     source, out = paths
     lines = [json.dumps({"id": i, "prompt": f"ok {i}"}) for i in range(50)]
