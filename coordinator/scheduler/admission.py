@@ -37,6 +37,7 @@ class Admission:
         self.num_preemptions = 0
         self._priorities: Counter[int] = Counter()  # of those running
         self._isolated: Request | None = None
+        self._spared_from: Request | None = None  # the isolated one, once the pools know of it
         self._num_lookups = 0  # since the last Step
 
     @property
@@ -65,6 +66,7 @@ class Admission:
             request.is_interrupted = True
             self.send_back(request)
         self._deferral.interrupt()
+        self._spared_from = None
 
     def take(self, outcome: Outcome) -> None:
         request = outcome.request
@@ -82,10 +84,14 @@ class Admission:
             self._deferral.resuming[request] = None
 
     def isolate(self, request: Request | None) -> None:
+        """The others cannot hold their pages meanwhile, so those are evicted last."""
         self._isolated = request
         for other in reversed([*self.running] if request else []):
             if other is not request:
                 self.send_back(other)
+        if request is not self._spared_from:
+            self._spared_from, waiting = request, self.waiting.ranks if request else ()
+            self._kv.spare(r for r in waiting if r is not request and r.started_s is not None)
 
     def upcoming(self) -> Iterator[Request]:
         return self.waiting.front(self._max_running - len(self.running))

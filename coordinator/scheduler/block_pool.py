@@ -4,6 +4,7 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import NamedTuple
 
 from stages.step import block_table
@@ -45,6 +46,7 @@ class BlockPool:
         self._empty = [block for block in reversed(range(num_blocks)) if block not in self._hinted]
         self._holders = [0] * num_blocks
         self._idle = OrderedDict.fromkeys(self._hinted)  # cached and unheld, oldest first
+        self._spared: set[int] = set()  # evicted only if no other can be
         self.unsealed: dict[int, bool] = {}  # new entries, and whether each is worth a copy
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
@@ -71,6 +73,15 @@ class BlockPool:
         keys = self._hinted | {block: key for key, block in self.final_entries().items()}
         order = [*self._idle, *(block for block in keys if block not in self._idle)]
         return BlockPool(self.num_blocks, {keys[block]: block for block in order if block in keys})
+
+    def known_keys(self) -> set[bytes]:
+        """Of its entries and its hints."""
+        return {*self._block_of, *self.hints}
+
+    def spare(self, keys: Iterable[bytes]) -> None:
+        """Evict these entries or hints last, in place of any that were spared before."""
+        blocks = (self._block_of.get(key, self.hints.get(key)) for key in keys)
+        self._spared = {block for block in blocks if block is not None}
 
     def key_of(self, block: int) -> bytes:
         return self._key_of[block]
@@ -141,7 +152,7 @@ class BlockPool:
         if self._empty:
             block = self._empty.pop()
         else:
-            block, _ = self._idle.popitem(last=False)
+            del self._idle[block := self._next_evicted()]
             self._unpublish(block)
         self._holders[block] = 1
         return block
@@ -183,6 +194,10 @@ class BlockPool:
         if (block := self._block_of.get(key, -1)) in self._idle:
             self._drop(block)
 
+    def _next_evicted(self) -> int:
+        oldest = next(iter(self._idle))
+        return next(filterfalse(self._spared.__contains__, self._idle), oldest)
+
     def _drop(self, block: int) -> None:
         self._unpublish(block)
         if block in self._idle:
@@ -190,6 +205,7 @@ class BlockPool:
             self._empty.append(block)
 
     def _unpublish(self, block: int) -> None:
+        self._spared.discard(block)
         if block in self._hinted:
             del self.hints[self._hinted.pop(block)]
             return

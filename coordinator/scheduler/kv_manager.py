@@ -17,6 +17,8 @@ from coordinator.scheduler.slot_manager import SlotManager
 from coordinator.scheduler.window_manager import WindowManager, first_in_window
 from stages.step import BLOCK_SIZE, Capacity, KVRange, Span, blocks_for
 
+_UNSEALED_BLOCKS = 2  # a stream's last hints, which the stages may not have heard of
+
 
 def most_hits(request: Request) -> int:
     return (request.num_unsent - 1) // BLOCK_SIZE  # the last token is always computed
@@ -61,17 +63,17 @@ class KVManager:
         self.slot_manager = SlotManager(self.slots, self.has_cache, self._has_copies)
         self.imports: list[tuple[int, KVRange]] = []  # admitted transfers, for the next Step
         self._promised: dict[bytes, Request] = {}  # the blocks of prompts that are being read
-        self._num_sent = self._num_returned = 0  # Steps
+        self.num_sent = self.num_returned = 0  # Steps
 
     def note_sent(self) -> None:
         """The spans so far have left, in one Step."""
-        self._num_sent = self.slot_manager.num_sent = self._num_sent + 1
+        self.num_sent = self.slot_manager.num_sent = self.num_sent + 1
 
     def note_returned(self) -> None:
         """The oldest Step has come back, so the entries that waited for it are final."""
-        self._num_returned = self.slot_manager.num_returned = self._num_returned + 1
-        self.window_blocks.confirm(self._num_returned)
-        self.slots.confirm(self._num_returned)
+        self.num_returned = self.slot_manager.num_returned = self.num_returned + 1
+        self.window_blocks.confirm(self.num_returned)
+        self.slots.confirm(self.num_returned)
 
     def scratch_span(self, count: int) -> Span:
         """Tokens of no request, for a Step that is sent at once."""
@@ -104,6 +106,18 @@ class KVManager:
             if has_window and (not needs_snapshot or key in slots):
                 best = count
         return best
+
+    def spare(self, requests: Iterable[Request]) -> None:
+        """Until the next call or failure, what these would go on from is evicted last."""
+        spared: list[list[bytes]] = [[], [], []]
+        known = [pool.known_keys() for pool in self.pools]
+        for request in requests:
+            keys = [*request.block_keys(0, most_hits(request))]
+            start = (self.count_usable(keys, known) - _UNSEALED_BLOCKS) * BLOCK_SIZE
+            for own, more in zip(spared, (keys, keys[first_in_window(start, self.window) :], keys)):
+                own += more
+        for pool, own in zip(self.pools, spared):
+            pool.spare(own)
 
     def count_unmoved(self, request: Request, stop: int) -> int:
         """The blocks that a transfer of so many tokens can leave out. It brings its own slot."""
@@ -210,7 +224,7 @@ class KVManager:
         stop, slots = start + len(token_ids), (0, 0)
         count = (stop - 1) // BLOCK_SIZE + 1
         if held.slot is not None:  # an import fills its slot only in this very Step
-            awaited_step = self._num_sent + 1 if self.imports else self._awaited_step()
+            awaited_step = self.num_sent + 1 if self.imports else self._awaited_step()
             slots = self.slot_manager.advance(request, stop, awaited_step)
         window = held.window_blocks[:count] if self.window else ()
         earlier = request.tokens(max(0, start - self._lookback), start) if self._lookback else ()
@@ -248,4 +262,4 @@ class KVManager:
 
     def _awaited_step(self) -> int | None:
         """All that has been sent is computed once this Step is back. None if it is back already."""
-        return self._num_sent if self._num_sent > self._num_returned else None
+        return self.num_sent if self.num_sent > self.num_returned else None

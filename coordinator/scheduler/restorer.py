@@ -38,24 +38,31 @@ class Restorer:
         self.jobs: dict[Request, Job] = {}  # under way
         self._unsent: list[Job] = []
         self._kept: list[list[bytes]] = []
+        self._owes_seals = False  # for pages that an interrupted request has taken back
+        self._num_polls_sent = self._num_polls_returned = 0
+        self._sealed_by = (0, 0)  # the last of those left within so many Steps, and so many polls
 
     def interrupt(self) -> None:
         """No job will end."""
         for request in self.jobs:
             request.num_broken_jobs += 1
         self.jobs, self._unsent = {}, []
+        self._owes_seals, self._sealed_by = False, (0, 0)
+        self._num_polls_sent = self._num_polls_returned = 0
 
     @property
     def is_recovering(self) -> bool:
-        return any(request.is_interrupted for request in self.jobs)
+        """Until loaded pages are sealed, only the store that they came from has them safe."""
+        num_steps, num_polls = self._sealed_by
+        is_sealing = self._kv.num_returned < num_steps or self._num_polls_returned < num_polls
+        return self._owes_seals or is_sealing or any(own.is_interrupted for own in self.jobs)
 
     @property
     def has_news(self) -> bool:
         """For `take_seals`."""
         kv = self._kv
-        return bool(
-            kv.blocks.unsealed or kv.window_blocks.unsealed or kv.slots.unsealed or self._kept
-        )
+        unsealed = kv.blocks.unsealed or kv.window_blocks.unsealed or kv.slots.unsealed
+        return bool(unsealed or self._kept or self._owes_seals)
 
     def wants_search(self, request: Request) -> bool:
         kv = self._kv
@@ -114,6 +121,8 @@ class Restorer:
                 seals += _entries(index, pool, [block for block, lasts in new if lasts])
                 passing += _entries(index, pool, [block for block, lasts in new if not lasts])
                 is_sealed &= not unsealed
+        if self._owes_seals and is_sealed:
+            self._owes_seals, self._sealed_by = False, (self._kv.num_sent, self._num_polls_sent)
         if not (self._kept and is_sealed):
             return StoreOps(seals, passing)
         kept, self._kept = self._kept, []
@@ -121,6 +130,7 @@ class Restorer:
 
     def take_poll(self, is_idle: bool) -> StoreOps:
         """For a Step with no tokens."""
+        self._num_polls_sent += 1
         numbers = {job.number: None for job in self.jobs.values()}
         new, self._unsent = [job for job in self._unsent if job.number in numbers], []
         patience_s = _IDLE_PATIENCE_S if is_idle else _NEW_PATIENCE_S * bool(new)
@@ -128,7 +138,8 @@ class Restorer:
         return self.take_seals()._replace(jobs=new, progress=progress, patience_s=patience_s)
 
     def record(self, progress: Sequence[Progress]) -> Iterator[Outcome]:
-        """The jobs that have ended. Each must be seen to before the next is taken."""
+        """The jobs that a poll has ended. Each must be seen to before the next is taken."""
+        self._num_polls_returned += 1
         requests = {job.number: request for request, job in self.jobs.items()}
         for number, is_done, found, tier in progress:
             request = requests.get(number)
@@ -172,6 +183,7 @@ class Restorer:
         self.hit_tokens[tier] += held.num_published * BLOCK_SIZE - num_cached
         if request.num_cached is None:
             request.num_cached = held.num_published * BLOCK_SIZE
+        self._owes_seals |= request.is_interrupted and held.num_published > 0
         request.num_failed_loads, request.num_broken_jobs, request.is_interrupted = 0, 0, False
 
     def _keeps(self, keys: list[bytes]) -> Iterator[Entries]:

@@ -27,6 +27,7 @@ class _Run:
     is_handed: bool
     epoch: int
     num_losses: int
+    rope_variant: int
     num_returned: int = 0
     num_safe: int = 0
     is_cramped: bool = False  # there may have been no slot for a snapshot
@@ -62,6 +63,8 @@ class Tails:
     def on_disk(self):
         """The requests that have finished, and the least hit for their next turns."""
         runs = [(r, run) for r, run in self._finished if run.epoch == self._core.epoch]
+        # A last token that crosses the RoPE switch leaves no KV that a longer sequence can use.
+        runs = [(r, run) for r, run in runs if run.rope_variant == r.rope_variant]
         found = [(r, self._least(r, run, len(r.token_ids) - 1)) for r, run in runs]
         return [(request, least) for request, least in found if least >= _STRIDE]
 
@@ -82,12 +85,20 @@ class Tails:
         for index, pool in enumerate(self._kv.pools):
 
             def take(take, index=index, pool=pool):
-                block = next(iter(pool._idle)) if not pool.num_empty else None
+                block = None if pool.num_empty else pool._next_evicted()
+                if block in pool._spared and pool._spared.issuperset(pool._idle):
+                    self._excuse(pool._hinted.get(block) or pool.key_of(block))
                 if block in pool._key_of and (index or block in pool.unsealed):
                     self._evicted.add((index, pool.key_of(block)))
                 return take()
 
             _wrap(pool, "take", take)
+
+    def _excuse(self, key):
+        """One that runs alone needs a page, and the pool has none but those of the others."""
+        for request in [*self._promises]:
+            if key in request.block_keys(0, most_hits(request)):
+                del self._promises[request]
 
     def _admit(self, admit, request, *arguments):
         is_handed, losses = request.transfer is not None, self._world.stores.losses
@@ -96,7 +107,8 @@ class Tails:
         if not request.is_interrupted and self._kv.num_hits(request) == most_hits(request) - 1:
             self._promises.pop(request, None)  # a disk is not asked for one block
         if is_admitted := admit(request, *arguments):
-            self._runs[request] = _Run(request.num_sent, is_handed, self._core.epoch, len(losses))
+            facts = (self._core.epoch, len(losses), request.rope_variant)
+            self._runs[request] = _Run(request.num_sent, is_handed, *facts)
         elif self._kv.window:  # its window may need more room than it did
             self._promises.pop(request, None)
         return is_admitted

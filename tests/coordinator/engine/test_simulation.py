@@ -26,6 +26,18 @@ def test_every_history_gives_the_right_tokens_and_frees_every_block():
     assert HAPPENINGS - {name for name, count in totals.items() if count} == set()
 
 
+RARE = {
+    "a last token crosses the RoPE switch": [107722, 210407, 217854],
+    "a second failure comes just after a load": [102468, 114836, 117650, 212500],
+    "requests run alone in turn, with few slots": [110990],
+}
+
+
+@pytest.mark.parametrize("name", RARE)
+def test_a_rare_history_keeps_the_promises(name):
+    assert run_seeds(RARE[name])["finish"]
+
+
 @pytest.mark.slow
 def test_a_seed_fixes_its_history():
     assert run_seeds(range(20)) == run_seeds(range(20))

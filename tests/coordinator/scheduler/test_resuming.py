@@ -81,6 +81,44 @@ def test_one_that_must_run_alone_takes_its_pages_back_too():
     assert fail(race, request) == [320]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_that_runs_alone_evicts_the_pages_of_the_others_last(kind):
+    """It is read from its start, so it needs more pages than are empty."""
+    race = Race(42, **kind | ({"num_slots": 5} if "num_slots" in kind else {}))
+    run_to(race, suspect := race.add(320, count=60), 325)
+    run_to(race, race.add(160, count=60), 180)
+    race.lose_steps(0)
+    own = {*suspect.block_keys(0, 24)}
+    race._sealed = {page: key for page, key in race._sealed.items() if key not in own}
+    race.scheduler.isolate(suspect)
+    race.drain()
+    race.scheduler.isolate(None)
+    race.log.clear()
+    race.send()
+    assert suspect.finish_reason and race.log[0][0].start >= 160
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("carrier", ["tokens", "a poll"])
+def test_a_recovery_lasts_until_the_stages_have_sealed_what_they_loaded(kind, carrier):
+    """Its end lets the old pools go, which a second failure would need until then."""
+    scheduler = (race := Race(**kind)).scheduler
+    run_to(race, race.add(320, count=20), 330)
+    race.lose_steps(0)
+    for _ in ("search", "load"):
+        assert scheduler.plan() is None
+        race.poll()
+    assert not scheduler.restorer.jobs and scheduler.is_recovering
+    if carrier == "tokens":
+        race.send()
+        assert scheduler.is_recovering
+        race.finish_step()
+    else:
+        assert scheduler.restorer.take_poll(is_idle=True).seals and scheduler.is_recovering
+        scheduler.record_progress([])
+    assert not scheduler.is_recovering
+
+
 def test_a_request_whose_jobs_keep_ending_in_failures_does_without_the_store():
     race = Race()
     run_to(race, request := race.add(320, count=20), 330)
