@@ -35,6 +35,7 @@ from coordinator.progress import Progress
 from coordinator.scheduler.budget import Budget
 from coordinator.scheduler.chunks import Limits
 from coordinator.scheduler.drafters import NgramDrafter, given_guesses
+from coordinator.scheduler.edited_drafts import EditedDrafter
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.scheduler import Scheduler
 from coordinator.scheduler.speculation import Drafter, Speculation
@@ -126,7 +127,7 @@ def make_core(deployment: Deployment, drafter: Drafter | None) -> EngineCore:
     caching = (settings.prefix_cache, spec.lookback, plan.has_gpus or settings.kv_copies > 1)
     kv = KVManager(deployment.pools, spec.window, plan.chunk, *caching)
     limits = Limits(settings.max_running, plan.chunk, 1 if deployment.is_padded else plan.chunk)
-    drafting = Speculation(drafter, budget, spec.has_slots) if drafter else None
+    drafting = Speculation(EditedDrafter(drafter), budget, spec.has_slots) if drafter else None
     scheduler = Scheduler(kv, limits, budget, clock, drafting, has_disk=bool(settings.kv_store))
     policy, meter = FailurePolicy(settings.max_recoveries, clock), Meter(len(deployment.stages))
     num_rows = plan.chunk if deployment.is_padded else None

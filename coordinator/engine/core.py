@@ -15,7 +15,8 @@ from coordinator.engine.kv_ops import ControlOp, exports_of, padded
 from coordinator.engine.meter import Meter
 from coordinator.results import StepRecord
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.request import Guesses, Request
+from coordinator.scheduler.edited_drafts import graft
+from coordinator.scheduler.request import EditedGuess, Guesses, Request
 from coordinator.scheduler.scheduler import Flight, News, Scheduler, Work
 from stages.errors import StagelineError
 from stages.step import Capacity, KVOps, LogitsEdit, Pick, Route, Step
@@ -130,6 +131,10 @@ class EngineCore:
         has_news = self.scheduler.restorer.has_news or self._num_store_steps > 0
         return has_news and self.state is State.SERVING
 
+    def trip_s(self, request: Request) -> float:
+        """What one of a stream's tokens is expected to take round the ring."""
+        return self._budget.decode_s(1, 1, request.num_sent) * self._budget.num_groups
+
     # Commands.
 
     def add(self, request: Request) -> None:
@@ -151,6 +156,12 @@ class EngineCore:
 
     def set_logits_edit(self, request: Request, edit: LogitsEdit) -> None:
         request.pick, request.awaits_edit = request.pick._replace(logits_edit=edit), False
+
+    def add_edited_guesses(
+        self, request: Request, first: int, lead: list[int], guesses: list[EditedGuess]
+    ) -> int:
+        """They follow `lead`, which began at the position `first`. Returns how many are of use."""
+        return graft(request, first, lead, guesses)
 
     def set_guesses(self, request: Request, guesses: Guesses) -> None:
         request.guesses = guesses

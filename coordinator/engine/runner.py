@@ -64,7 +64,8 @@ class Runner:
         self.thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._core, self._pipeline, self._callbacks = core, deployment.pipeline, callbacks
         self._router, self._draft_model, self._sleep = router, draft_model, sleep
-        self._outputs, self._edits = Outputs(callbacks), LogitsEdits(core, self._pipeline.wake)
+        self._outputs = Outputs(callbacks)
+        self._edits = LogitsEdits(core, self._pipeline.wake, deployment.clock)
         self._commands: queue.SimpleQueue[tuple[Command, Callable[[StagelineError], object]]]
         self._commands = queue.SimpleQueue()
         self._answers: list[Callable[[], None]] = []  # given once the snapshot shows their effect

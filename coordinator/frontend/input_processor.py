@@ -145,7 +145,7 @@ class InputProcessor:
         if shared.make_matcher or shared.bans or sampling.logit_bias or sampling.has_penalties:
             matcher = shared.make_matcher() if shared.make_matcher else None
             processor = LogitsProcessor(len(token_ids), sampling, shared.bias, matcher, shared.bans)
-        # Without a LogitsProcessor it is the same at every position, which allows drafts.
+        # Without a LogitsProcessor it is the same at every position.
         logits_edit = shared.bias.logits_edit if shared.bias.offsets else None
         request = Request(
             token_ids,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from coordinator.engine.core import EngineCore
+from coordinator.frontend.draft_edits import DraftEdits
 from coordinator.frontend.logits_processor import LogitsProcessor
 from coordinator.frontend.output_processor import as_reply_error
 from coordinator.scheduler.request import Request
@@ -15,13 +16,16 @@ _PATIENCE_S = 0.05
 class LogitsEdits:
     """For the runner's thread."""
 
-    def __init__(self, core: EngineCore, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, core: EngineCore, wake: Callable[[], None], clock: Callable[[], float]
+    ) -> None:
         self._core, self._wake = core, wake
         # An edit can be large, so a request gets its first only when its turn is near.
         self._backlog: dict[Request, LogitsProcessor] = {}
         self._active: dict[Request, LogitsProcessor] = {}
         self._masks: dict[Request, Future[bytes] | None] = {}  # of those whose edit is under way
         self._has_aborted = False
+        self._drafts = DraftEdits(core, wake, clock, self._active)
 
     def add(self, request: Request, processor: LogitsProcessor | None) -> None:
         if processor:
@@ -30,6 +34,7 @@ class LogitsEdits:
     def remove(self, request: Request) -> None:
         self._masks.pop(request, None)
         self._backlog.pop(request, None)
+        self._drafts.remove(request)
         if processor := self._active.pop(request, None):
             processor.close()
 
@@ -39,11 +44,14 @@ class LogitsEdits:
         while self._has_aborted:  # that brings another request's turn near
             self._has_aborted = False
             self._update()
+        if self._active:
+            self._drafts.update()
 
     def follow_up(self) -> None:
         """After Steps were planned. A request that was admitted out of turn has no edit yet."""
         if self._backlog and not self._backlog.keys().isdisjoint(self._core.scheduler.readers):
             self._wake()
+        self._drafts.follow_up()
 
     def _update(self) -> None:
         scheduler = self._core.scheduler

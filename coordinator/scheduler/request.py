@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from coordinator.scheduler.block_pool import Missing, block_key, root_key
-from stages.step import BLOCK_SIZE, KVRange, Pick, Route, Sample, block_table
+from stages.step import BLOCK_SIZE, KVRange, LogitsEdit, Pick, Route, Sample, block_table
 
 Guess = tuple[int, int]  # a token, and how sure the drafter is of it, from 0 to 3
 
@@ -24,6 +24,11 @@ class Guesses(NamedTuple):
 
     first: int = 0
     tokens: Sequence[Guess] = ()
+
+
+class EditedGuess(NamedTuple):
+    guess: Guess
+    edit: LogitsEdit  # for the position after it
 
 
 class Transfer(NamedTuple):
@@ -105,6 +110,9 @@ class Request:
     # The rest belongs to the scheduler.
     num_prompt: int = field(init=False)
     awaits_edit: bool = field(init=False)  # then it is not ready, and is passed over
+    edited: list[EditedGuess] = field(default_factory=list)  # after `token_ids`: its drafts first
+    unedited: Sequence[Guess] = ()  # what the drafter last expected after those
+    num_foreseen: int = 0  # of its tokens, those that were in `edited` when they came
     guesses: Guesses = field(default_factory=Guesses)
     rope_variant: int = 0
     num_sent: int = 0
@@ -205,6 +213,9 @@ class Request:
             uniform = self.uniforms[position - self.num_prompt]
         else:
             uniform = (mix(self.seed, position) >> 40) / (1 << 24)
+        if self.edited and (num_ahead := position - len(self.token_ids)):
+            edit = self.edited[num_ahead - 1].edit
+            return self.pick._replace(row=row, uniform=uniform, logits_edit=edit)
         return tuple.__new__(Pick, (row, uniform, *self.pick[2:]))  # Pick() is slower
 
     def accept(self, sample: Sample) -> None:
@@ -215,8 +226,17 @@ class Request:
             self.num_scored += 1
         else:
             self.token_ids.append(sample.token_id)
-            self.awaits_edit = self.is_edited
+            if self.is_edited:
+                self._take_edit(sample.token_id)
             if sample.token_id in self.stop_token_ids:
                 self.finish_reason = "stop"
         if len(self.token_ids) >= self.max_length and not (self.finish_reason or self.is_scoring):
             self.finish_reason = "length"
+
+    def _take_edit(self, token_id: int) -> None:
+        """If the new token was guessed, the next one's edit is there already."""
+        if self.edited and self.edited[0].guess[0] == token_id:
+            self.pick = self.pick._replace(logits_edit=self.edited.pop(0).edit)
+            self.num_foreseen += 1
+        else:
+            self.edited, self.awaits_edit = [], True

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from coordinator.scheduler.admission import Admission
 from coordinator.scheduler.chunks import Budgeting, Chunks, Limits
+from coordinator.scheduler.edited_drafts import with_edits
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.request import Request
 from coordinator.scheduler.restorer import Restorer
@@ -86,6 +87,17 @@ class Scheduler:
         """The streams that drafts were wanted for since the last call."""
         drafted, self._drafted = self._drafted, {}
         return drafted
+
+    @property
+    def may_draft(self) -> bool:
+        """Whether a Step could leave now, and could have drafts."""
+        num_groups = self.budget.num_groups
+        is_free = self._num_groups_out < num_groups and not (self._readers or self.waiting)
+        return is_free and self._drafting is not None and 0 < len(self.running) <= num_groups
+
+    def wanted_drafts(self, request: Request) -> list[int]:
+        """While `may_draft`: those that the stream's next Step would have, given their edits."""
+        return self._choose_drafts(request, self.budget.num_groups // len(self.running))
 
     def add(self, request: Request) -> None:
         assert blocks_for(request.max_length - 1) <= self.kv.capacity.num_blocks
@@ -233,16 +245,22 @@ class Scheduler:
         while request in self.running and not self.kv.extend(request, request.num_sent + 1):
             self._admission.preempt_last()
 
-    def _add_drafts(self, request: Request, num_groups: int) -> int:
+    def _choose_drafts(self, request: Request, num_groups: int) -> list[int]:
         assert self._drafting is not None
         stop = len(request.token_ids) + len(request.drafts)
         room = min(request.max_length - 1 - stop, self.limits.chunk)
         if request.held.slot is not None:
             room = min(room, self.kv.slot_manager.draft_limit(request) - stop)
-        if room <= 0 or request.is_edited or request.is_scoring:
-            return 0
+        if room <= 0 or request.awaits_edit or request.is_scoring:
+            return []
         self._drafted[request] = None
-        drafts = self._drafting(request, num_groups)[:room]
+        return self._drafting(request, num_groups)[:room]
+
+    def _add_drafts(self, request: Request, num_groups: int) -> int:
+        stop = len(request.token_ids) + len(request.drafts)
+        drafts = self._choose_drafts(request, num_groups)
+        if request.is_edited:
+            drafts = with_edits(request, drafts)
         if not (drafts and self.kv.extend(request, stop + len(drafts))):
             return 0
         request.drafts += drafts

@@ -44,6 +44,18 @@ class Launcher:
             self._start()
             return self._fork()
 
+    def copy(self, channel: Channel) -> Channel:
+        """A fork of a grammar's process, which ends when the new channel is hung up."""
+        ours, theirs = _socket_pair()
+        with contextlib.ExitStack() as cleanup, theirs:
+            copy = Channel(cleanup.enter_context(ours))
+            self.call(channel, "fork")
+            socket.send_fds(channel.socket, [b"f"], [theirs.fileno()], socket.MSG_NOSIGNAL)
+            if channel.receive()[0] == "error":
+                raise GrammarError("its process cannot fork")
+            cleanup.pop_all()
+        return copy
+
     def call(self, channel: Channel, name: str, *arguments: Any) -> Any:
         """Raises OSError if the process has ended."""
         channel.send(name, *arguments)

@@ -1,10 +1,12 @@
 """Follows one reply through its grammar."""
 
 from concurrent.futures import CancelledError, Future
+from itertools import takewhile
 
 from coordinator.text.constraints.launcher import GrammarError
 from coordinator.text.constraints.pool import Grammar, Grammars
 from coordinator.text.constraints.process import GrammarProcess
+from coordinator.text.constraints.scout import Move, Way
 
 _MAX_DIGITS = 24  # in a row, in a number
 _QUICK_S = 0.005
@@ -18,9 +20,7 @@ class Matcher:
         self._grammars, self._grammar = grammars, grammar
         self._vocabulary = grammar.launcher.vocabulary
         self._process: GrammarProcess | None = None
-        self._token_ids: list[int] = []
-        self._first_mask = self._mask = first_mask
-        self._num_digits = 0
+        self._mask = first_mask
         self._next: Future[bytes] | None = None
 
     @property
@@ -29,31 +29,39 @@ class Matcher:
         process = self._process
         return process is not None and process.first_mask.done() and process.latest_s < _QUICK_S
 
-    def advance(self, token_ids: list[int]) -> Future[bytes]:
-        """Reads the tokens, and starts on the mask for the next. It does not wait."""
-        self._process = self._process or self._grammars.hold(self._grammar)
-        self._token_ids += token_ids
-        for data in (self._vocabulary.tokens[token_id] for token_id in token_ids):
-            self._num_digits = self._num_digits + len(data) if data.isdigit() else 0
-        self._next = self._process.advance(id(self), self._token_ids)
+    @property
+    def explore_s(self) -> float:
+        return self._process.scout.latest_s if self._process else 0.0
+
+    def advance(self, reply: list[int]) -> Future[bytes]:
+        """Starts on the mask after the reply's tokens. It does not wait."""
+        self._next = self._held().advance(id(self), reply)
         return self._next
 
     def mask(self) -> bytes:
-        """The tokens that may come next. Raises GrammarError if it cannot tell."""
+        """The tokens that the grammar allows next. Raises GrammarError if it cannot tell."""
         if self._next is not None:
             try:
                 self._mask = self._next.result()
             except CancelledError:
                 raise GrammarError("it was cancelled") from None
             self._next = None
-        return self._end_number(self._mask) if self._num_digits >= _MAX_DIGITS else self._mask
+        return self._mask
 
-    def restart(self) -> None:
-        """Forget the tokens read."""
-        if self._process is not None:
-            self._process.forget(id(self))
-        self._token_ids, self._num_digits = [], 0
-        self._mask, self._next = self._first_mask, None
+    def explore(self, reply: list[int], way: Way) -> Future[list[Move] | None]:
+        """Starts on a way past the reply's tokens. It has no effect on `mask`."""
+        return self._held().scout.explore(id(self), reply, way)
+
+    def end_number(self, mask: bytes, reply: list[int]) -> bytes:
+        """A model that wants a comma where none may be adds zeros until the context is full."""
+        vocabulary = self._vocabulary
+        latest = (vocabulary.tokens[token_id] for token_id in reversed(reply[-_MAX_DIGITS:]))
+        if sum(map(len, takewhile(bytes.isdigit, latest))) < _MAX_DIGITS:
+            return mask
+        allowed = int.from_bytes(mask, "little")
+        others = allowed & ~vocabulary.digit_bits
+        is_text = allowed & vocabulary.letter_bit
+        return others.to_bytes(len(mask), "little") if others and not is_text else mask
 
     def close(self) -> None:
         if self._process is not None:
@@ -63,9 +71,6 @@ class Matcher:
             self._grammars.release(self._grammar)
             self._process = None
 
-    def _end_number(self, mask: bytes) -> bytes:
-        """A model that wants a comma where none may be adds zeros until the context is full."""
-        allowed, vocabulary = int.from_bytes(mask, "little"), self._vocabulary
-        others = allowed & ~vocabulary.digit_bits
-        is_text = allowed & vocabulary.letter_bit
-        return others.to_bytes(len(mask), "little") if others and not is_text else mask
+    def _held(self) -> GrammarProcess:
+        self._process = self._process or self._grammars.hold(self._grammar)
+        return self._process

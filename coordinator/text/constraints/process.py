@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from coordinator.text.constraints.launcher import GrammarError, Launcher, hang_up
+from coordinator.text.constraints.scout import Scout
 from coordinator.text.constraints.worker import Channel
 from stages.errors import describe_bytes, first_line
 
@@ -22,6 +23,7 @@ class Budget(NamedTuple):
 
 # Any number of grammars may compile within the first. Those that need the second take turns.
 SMALL, LARGE = Budget(0.15, 64 << 20), Budget(1.2, 400 << 20)
+_FORK_S = 120  # a call that is submitted just as the process is closed never runs
 
 
 class GrammarProcess:
@@ -41,6 +43,7 @@ class GrammarProcess:
         self._channel: Channel | None = None
         self._num_read: dict[int, int] = {}  # tokens of each reply, by the present process
         self._mask, self._is_closed = b"", False
+        self.scout = Scout(launcher, self._fork_scout)
         self.first_mask: Future[bytes] = self._submit(lambda: self._mask)
         threading.Thread(target=self._run, name="stageline-grammar", daemon=True).start()
 
@@ -59,6 +62,7 @@ class GrammarProcess:
                 self._call("forget", number)
 
         self._calls.put((Future(), call))
+        self.scout.forget(number)
 
     def fits(self, index: int, data: bytes) -> Future[bool]:
         """Whether the whole text fits one of the sources."""
@@ -68,8 +72,22 @@ class GrammarProcess:
         """Even in the middle of a call."""
         self._is_closed = True
         self._calls.put(None)
+        self.scout.close()
         if channel := self._channel:
             hang_up(channel)
+
+    def _fork_scout(self) -> Channel:
+        """On the scout's thread. The copy has the compiled grammar, and this process's budget."""
+
+        def call() -> Channel:
+            assert self._channel is not None
+            return self._launcher.copy(self._channel)
+
+        channel: Channel = self._submit(call).result(_FORK_S)
+        with contextlib.suppress(OSError):  # the scout's first call will tell
+            channel.receive()
+            channel.send(*(LARGE if self.is_large else SMALL))
+        return channel
 
     def _submit(self, call: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()

@@ -1,8 +1,8 @@
 """The program of the child processes. It runs as a script, and imports nothing of Stageline.
 
 llguidance can overflow its stack, or take any time and memory, both while it compiles and in
-mid-reply. So the first process only indexes the vocabulary, and forks one for each grammar. Each
-process ends when the other end of its socket closes.
+mid-reply. So the first process only indexes the vocabulary, and forks one for each grammar. That
+may fork a scout. Each process ends when the other end of its socket closes.
 """
 
 import json
@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -79,6 +80,42 @@ class _Worker:
         self._matchers[number].consume_tokens(token_ids)
         return _mask(self._matchers[number])
 
+    def explore(
+        self,
+        number: int,
+        token_ids: list[int],
+        lead: list[int],
+        guesses: list[int],
+        most: int,
+        limit_s: float,
+    ) -> list[tuple[int, bool, bytes]]:
+        """The moves along a `Way`. They are made on a copy, since an error cannot be undone."""
+        until_s, moves = time.monotonic() + limit_s, list[tuple[int, bool, bytes]]()
+        self.advance(number, token_ids)  # its mask fills caches that every copy then has
+        matcher = self._matchers[number].deep_copy()
+        matcher.consume_tokens(lead)
+        while len(moves) < most and not (moves and time.monotonic() > until_s):
+            forced, first = matcher.compute_ff_tokens()[:1], guesses[:1]
+            if not (first == forced if forced else first and matcher.validate_tokens(first)):
+                guesses = forced or self._end_of_key(matcher)
+            if not guesses:
+                break
+            matcher.consume_token(token_id := guesses[0])
+            guesses, mask = guesses[1:], matcher.compute_bitmask()
+            if matcher.is_error():
+                break
+            moves.append((token_id, bool(forced), mask))
+        return moves
+
+    def fork(self) -> None:
+        """It answers twice: when it is ready for the new process's socket, and when it is done."""
+        self._channel.send("result", None)
+        (descriptor,) = socket.recv_fds(self._channel.socket, 1, 1)[1]
+        with socket.socket(fileno=descriptor) as connection:
+            if os.fork() == 0:
+                self._matchers = {}
+                self.serve(connection)
+
     def forget(self, number: int) -> None:
         del self._matchers[number]
 
@@ -115,6 +152,13 @@ class _Worker:
                 self.answer(cpu_s)
         finally:
             os._exit(0)
+
+    def _end_of_key(self, matcher: Any) -> list[int]:
+        """A key's quote is not forced as a token, since most models write it with the colon."""
+        if not (forced := matcher.compute_ff_bytes()).endswith(b'"'):
+            return []
+        token_ids = self._spell(forced + b":")
+        return token_ids if matcher.validate_tokens(token_ids) == len(token_ids) else []
 
     def _spell(self, data: bytes) -> list[int]:
         """The tokenizer stays in the coordinator."""

@@ -199,19 +199,6 @@ def test_a_plain_request_is_not_edited(llm):
     assert llm._inputs.process(PROMPT, Sampling(logit_bias={})).logits_processor is None
 
 
-def test_a_processor_that_rolls_back_gives_the_edits_of_a_new_one(llm):
-    sampling = Sampling(json_object=True, repetition_penalty=1.3, frequency_penalty=0.5)
-    used, new = (llm._inputs.process(PROMPT, sampling).logits_processor for _ in range(2))
-    prompt, encode = llm._inputs.process(PROMPT, None).request.token_ids, llm.tokenizer.encode
-    used.read(prompt + encode('{"a":[1,'))
-    ahead = used.edit()
-    for reply in ("", '{"b'):
-        used.roll_back(prompt + encode(reply))
-        new.read(prompt + encode(reply))
-        assert used.edit() == new.edit() and new.edit().mask != ahead.mask
-    used.close(), new.close()
-
-
 def test_more_edited_requests_than_may_run_all_end_as_they_would_alone(model):
     samplings = [greedy(6, repetition_penalty=1 + i / 10) for i in range(1, 8)]
     with Coordinator(model, max_running=2, device="cpu") as llm:
