@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from coordinator.engine.core import EngineCore
 from coordinator.frontend.logits_processor import LogitsProcessor
-from coordinator.scheduler.edited_drafts import FORCED, edited_tokens
+from coordinator.scheduler.edited_drafts import FORCED
 from coordinator.scheduler.request import EditedGuess, Guess, Request
 from coordinator.scheduler.speculation import HORIZON
 from coordinator.text.constraints.scout import Move, Way
@@ -103,10 +103,11 @@ class DraftEdits:
             self._take(request, stream, question)
         processor = self._active[request]
         for _ in range(_ROUNDS):
-            if not (question := self._ask(request, stream, patience_s / 2)):
+            left_s, is_leaving = until_s - self._clock(), request.num_unsent > 0
+            is_late = is_leaving and processor.explore_s > left_s
+            if not (question := self._ask(request, stream, patience_s / 2, is_late)):
                 break
-            left_s = until_s - self._clock()
-            if request.num_unsent and processor.explore_s < left_s:  # a Step is about to leave
+            if is_leaving and not is_late:
                 wait([question.moves], left_s)
             if not question.moves.done():
                 stream.question = question
@@ -116,14 +117,19 @@ class DraftEdits:
                 break
         return 0
 
-    def _ask(self, request: Request, stream: _Stream, limit_s: float) -> _Question | None:
+    def _ask(
+        self, request: Request, stream: _Stream, limit_s: float, is_late: bool
+    ) -> _Question | None:
+        """If the answer will miss this Step, its first guess will be past when it comes."""
         if stream.has_given_up:
             return None
-        first, lead = len(request.token_ids), edited_tokens(request)
+        first, lead = len(request.token_ids), request.edited_tokens
         wanted = self._core.scheduler.wanted_drafts(request)[len(lead) - len(request.drafts) :]
         if not wanted or stream.asked == (asked := (first + len(lead), wanted[0])):
             return None
         stream.asked = asked
+        if is_late:
+            wanted += [token_id for token_id, _ in request.unedited[len(wanted) : len(wanted) + 1]]
         most = min(HORIZON, request.max_length - 1 - first - len(lead))
         moves = self._active[request].explore(request.token_ids, Way(lead, wanted, most, limit_s))
         return _Question(first, lead, [*request.unedited[: len(wanted)]], moves)

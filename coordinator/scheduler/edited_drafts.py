@@ -40,21 +40,11 @@ class EditedDrafter:
 
     def _after_edited(self, request: Request, count: int) -> list[Guess]:
         """A drafter goes on from a request's drafts, so for a moment they are all of `edited`."""
-        drafts, request.drafts = request.drafts, edited_tokens(request)
+        drafts, request.drafts = request.drafts, request.edited_tokens
         try:
             return [*islice(self._drafter(request), count)]
         finally:
             request.drafts = drafts
-
-
-def edited_tokens(request: Request) -> list[int]:
-    return [own.guess[0] for own in request.edited]
-
-
-def with_edits(request: Request, drafts: list[int]) -> list[int]:
-    """As many of these further drafts as can be sent."""
-    pairs = zip(drafts, edited_tokens(request)[len(request.drafts) :])
-    return [draft for draft, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
 
 def graft(request: Request, first: int, lead: list[int], guesses: Sequence[EditedGuess]) -> int:
@@ -63,7 +53,7 @@ def graft(request: Request, first: int, lead: list[int], guesses: Sequence[Edite
     The request may have gone on since then. Returns how many of them are of use.
     """
     way = lead + [own.guess[0] for own in guesses]
-    taken = request.token_ids[first:] + edited_tokens(request)
+    taken = request.token_ids[first:] + request.edited_tokens
     if request.awaits_edit or len(taken) < len(lead) or way[: len(taken)] != taken:
         return 0
     request.edited += guesses[len(taken) - len(lead) :]

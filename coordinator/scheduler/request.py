@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, takewhile
 from typing import NamedTuple
 
 from coordinator.scheduler.block_pool import Missing, block_key, root_key
@@ -192,6 +192,15 @@ class Request:
         if stop <= num_known:
             return self.token_ids[start:stop]
         return self.token_ids[start:] + self.drafts[max(0, start - num_known) : stop - num_known]
+
+    @property
+    def edited_tokens(self) -> list[int]:
+        return [own.guess[0] for own in self.edited]
+
+    def with_edits(self, drafts: list[int]) -> list[int]:
+        """As many of these further drafts as can be sent."""
+        pairs = zip(drafts, self.edited_tokens[len(self.drafts) :])
+        return [draft for draft, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
     def picks(self, first_row: int, start: int, stop: int) -> list[Pick]:
         """What is wanted from positions start to stop, whose first lands on `first_row`."""

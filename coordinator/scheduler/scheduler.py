@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from coordinator.scheduler.admission import Admission
 from coordinator.scheduler.chunks import Budgeting, Chunks, Limits
-from coordinator.scheduler.edited_drafts import with_edits
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.request import Request
 from coordinator.scheduler.restorer import Restorer
@@ -260,7 +259,7 @@ class Scheduler:
         stop = len(request.token_ids) + len(request.drafts)
         drafts = self._choose_drafts(request, num_groups)
         if request.is_edited:
-            drafts = with_edits(request, drafts)
+            drafts = request.with_edits(drafts)
         if not (drafts and self.kv.extend(request, stop + len(drafts))):
             return 0
         request.drafts += drafts

@@ -37,6 +37,7 @@ from coordinator.scheduler.request import Guesses, Request
 from stageline import Sampling, Settings, StagelineError
 from stages.step import BLOCK_SIZE
 from stages.store.messages import Tier
+from tests.support.edit_checks import check_edits
 from tests.support.pretend import MODELS, STOP, VOCAB, alone, assert_all_free, pretend_checkpoint
 from tests.support.stores import Weather, without_real_time
 from tests.support.tails import Tails, with_short_strides
@@ -143,6 +144,7 @@ def start_in(world, checkpoint, settings, role=MAIN, beside=None, prefill=None):
     core = make_core(deployment, drafter)
     if world.rng.random() < 0.8:  # fitting the cost model is slow
         core._budget.learn = lambda *timings: None
+    check_edits(core.scheduler, world.mishaps)
     router = prefill and Router(core, deployment, prefill)
     deployment.begin_epoch(0)
     return Runner(deployment, core, Callbacks(), router, follow, lambda s: world.sleep(s))
@@ -331,7 +333,7 @@ def _new_request(rng, earlier):
         prompt[rng.randrange(len(prompt))] = POISON
     if rng.random() < 0.2:
         options["cache_salt"] = f"{rng.getrandbits(60)}"
-    options |= {"echo": rng.random() < 0.1, "presence_penalty": float(rng.random() < 0.1)}
+    options |= {"echo": rng.random() < 0.1, "presence_penalty": float(rng.random() < 0.25)}
     options |= {
         "max_tokens": rng.randint(1, rng.choice([8, 8, 40])),
         "priority": rng.choice([0, 0, 0, -1, 5]),

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.quick
 
 HAPPENINGS = {"death", "silence", "node lost", "cut", "drop", "double", "swap", "stale", "move"}
 HAPPENINGS |= {"drain", "cancel", "preemption", "guilty", "finish", "yield", "follower"}
-HAPPENINGS |= {"draft", "wrong draft", "handoff", "kv lost", "link", "save", "load"}
+HAPPENINGS |= {"draft", "wrong draft", "edited draft", "handoff", "kv lost", "link", "save", "load"}
 HAPPENINGS |= {"error", "resize", "restart", "inherited", "memory hit", "disk hit", "network hit"}
 HAPPENINGS |= {"cancel in search", "cancel in load", "failure in search", "failure in load"}
 HAPPENINGS |= {"disk failed", "disk full", "file lost", "page damaged", "pool damaged"}

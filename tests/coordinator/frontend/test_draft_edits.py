@@ -164,11 +164,13 @@ def test_a_stream_whose_edits_cost_more_than_they_save_rests(llm, plain, monkeyp
     assert 1 <= len(ways) <= 5
 
 
-def test_nothing_is_explored_under_load(llm, monkeypatch, ways):
+def test_nothing_is_explored_under_load(llm, monkeypatch):
+    loads, running, explore = [], llm._runner._core.scheduler.running, Scout.explore
+    monkeypatch.setattr(Scout, "explore", lambda *a: loads.append(len(running)) or explore(*a))
     knowing(monkeypatch, llm.tokenizer.encode("a") * 90, 1)
-    samplings = [seeded(20, i, ignore_eos=False, json_schema=letters(70)) for i in range(4)]
-    assert all(len(done.token_ids) == 20 for done in llm.generate_batch([PROMPT] * 4, samplings))
-    assert not ways
+    samplings = [seeded(n, n, ignore_eos=False, json_schema=letters(70)) for n in (20, 20, 40)]
+    llm.generate_batch([PROMPT] * 3, samplings)
+    assert {*loads} == {1}
 
 
 @pytest.mark.parametrize("harm", [psutil.Process.suspend, psutil.Process.kill])
@@ -212,17 +214,19 @@ def test_masks_that_come_after_the_token_serve_the_next_step(llm, plain, monkeyp
     knowing(monkeypatch, expected.token_ids, 0.9)
     monkeypatch.setattr(Scout, "explore", late)
     monkeypatch.setattr(EngineCore, "record", record)
-    monkeypatch.setattr(LogitsProcessor, "explore_s", 1000)
+    monkeypatch.setattr(LogitsProcessor, "explore_s", 21)
     assert accepted_in(llm, sampling, expected)
 
 
-def test_slots_go_back_under_a_grammar_and_closing_ends_the_scout(variant_folder, monkeypatch):
+def test_slots_go_back_under_a_grammar_and_closing_ends_the_scout(
+    model, variant_folder, monkeypatch
+):
     folder, sampling = variant_folder("qwen3.5"), fitting(letters(70), **PENALTIES)
-    with Coordinator(folder, speculate="off") as llm:
+    with Coordinator(folder, tokenizer=model, speculate="off") as llm:
         expected = llm.generate(PROMPT, sampling)
     knowing(monkeypatch, expected.token_ids, 0.85)
     threads = set(threading.enumerate())
-    with start_with(NanFilled, folder, chunk=8, speculate="ngram") as llm:
+    with start_with(NanFilled, folder, tokenizer=model, chunk=8, speculate="ngram") as llm:
         assert 0 < accepted_in(llm, sampling, expected) < llm.status().drafted_tokens
         (scout,) = scouts_of(llm)
         (thread,) = (t for t in {*threading.enumerate()} - threads if t.name == "stageline-scout")
