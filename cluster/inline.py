@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from cluster.hang_guard import HangGuard
 from cluster.node import inspect_node, open_placement, placements_to_time, time_placement
@@ -27,7 +26,6 @@ from stages.checkpoints.checkpoint import Checkpoint
 from stages.errors import StagelineError
 from stages.machine import count_cores, count_gpus, free_memory
 from stages.stage import Stage, StageConfig
-from stages.staging import Staging
 from stages.step import Capacity, Step
 from stages.store.node_store import NodeStore, StoreSettings, Usage
 
@@ -128,10 +126,8 @@ class InlinePipeline:
         for stage in self._stages:
             stage.resize(capacity)
 
-    def open_kv_receivers(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
-        for stage in self._stages:
-            stage.shipping.staging = Staging(max_blocks)
-        return [(stage.shipping.staging, None) for stage in self._stages]
+    def open_staging(self, max_blocks: int) -> Sequence[object]:
+        return [stage.store.open_staging(max_blocks) for stage in self._stages]
 
     def open_stores(self, settings: StoreSettings, model: str) -> None:
         self._store = store = self._store or NodeStore(settings.open_disk())

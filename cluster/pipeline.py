@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from stages.binding import Binding
 from stages.cards import Card
@@ -172,8 +172,8 @@ class Pipeline(Protocol):
     def resize(self, capacity: Capacity) -> None:
         """Give every stage a new, empty KV shard."""
 
-    def open_kv_receivers(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
-        """Give each stage an empty staging area. Returns the address and the key of each."""
+    def open_staging(self, max_blocks: int) -> Sequence[object]:
+        """Give each stage an empty staging area. Returns the address of each, for a `Route`."""
 
     def open_stores(self, settings: StoreSettings, model: str) -> None:
         """Link the loaded stages to the KV stores. `model` names all that decides a page's bytes.

@@ -19,10 +19,9 @@ from cluster.node import (
 )
 from cluster.pipeline import Host, Placement, StageFactory
 from cluster.sharing import Sharing
-from cluster.transport.kv_links import KVReceiver, KVSender
 from cluster.transport.links import Links, LinkSetup
 from cluster.transport.member import Member
-from cluster.transport.store_links import Endpoint
+from cluster.transport.store_links import Endpoint, StagingLinks, StoreServer
 from stages.binding import Binding, bind_process, bind_thread
 from stages.caches import close_to_others
 from stages.checkpoints.storage.shared_file import SharedFile, Wanted
@@ -31,7 +30,6 @@ from stages.errors import StagelineError
 from stages.kernels.timer import Lap
 from stages.machine import free_memory
 from stages.stage import Stage, StageConfig
-from stages.staging import Staging
 from stages.step import Capacity, Step
 
 
@@ -47,7 +45,7 @@ class Worker(Member):
         close_to_others()
         self._fetched_bytes = self._missing_bytes = self._loaded_bytes = 0
         self._activity = Activity()
-        self._kv_receiver: KVReceiver | None = None
+        self._staging_server: StoreServer | None = None
         self._binding: Binding | None = None
         self._sharing = Sharing()
 
@@ -137,14 +135,13 @@ class Worker(Member):
             self._stage.resize(capacity)
             self._sharing.share(self._stage.store.holder.shelf, Belongings())
 
-    def open_kv_receiver(self, setup: LinkSetup, max_blocks: int) -> str:
-        """Begin with an empty staging area, and return its address."""
+    def open_staging(self, setup: LinkSetup, max_blocks: int) -> Endpoint:
+        """Begin with an empty staging area."""
         with self._lock:
-            if self._kv_receiver is not None:
-                self._kv_receiver.close()
-            self._stage.shipping.staging = Staging(max_blocks)
-            self._kv_receiver = KVReceiver(setup, self._stage.shipping.staging)
-            return self._kv_receiver.address
+            if self._staging_server is not None:
+                self._staging_server.close()
+            self._staging_server = StoreServer(setup, self._stage.store.open_staging(max_blocks))
+            return self._staging_server.start()
 
     def serve(self, epoch: int, address: str, kv_sender_keys: tuple[bytes, bytes]) -> None:
         """Pass Steps on from the inbox at this address, until the next `listen`.
@@ -158,13 +155,14 @@ class Worker(Member):
             self._served = links
         bind_thread(self._binding)
         self._stage.begin_epoch(epoch)
-        self._stage.shipping.kv_sender = kv_sender = KVSender(kv_sender_keys)
+        staging_links = StagingLinks(kv_sender_keys)
+        self._stage.store.dial = staging_links.dial
         try:
             self._pass_steps_on(links)
         except zmq.ContextTerminated:
             pass
         finally:
-            kv_sender.close()
+            staging_links.close()
             links.close_sockets()
 
     def pulse(self) -> Pulse:

@@ -13,7 +13,6 @@ from stages.kernels.interface import EVERY_KIND_OF_PICK, Kernels
 from stages.kernels.timer import Lap
 from stages.model.decoder import Decoder
 from stages.model.weights import Weights, load_weights
-from stages.shipping import Shipping
 from stages.step import Capacity, Fault, Pick, Span, Step
 from stages.store.holders import holder_of
 from stages.store.stage_store import StageStore
@@ -46,7 +45,6 @@ class Stage:
         self._kernels = kernels
         self.timer = kernels.timer()
         self.is_broken = False  # its device or a table's file has failed, so a new one must load
-        self.shipping = Shipping(config.checkpoint.spec.states)
         self.reload(config, on_progress)
         self.begin_epoch(0)
 
@@ -119,16 +117,16 @@ class Stage:
             return Step(step.epoch, step.sequence, fault=Fault(message, True, self.index)), None
         try:
             self.timer.start()
-            if kv_ops := step.kv_ops:
-                step = self.shipping.take_in(step, kv_ops, self.decoder.shard.pages)
-            if step.store_ops and (done := self.store.run(step.store_ops)) is not step.store_ops:
+            if (ops := step.store_ops) and (done := self.store.run(ops)) is not ops:
                 step = replace(step, store_ops=done)
+            if ops and (ops.writes or ops.reads):
+                step = replace(step, pages=self.store.exchange(ops, step.pages))
             if step.is_trial and self._is_proven:
                 step = self._pass_on(step)
             elif step.spans:
                 step, self._is_proven = self.compute(step), True
-            if kv_ops:
-                step = self.shipping.send_out(step, kv_ops, self.decoder.shard.pages)
+            if ops and ops.shipments:
+                self.store.ship(ops)
             lap = self.timer.stop()
         except Exception as error:
             self.is_broken |= isinstance(error, FileLostError)

@@ -56,59 +56,6 @@ class Capacity(NamedTuple):
     num_slots: int = 0
 
 
-class KVRange(NamedTuple):
-    """A run of one sequence's blocks. The pool of window blocks has only its end, or none."""
-
-    first: int  # where `blocks` begins in the sequence's table
-    blocks: Sequence[int]
-    first_window: int
-    window_blocks: Sequence[int]
-    slot: int | None = None  # one of its slots, if that moves too
-
-    def of(self, addressing: Addressing) -> tuple[int, Sequence[int]]:
-        """The first index and the pages in one pool."""
-        if addressing is Addressing.SLOT:
-            return 0, () if self.slot is None else (self.slot,)
-        if addressing is Addressing.WINDOW:
-            return self.first_window, self.window_blocks
-        return self.first, self.blocks
-
-
-class Route(NamedTuple):
-    """Where a decode stage takes in KV. Routes come in the order of the stages."""
-
-    stop_layer: int  # the one after its last
-    address: Any
-    key: bytes | None = None
-    attempt: int = 0  # when it rises, whatever is still queued for the address is dropped
-
-
-class Awaited(NamedTuple):
-    """A transfer, and how many pages it has for each state in each pool. It has one slot."""
-
-    number: int
-    num_blocks: int
-    num_window_blocks: int
-
-    def count_of(self, addressing: Addressing) -> int:
-        return (self.num_blocks, self.num_window_blocks, 1)[addressing]
-
-
-class KVOps(NamedTuple):
-    """What a Step does with KV, besides computing it. A transfer is known by its number."""
-
-    imports: Sequence[tuple[int, KVRange]] = ()  # from the staging area
-    exports: Sequence[tuple[int, KVRange]] = ()  # along the routes
-    routes: Sequence[Route] = ()
-    load: KVRange | None = None  # from the Step's pages
-    save: KVRange | None = None  # into them
-    # A survey. Stages forget the transfers up to the newest that are not live, and strike out the
-    # awaited ones that they do not have whole.
-    newest: int | None = None
-    live: Sequence[int] = ()
-    awaited: Sequence[Awaited] = ()
-
-
 class LogitsEdit(NamedTuple):
     """Changes to a row's logits before it is sampled. Log-probabilities are taken without them."""
 
@@ -168,7 +115,6 @@ class Step:
     samples: Sequence[Sample] = ()  # after the last stage: one for each pick
     timings: Sequence[Timing] = ()  # one for each stage so far
     fault: Fault | None = None
-    kv_ops: KVOps | None = None
     pages: Mapping[int, Any] = field(default_factory=dict)  # by state, from `Pages.read`
     store_ops: StoreOps | None = None
     is_trial: bool = False  # its tokens only show that each stage can compute
@@ -176,7 +122,7 @@ class Step:
     @property
     def is_probe(self) -> bool:
         """It has no work, and only checks the order."""
-        return not (self.spans or self.kv_ops or self.store_ops)
+        return not (self.spans or self.store_ops)
 
 
 def block_table(blocks: Iterable[int] | bytes = b"") -> "array[int]":

@@ -1,7 +1,6 @@
 """The pipeline of Ray actors. Ray places and watches them; Steps travel over links."""
 
 import contextlib
-import shutil
 import socket
 import threading
 import time
@@ -10,8 +9,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import zmq
 
@@ -57,8 +54,6 @@ class RayPipeline:
         self._bell, self._ringer = map(self._cleanup.enter_context, socket.socketpair())
         self._ringer.setblocking(False)
         self._cleanup.callback(self._member.leave)
-        self._kv_receivers: list[str] = []
-        self._cleanup.callback(self._remove_kv_receivers)
         self._cleanup.callback(workers.close)
         self._keepers = Keepers(workers, network, timeouts.stage_s)
         self._cleanup.callback(self._keepers.close)
@@ -122,7 +117,7 @@ class RayPipeline:
     def resize(self, capacity: Capacity) -> None:
         self._workers.resize(capacity)
 
-    def open_kv_receivers(self, max_blocks: int) -> list[tuple[Any, bytes | None]]:
+    def open_staging(self, max_blocks: int) -> Sequence[object]:
         """On a cluster they listen on TCP, since a prefill stage may move to any node."""
         network, stages, is_local = self._network, self._workers.stages, not self._workers.is_shared
         keys = [None if is_local or not network.is_secure else zmq.curve_keypair() for _ in stages]
@@ -130,10 +125,8 @@ class RayPipeline:
         for stage, own in zip(stages, keys):
             host = None if is_local else stage.node.address
             setup = LinkSetup(host, network.ports, own, own and network.kv_sender_keys[0])
-            calls.append(stage.call("open_kv_receiver", setup, max_blocks))
-        self._remove_kv_receivers()
-        self._kv_receivers = self._workers.gather(stages, calls)
-        return [(address, own and own[0]) for address, own in zip(self._kv_receivers, keys)]
+            calls.append(stage.call("open_staging", setup, max_blocks))
+        return self._workers.gather(stages, calls)
 
     def begin_epoch(self, epoch: int) -> None:
         self._stages = self._workers.stages
@@ -199,12 +192,6 @@ class RayPipeline:
     def _check_open(self) -> None:
         if self._is_closed:
             raise StagelineError(CLOSED)
-
-    def _remove_kv_receivers(self) -> None:
-        """A stage that is killed leaves its socket's folder behind."""
-        for address in self._kv_receivers:
-            if address.startswith("ipc://"):
-                shutil.rmtree(Path(address.removeprefix("ipc://")).parent, ignore_errors=True)
 
     def _join(self) -> None:
         members: list[Callee] = [self._coordinator, *self._workers.stages]

@@ -38,6 +38,7 @@ class Links:
     def __init__(self, setup: LinkSetup, has_replies: bool = False) -> None:
         self._setup = setup
         self._folder: str | None = None
+        self._descriptor: int | None = None  # of a socket that has no name
         self.address = ""
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
@@ -54,7 +55,8 @@ class Links:
     def listen_unnamed(self) -> str:
         """For this node's processes, at an address that ends with this one and leaves no file."""
         named = self._bind().removeprefix("ipc://")
-        self.address = f"ipc:///proc/{os.getpid()}/fd/{os.open(named, os.O_PATH)}"
+        self._descriptor = os.open(named, os.O_PATH)
+        self.address = f"ipc:///proc/{os.getpid()}/fd/{self._descriptor}"
         self._remove_folder()
         return self.address
 
@@ -110,6 +112,9 @@ class Links:
         self.inbox.close()
         self.outbox.close()
         self._remove_folder()
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
 
     def terminate(self) -> None:
         """Make `send` and `receive` raise ContextTerminated, and wait for `close_sockets`."""

@@ -1,7 +1,8 @@
-"""The links to a node's KV store, from its own stages and from other nodes."""
+"""The links to a node's KV store, from any node, and to a decode stage's staging area."""
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -13,7 +14,7 @@ import numpy as np
 import zmq
 
 from cluster.transport.links import Links, LinkSetup
-from stages.store.messages import Entries
+from stages.store.messages import Entries, Route
 from stages.store.node_store import DISK_TIMEOUT_S
 from stages.store.query import Answer, Query, Store
 from stages.store.shelf import Layout
@@ -89,8 +90,11 @@ def _rows(frame: Any, count: int) -> np.ndarray:
 class StoreLink:
     """A `Store`, for any thread. It dials when it is first used."""
 
-    def __init__(self, endpoint: Endpoint, keys: tuple[bytes, bytes]) -> None:
-        self.endpoint, self._keys = endpoint, keys
+    def __init__(
+        self, endpoint: Endpoint, keys: tuple[bytes, bytes], is_patient: bool = False
+    ) -> None:
+        """One that is patient waits for each answer until it is closed."""
+        self.endpoint, self._keys, self._is_patient = endpoint, keys, is_patient
         self._links: Links | None = None
         self._lock = threading.Lock()
         self._resting_until_s, self._rest_s, self._is_closed = 0.0, _REST_S, False
@@ -140,7 +144,8 @@ class StoreLink:
         socket, packed = self._links.outbox, msgpack.packb((self.endpoint.name, *header))
         # ZeroMQ does not dial again after a refusal, and a send would then wait for ever.
         socket.send_multipart([packed, *frames], zmq.DONTWAIT, copy=False)
-        deadline_s = time.monotonic() + _TIMEOUT_S + num_bytes / _SLOWEST_BYTES_PER_S
+        limit_s = math.inf if self._is_patient else _TIMEOUT_S + num_bytes / _SLOWEST_BYTES_PER_S
+        deadline_s = time.monotonic() + limit_s
         while time.monotonic() < deadline_s and not self._is_closed:
             if socket.poll(_NAP_MS):
                 return socket.recv_multipart(copy=False)[1:]
@@ -151,3 +156,24 @@ class StoreLink:
             self._links = None
             links.close_sockets()
             links.terminate()
+
+
+class StagingLinks:
+    """A prefill stage's links to the staging areas. The router decides when KV is too late."""
+
+    def __init__(self, keys: tuple[bytes, bytes]) -> None:
+        self._keys = keys
+        self._routes: Sequence[Route] = ()
+        self._links: list[StoreLink] = []
+
+    def dial(self, routes: Sequence[Route]) -> Sequence[Store]:
+        if routes != self._routes:  # another epoch or attempt
+            self.close()
+            endpoints = (Endpoint._make(route.address) for route in routes)
+            self._links = [StoreLink(own, self._keys, is_patient=True) for own in endpoints]
+            self._routes = routes
+        return self._links
+
+    def close(self) -> None:
+        for link in self._links:
+            link.close()

@@ -6,21 +6,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from stages.step import (
-    Awaited,
-    Fault,
-    KVOps,
-    KVRange,
-    LogitsEdit,
-    Pick,
-    Route,
-    Sample,
-    Span,
-    Step,
-    Timing,
-    block_table,
-)
-from stages.store.messages import Entries, Job, Progress, StoreOps
+from stages.step import Fault, LogitsEdit, Pick, Sample, Span, Step, Timing, block_table
+from stages.store.messages import Entries, Job, Progress, Route, Shipment, StoreOps
 
 _HIDDEN = -1  # among the arrays, which are otherwise numbered by state
 
@@ -31,7 +18,7 @@ def pack(step: Step) -> list:
         arrays[_HIDDEN] = np.asarray(step.hidden)
     layouts = [(key, array.dtype.str, array.shape) for key, array in arrays.items()]
     fields = (step.spans, step.picks, layouts, step.samples, step.timings, step.fault)
-    extras = (step.kv_ops, step.store_ops, step.is_trial)
+    extras = (step.store_ops, step.is_trial)
     header = msgpack.packb((step.epoch, step.sequence, *fields, extras), default=memoryview)
     return [header, *map(np.ascontiguousarray, arrays.values())]
 
@@ -39,7 +26,7 @@ def pack(step: Step) -> list:
 def unpack(header: bytes, next_frame: Callable[[], Any]) -> Step:
     fields = msgpack.unpackb(header, use_list=False)
     epoch, sequence, spans, picks, layouts, samples, timings, fault, extras = fields
-    kv_ops, store_ops, is_trial = extras
+    store_ops, is_trial = extras
     arrays = {
         key: np.frombuffer(next_frame(), dtype).reshape(shape) for key, dtype, shape in layouts
     }
@@ -54,7 +41,6 @@ def unpack(header: bytes, next_frame: Callable[[], Any]) -> Step:
         samples=_each_as(Sample, samples),
         timings=_each_as(Timing, timings),
         fault=fault and Fault._make(fault),
-        kv_ops=kv_ops and _kv_ops(*kv_ops),
         pages=arrays,
         store_ops=store_ops and _store_ops(*store_ops),
         is_trial=is_trial,
@@ -66,30 +52,12 @@ def _span(ids: Any, start: int, blocks: Any, variant: int, window: Any, *rest: A
     return tuple.__new__(Span, fields)
 
 
-def _kv_range(first: int, blocks: Any, first_window: int, window: Any, slot: Any) -> KVRange:
-    return KVRange(first, block_table(blocks), first_window, block_table(window), slot)
-
-
-def _kv_ops(imports: Any, exports: Any, routes: Any, load: Any, save: Any, *survey: Any) -> KVOps:
-    newest, live, awaited = survey
-    return KVOps(
-        [(number, _kv_range(*kv_range)) for number, kv_range in imports],
-        [(number, _kv_range(*kv_range)) for number, kv_range in exports],
-        [*map(Route._make, routes)],
-        load and _kv_range(*load),
-        save and _kv_range(*save),
-        newest,
-        live,
-        [*map(Awaited._make, awaited)],
-    )
-
-
-def _store_ops(
-    seals: Any, passing: Any, keeps: Any, jobs: Any, progress: Any, patience_s: float
-) -> StoreOps:
+def _store_ops(*fields: Any) -> StoreOps:
+    seals, passing, keeps, jobs, progress, patience_s, shipments, routes, *rest = fields
     entries = (_each_as(Entries, own) for own in (seals, passing, keeps))
-    progress = progress and _each_as(Progress, progress)
-    return StoreOps._make((*entries, _each_as(Job, jobs), progress, patience_s))
+    polled = (_each_as(Job, jobs), progress and _each_as(Progress, progress), patience_s)
+    shipments = [Shipment._make((*own[:-1], Entries._make(own[-1]))) for own in shipments]
+    return StoreOps._make((*entries, *polled, shipments, _each_as(Route, routes), *rest))
 
 
 def _each_as(kind: type, items: Sequence[tuple]) -> list:

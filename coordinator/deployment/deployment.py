@@ -20,7 +20,8 @@ from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.errors import StagelineError
 from stages.stage import StageConfig
-from stages.step import Capacity, Route, blocks_for
+from stages.step import Capacity, blocks_for
+from stages.store.messages import Route
 from stages.store.node_store import StoreSettings
 from stages.store.stage_store import model_folder
 
@@ -64,7 +65,7 @@ class Deployment:
     model_name: str = ""
 
     stages: tuple[StageStatus, ...] = field(default=(), init=False)
-    routes: tuple[Route, ...] = field(default=(), init=False)  # to its KV receivers
+    routes: tuple[Route, ...] = field(default=(), init=False)  # to its staging areas
     drained: set[str] = field(default_factory=set, init=False)  # addresses
     move: Move | None = field(default=None, init=False)  # for the next repair
     num_wanted: int = field(init=False)  # stages, as it began with
@@ -88,7 +89,7 @@ class Deployment:
 
     def begin_epoch(self, epoch: int) -> None:
         """On stages that are loaded and linked."""
-        self._open_kv_receivers()
+        self._open_staging()
         self._open_stores()
         self.pipeline.begin_epoch(epoch)
 
@@ -115,10 +116,13 @@ class Deployment:
         whole = f"{weights} {spec!r} {self.checkpoint.kv_type.name} {arithmetic}"
         return hashlib.sha256(whole.encode()).hexdigest()
 
-    def _open_kv_receivers(self) -> None:
+    def _open_staging(self) -> None:
         if self.settings.prefill_stages:
-            receivers = zip(self.plan.split, self.pipeline.open_kv_receivers(self.staging_blocks))
-            self.routes = tuple(Route(layers.stop, *where) for (_, layers), where in receivers)
+            states = self.checkpoint.spec.states
+            stops = (
+                sum(own.layer < layers.stop for own in states) for _, layers in self.plan.split
+            )
+            self.routes = tuple(map(Route, stops, self.pipeline.open_staging(self.staging_blocks)))
 
     def load(self, progress: LoadProgress) -> None:
         """On GPUs, KV gets what is really free after the weights and a worst-case Step."""

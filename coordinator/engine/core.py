@@ -11,7 +11,7 @@ from typing import NamedTuple
 from coordinator.deployment.role import Role
 from coordinator.engine.failure_policy import FailurePolicy, Verdict
 from coordinator.engine.in_flight import STORE, TRIAL, InFlight, StepFailedError
-from coordinator.engine.kv_ops import ControlOp, exports_of, padded
+from coordinator.engine.kv_ops import ControlOp, padded, shipments_of
 from coordinator.engine.meter import Meter
 from coordinator.results import StepRecord
 from coordinator.scheduler.budget import Budget
@@ -19,7 +19,8 @@ from coordinator.scheduler.edited_drafts import graft
 from coordinator.scheduler.request import EditedGuess, Guesses, Request
 from coordinator.scheduler.scheduler import Flight, News, Scheduler, Work
 from stages.errors import StagelineError
-from stages.step import Capacity, KVOps, LogitsEdit, Pick, Route, Step
+from stages.step import Capacity, LogitsEdit, Pick, Step
+from stages.store.messages import Route, StoreOps
 
 
 class State(Enum):
@@ -85,14 +86,14 @@ class EngineCore:
             scheduler.isolate(self.policy.next_alone(scheduler))
             if restorer.jobs and self._is_poll_due:
                 return self._store_step()
-            if (work := scheduler.plan()) or scheduler.kv.imports:
+            if work := scheduler.plan():
                 return self._step_for(work)
             has_seals = not scheduler.flights and restorer.has_news  # or they ride with tokens
             if (restorer.jobs or has_seals) and not self._num_store_steps:
                 return self._store_step()
             if self._unsent_ops:
                 op = self._unsent_ops.popleft()
-                return self.in_flight.add(op, kv_ops=op.kv_ops, pages=op.pages)
+                return self.in_flight.add(op, store_ops=op.store_ops, pages=op.pages)
         elif self.state is State.TRYING and self.in_flight.is_new:
             spans = [self.scheduler.kv.scratch_span(self._num_rows or 1)]
             return self.in_flight.add(TRIAL, spans=spans, picks=[Pick(0)], is_trial=True)
@@ -143,7 +144,7 @@ class EngineCore:
             self._events.append(Sampled([(request, [])], self._clock()))
             return
         if request.export:  # an older reader's routes would make the stages dial again
-            self._routes = request.export.routes
+            self._routes = request.export.transfer.routes
         self.scheduler.add(request)
 
     def cancel(self, request: Request) -> None:
@@ -223,24 +224,17 @@ class EngineCore:
         ops = self.scheduler.restorer.take_poll(is_idle=not self.scheduler.flights)
         return self.in_flight.add(STORE, store_ops=ops)
 
-    def _step_for(self, work: Work | None) -> Step:
-        """Imports leave at once, since their blocks may be given to another request after them."""
-        kv = self.scheduler.kv
-        imports, kv.imports = kv.imports, []
-        if work is None:
-            return self.in_flight.add(None, kv_ops=KVOps(imports))
-        spans, kv_ops = work.spans, KVOps(imports) if imports else None
-        if self._routes:
-            kv_ops = KVOps(imports, exports_of(work), self._routes)
+    def _step_for(self, work: Work) -> Step:
+        spans = work.spans
         if self._num_rows:
-            spans = padded(spans, self._num_rows, kv.capacity)
+            spans = padded(spans, self._num_rows, self.scheduler.kv.capacity)
         flight, restorer = self.scheduler.flights[-1], self.scheduler.restorer
         if restorer.jobs:  # so that loads keep pace with long Steps
             self._is_poll_due = True
-        seals = restorer.take_seals() if restorer.has_news else None
-        return self.in_flight.add(
-            flight, spans=spans, picks=work.picks, kv_ops=kv_ops, store_ops=seals
-        )
+        ops = restorer.take_seals() if restorer.has_news else None
+        if self._routes and (shipments := [*shipments_of(work)]):
+            ops = (ops or StoreOps())._replace(shipments=shipments, routes=self._routes)
+        return self.in_flight.add(flight, spans=spans, picks=work.picks, store_ops=ops)
 
     def _time(self, step: Step, flight: Flight, sent_s: float) -> StepRecord:
         _, decode_tokens, size = flight

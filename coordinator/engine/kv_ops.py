@@ -1,19 +1,20 @@
-"""What a Step does with KV besides computing it: control operations, exports and padding."""
+"""What a Step does with KV besides computing it: control operations, shipments and padding."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from coordinator.scheduler.scheduler import Work
-from stages.step import BLOCK_SIZE, Capacity, KVOps, KVRange, Span, Step, blocks_for
+from stages.step import BLOCK_SIZE, Capacity, Span, Step, blocks_for
+from stages.store.messages import Entries, Shipment, StoreOps
 
 
 @dataclass(eq=False)
 class ControlOp:
-    """A Step with KV operations and no tokens. It is sent only in the epoch that it names."""
+    """A Step with store operations and no tokens. It is sent only in the epoch that it names."""
 
     epoch: int
-    kv_ops: KVOps
+    store_ops: StoreOps
     pages: Mapping[Any, Any] = field(default_factory=dict)
     has_ended: bool = False
     answer: Step | None = None  # as it came back, or None if its epoch ended first
@@ -23,18 +24,20 @@ class ControlOp:
         return self
 
 
-def exports_of(work: Work) -> list[tuple[int, KVRange]]:
+def shipments_of(work: Work) -> Iterator[Shipment]:
     """The pages that this work completes, for the requests that are read for another pipeline."""
-    exports = []
     for span, (request, _, _, end, _) in zip(work.spans, work.shares):
         if export := request.export:
-            is_last, first = end == export.transfer.stop, export.next_block
-            stop = max(first, blocks_for(end) if is_last else end // BLOCK_SIZE)
-            window, export.next_block = max(first, export.first_window), stop
-            tables = (span.blocks[first:stop], window, span.window_blocks[window:stop])
-            slot = span.slots[1] if is_last else None
-            exports.append((export.transfer.number, KVRange(first, *tables, slot)))
-    return exports
+            transfer, done = export.transfer, export.next_block
+            is_last = end == transfer.stop
+            export.next_block = stop = max(done, blocks_for(end) if is_last else end // BLOCK_SIZE)
+            keys = request.keys_to(min(end, stop * BLOCK_SIZE), done)
+            for pool, indices in enumerate(transfer.indices):
+                if (first := max(done, indices.start)) < min(stop, indices.stop):
+                    tables = (span.blocks[first:stop], span.window_blocks[first:stop])
+                    pages = [*(*tables, span.slots[1:])[pool]]
+                    entries = Entries(pool, pages, keys[first - done :])
+                    yield Shipment(transfer.number, first - indices.start, len(indices), entries)
 
 
 def padded(spans: list[Span], num_rows: int, capacity: Capacity) -> list[Span]:

@@ -26,7 +26,8 @@ from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.request import Holding, Request
 from stages.errors import StagelineError
 from stages.state import LayerState, StateSpec
-from stages.step import BLOCK_SIZE, KVOps, KVRange, Step
+from stages.step import BLOCK_SIZE, Step
+from stages.store.messages import StoreOps
 from stages.tensors.weight_types import F16, Q8_0, WeightType
 
 _SLICE_BYTES = 2 << 20  # in one Step: small enough to stay in the processor's cache
@@ -36,7 +37,8 @@ _TRIES = 5
 # It yields each future that it needs, and goes on once that is done. Files are thus read and
 # written on the caller's thread, and a simulation can run it between an engine's turns.
 Task = Generator[Future[Any], None, None]
-Slice = tuple[KVOps, dict[int, np.ndarray]]
+Tables = tuple[list[int], list[int], list[int]]  # pages, by pool
+Slice = tuple[StoreOps, dict[int, np.ndarray]]
 # Begins a segment with these notes, whose layers have these shapes.
 Begin = Callable[[dict[str, str], dict[str, Entry]], contextlib.AbstractContextManager[Segment]]
 
@@ -176,8 +178,8 @@ class PrefixKV:
                 for index, pages in step.pages.items():
                     segment.write(self._stored[index].name, pages)
 
-            ranges = chain(self._slices(held, first, count), _slot_ranges(held))
-            yield from self._round_trips(lease, ((KVOps(save=r), {}) for r in ranges), write)
+            slices = chain(self._slices(held, first, count), _slot_slices(held))
+            yield from self._round_trips(lease, ((StoreOps(reads=s), {}) for s in slices), write)
 
     def _load(self, request: Request, segments: Sequence[Segment], lease: Lease) -> Task:
         count, num_window = request.num_prompt // BLOCK_SIZE, 0
@@ -202,28 +204,30 @@ class PrefixKV:
                 if state.window and 0 < skipped < rows:
                     segment.read(name, skipped)
             yield from (self._read(segment, part) for part in self._slices(held, first, stop))
-        if ranges := _slot_ranges(held):
-            for _ in segments[-1].snapshots[len(ranges) :]:  # nor may the oldest snapshots
-                self._read(segments[-1], ranges[0])
-            yield from (self._read(segments[-1], part) for part in ranges)
+        if slices := _slot_slices(held):
+            for _ in segments[-1].snapshots[len(slices) :]:  # nor may the oldest snapshots
+                self._read(segments[-1], slices[0])
+            yield from (self._read(segments[-1], part) for part in slices)
 
-    def _read(self, segment: Segment, kv_range: KVRange) -> Slice:
+    def _read(self, segment: Segment, tables: Tables) -> Slice:
         """The segment's next rows, for these pages."""
         pages = {
             index: segment.read(name, count)
             for index, (name, state) in self._stored.items()
-            if (count := len(kv_range.of(state.addressing)[1]))
+            if (count := len(tables[state.addressing]))
         }
-        return KVOps(load=kv_range), pages
+        return StoreOps(writes=tables), pages
 
     def _count_window(self, segment: Segment) -> int:
         """The blocks that its states with a window have, which is all of them if there are none."""
         found = (segment.layers.get(name) for name, state in self._stored.values() if state.window)
         return min((entry.shape[0] for entry in found if entry), default=segment.num_blocks)
 
-    def _slices(self, held: Holding, first: int, stop: int) -> Iterator[KVRange]:
-        size = self._slice_blocks
-        return (held.kv_range(i, min(i + size, stop)) for i in range(first, stop, size))
+    def _slices(self, held: Holding, first: int, stop: int) -> Iterator[Tables]:
+        for start in range(first, stop, self._slice_blocks):
+            end = min(start + self._slice_blocks, stop)
+            window_blocks = held.window_blocks[max(start, held.first_window) : end]
+            yield [*held.blocks[start:end]], [*window_blocks], []
 
     def _round_trips(
         self, lease: Lease, slices: Iterator[Slice], on_return: Callable[[Step], None]
@@ -245,6 +249,6 @@ def _done(future: Future[Any]) -> Task:
     future.result()
 
 
-def _slot_ranges(held: Holding) -> list[KVRange]:
+def _slot_slices(held: Holding) -> list[Tables]:
     """A snapshot is large, so each has a Step of its own."""
-    return [held.kv_range(0, 0)._replace(slot=slot) for _, slot in held.snapshots]
+    return [([], [], [slot]) for _, slot in held.snapshots]

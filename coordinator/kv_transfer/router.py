@@ -19,7 +19,8 @@ from coordinator.scheduler.request import Export, Request, Transfer
 from coordinator.scheduler.waiting import Waiting
 from coordinator.scheduler.window_manager import first_in_window
 from stages.errors import StagelineError
-from stages.step import BLOCK_SIZE, Addressing, Awaited, KVOps, blocks_for
+from stages.step import BLOCK_SIZE, Addressing, blocks_for
+from stages.store.messages import StoreOps
 
 logger = logging.getLogger("stageline")
 
@@ -32,9 +33,9 @@ _SAMPLING = Sampling()
 class _Handoff:
     reader: OutputProcessor  # of the request that the prefill side computes
     transfer: Transfer
-    awaited: Awaited
     epochs: tuple[int, int]  # the main side's and the prefill side's
     due_s: float | None = None  # set once it is computed
+    asked_s: float = -math.inf  # when the last search for it began
     is_delivered: bool = False  # its request is in the main scheduler
 
 
@@ -48,8 +49,7 @@ class Router:
         self._queue, self._debt = Waiting(), Debt()  # they wait for room in the staging area
         self._handoffs: dict[Request, _Handoff] = {}
         self._newest, self._slot_blocks = -1, _slot_blocks(deployment)
-        self._survey: ControlOp | None = None
-        self._asked_s = self._surveyed_s = -math.inf  # when that one left, and the one before
+        self._notice: ControlOp | None = None  # on its way to say which transfers are still wanted
         # Blocks of closed transfers, which count until the stages have heard: not yet told, told.
         self._num_untold = self._num_told = 0
         self._rest_until_s, self._num_rests = -math.inf, 0
@@ -73,11 +73,12 @@ class Router:
         if self.is_idle or self._core.state is State.STOPPED:
             return None
         try:
-            arrived = self._hear_survey()
+            if self._notice and self._notice.has_ended:
+                self._notice, self._num_told = None, 0
             for request, handoff in [*self._handoffs.items()]:
-                self._advance(request, handoff, handoff.transfer.number in arrived)
+                self._advance(request, handoff)
             self._start_in_turn()
-            self._send_survey()
+            self._send_notice()
         except Exception:
             logger.exception("The hand-off failed, so the decode side reads all prompts itself")
             self._give_up()
@@ -143,46 +144,53 @@ class Router:
                 core.add(request)
             return is_short
         self._newest += 1
-        transfer, own = Transfer(self._newest, first, stop), request.for_kv(stop)
-        first_window = max(first, first_in_window(stop, core.scheduler.kv.window))
+        own, kv = request.for_kv(stop), core.scheduler.kv
+        first_window = max(first, first_in_window(stop, kv.window)) if kv.window else count
+        first_slot = count - 1 if kv.slots.num_blocks else count
+        indices = (range(first, count), range(first_window, count), range(first_slot, count))
         routes = tuple(route._replace(attempt=self._num_rests) for route in deployment.routes)
-        own.export = Export(transfer, routes, first_window, next_block=first)
+        own.export = Export(transfer := Transfer(self._newest, stop, indices, routes))
         reader = OutputProcessor(own, _SAMPLING)
         reader.future.add_done_callback(lambda _: deployment.pipeline.wake())
-        awaited = Awaited(transfer.number, count - first, count - first_window)
         epochs = (core.epoch, self.prefill.snapshot.epoch)
         try:
             self.prefill.submit([reader])
         except StagelineError:
             core.add(request)
         else:
-            self._handoffs[request] = _Handoff(reader, transfer, awaited, epochs)
+            self._handoffs[request] = _Handoff(reader, transfer, epochs)
         return True
 
-    def _advance(self, request: Request, handoff: _Handoff, has_arrived: bool) -> None:
+    def _advance(self, request: Request, handoff: _Handoff) -> None:
         if handoff.is_delivered:
-            if request.transfer is None:  # it has been imported, or the epoch has ended
+            if request.transfer is None:  # it has been loaded, or the epoch has ended
                 self._close(request)
             return
         outcome = handoff.reader.outcome  # its future is settled behind users' callbacks
         prefill, now_s = self.prefill.snapshot, self._clock()
         is_lost = handoff.epochs != (self._core.epoch, prefill.epoch)
         is_lost |= prefill.state is not State.SERVING  # it may have failed just before this set out
-        if has_arrived and handoff.epochs[0] == self._core.epoch:
-            request.transfer, request.started_s = handoff.transfer, handoff.reader.request.started_s
+        restorer, due_s = self._core.scheduler.restorer, handoff.due_s
+        is_searching = request in restorer.jobs  # a slow ring must not make KV seem late
+        if handoff.transfer.has_arrived and handoff.epochs[0] == self._core.epoch:
+            request.started_s = handoff.reader.request.started_s
             handoff.is_delivered = True
             self.num_handed += 1
             self._core.add(request)
-        elif is_lost or isinstance(outcome, StagelineError) or self._is_overdue(handoff, now_s):
+        elif is_lost or isinstance(outcome, StagelineError):
             self._close(request)
             self._core.add(request)
-        elif outcome and handoff.due_s is None:  # it may travel as long as it took to compute
-            handoff.due_s = now_s + outcome.prefill_s + 2 * self._settings.stage_timeout_s
+        elif due_s is not None and handoff.asked_s >= due_s and not is_searching:
+            self._rest(now_s)
+            self._close(request)
+            self._core.add(request)
+        elif outcome and not is_searching and now_s >= handoff.asked_s + _POLL_S / 2:
+            if due_s is None:  # it may travel as long as it took to compute
+                handoff.due_s = now_s + outcome.prefill_s + 2 * self._settings.stage_timeout_s
+            handoff.asked_s = now_s
+            restorer.search_staged(request, handoff.transfer)
 
-    def _is_overdue(self, handoff: _Handoff, now_s: float) -> bool:
-        """Only a survey that has come back can tell, since the ring itself may be slow."""
-        if handoff.due_s is None or self._surveyed_s < handoff.due_s:
-            return False
+    def _rest(self, now_s: float) -> None:
         if now_s >= self._rest_until_s:
             self._rest_until_s, self._num_rests = now_s + _REST_S, self._num_rests + 1
             self._deployment.events.add(
@@ -190,45 +198,35 @@ class Router:
                 f"KV from the prefill side has not arrived, so for {_REST_S} s the decode side "
                 "reads prompts itself. Allow TCP from every prefill node to every decode node.",
             )
-        return True
 
     def _close(self, request: Request) -> None:
         handoff = self._handoffs.pop(request)
         handoff.reader.future.cancel()
+        if not handoff.is_delivered:
+            self._core.scheduler.restorer.cancel(request)
+            request.transfer = None
         self._num_untold += self._room_of(handoff)
 
     def _room_of(self, handoff: _Handoff) -> int:
         """In blocks. A new transfer's slot is not counted yet, so the area has one to spare."""
-        return handoff.awaited.num_blocks + self._slot_blocks
+        return len(handoff.transfer.indices[0]) + self._slot_blocks
 
     def _give_up(self) -> None:
-        """What is staged stays so, since a delivered request may still import it."""
-        for handoff in self._handoffs.values():
-            handoff.reader.future.cancel()
+        """What is staged stays so, since a delivered request may still load it."""
         for request in (*self._handoffs, *self._queue.ranks):
+            if request in self._handoffs:
+                self._close(request)
             if request not in self._core.scheduler and not request.finish_reason:
                 self._core.add(request)
-        self._handoffs, self._queue, self._rest_until_s = {}, Waiting(), math.inf
+        self._queue, self._rest_until_s = Waiting(), math.inf
         self._num_untold = self._num_told = 0
 
-    def _hear_survey(self) -> set[int]:
-        if self._survey is None or not self._survey.has_ended:
-            return set()
-        step, self._survey, self._num_told = self._survey.answer, None, 0
-        self._surveyed_s = self._asked_s
-        return {own.number for own in step.kv_ops.awaited} if step and step.kv_ops else set()
-
-    def _send_survey(self) -> None:
-        """It tells the stages what is still wanted, and asks which transfers they have whole."""
-        handoffs, now_s, core = self._handoffs.values(), self._clock(), self._core
-        awaited = [h.awaited for h in handoffs if h.due_s is not None and not h.is_delivered]
-        is_due = self._survey is None and now_s >= self._asked_s + _POLL_S / 2
-        if is_due and core.state is State.SERVING and (awaited or self._num_untold):
-            live = [handoff.transfer.number for handoff in handoffs]
-            kv_ops = KVOps(newest=self._newest, live=live, awaited=awaited)
-            self._survey = ControlOp(core.epoch, kv_ops)
-            core.control(self._survey)
-            self._num_untold, self._num_told, self._asked_s = 0, self._num_untold, now_s
+    def _send_notice(self) -> None:
+        if self._num_untold and self._notice is None and self._core.state is State.SERVING:
+            live = [handoff.transfer.number for handoff in self._handoffs.values()]
+            self._notice = ControlOp(self._core.epoch, StoreOps(staged=(self._newest, live)))
+            self._core.control(self._notice)
+            self._num_untold, self._num_told = 0, self._num_untold
 
 
 def _slot_blocks(deployment: Deployment) -> int:

@@ -11,11 +11,11 @@ request moves on, which is often sooner, so it is provisional until then.
 from collections.abc import Container, Iterable, Sequence
 from itertools import takewhile
 
-from coordinator.scheduler.block_pool import BlockPool
+from coordinator.scheduler.block_pool import BlockPool, Missing
 from coordinator.scheduler.request import Holding, Request
 from coordinator.scheduler.slot_manager import SlotManager
 from coordinator.scheduler.window_manager import WindowManager, first_in_window
-from stages.step import BLOCK_SIZE, Capacity, KVRange, Span, blocks_for
+from stages.step import BLOCK_SIZE, Capacity, Span, blocks_for
 
 _UNSEALED_BLOCKS = 2  # a stream's last hints, which the stages may not have heard of
 
@@ -61,7 +61,6 @@ class KVManager:
             self.window_blocks, self.window or 0, self._chunk, self.has_cache
         )
         self.slot_manager = SlotManager(self.slots, self.has_cache, self._has_copies)
-        self.imports: list[tuple[int, KVRange]] = []  # admitted transfers, for the next Step
         self._promised: dict[bytes, Request] = {}  # the blocks of prompts that are being read
         self.num_sent = self.num_returned = 0  # Steps
 
@@ -159,21 +158,21 @@ class KVManager:
         """Give it blocks for every token it knows, so that it cannot stall halfway.
 
         `headroom` blocks must stay free, or it would be preempted as soon as the others grow.
-        So must the window blocks that `readers` have yet to take. What only the store has is
-        left in `held.missing`.
+        So must the window blocks that `readers` have yet to take. What only the store or a
+        transfer has is left in `held.missing`.
         """
         most = most_hits(request)
         num_hits = self.count_cached(request, most)
         if transfer := request.transfer:
             num_unmoved = self.count_unmoved(request, transfer.stop)
-            if transfer.first_block <= num_unmoved and num_hits < blocks_for(transfer.stop):
+            if transfer.indices[0].start <= num_unmoved and num_hits < blocks_for(transfer.stop):
                 num_hits = num_unmoved
             else:
                 transfer = None  # the cache has changed meanwhile
         count = num_hits if transfer else max(num_hits, request.num_stored)
         start = transfer.stop if transfer else count * BLOCK_SIZE
         total, first = blocks_for(request.num_unsent), first_in_window(start, self.window)
-        keys = list(request.block_keys(0, count))
+        keys = request.keys_to(start)
         snapshot = keys[-1:] if self.slots.num_blocks and not transfer else []
         wanted = (keys, keys[first:] if self.window else [], snapshot)
         num_window = min(total - first, self._windows.most_blocks) if self.window else 0
@@ -192,16 +191,16 @@ class KVManager:
             held.first_window, held.num_window_published = first, max(first, count)
         if self.slots.num_blocks:
             lacking[2] = self.slot_manager.admit(held, snapshot)
+            if transfer and held.slot is not None:
+                lacking[2] = [Missing(keys[-1], held.slot, False)]
             num_shared = len(self.blocks.find(request.block_keys(0, most)))
             self.slot_manager.plan_pauses(request, start, num_shared, transfer is not None)
         held.missing = lacking if any(lacking) else ()
         if self.has_cache:
             held.promised = [*request.block_keys(num_hits, most)]
             self._promised.update(dict.fromkeys(held.promised, request))
-        if transfer:
-            kv_range = held.kv_range(num_hits, blocks_for(start))._replace(slot=held.slot)
-            self.imports.append((transfer.number, kv_range))
-        request.num_sent, request.transfer, request.num_stored = start, None, 0
+        request.num_sent, request.num_stored = start, 0
+        request.transfer = transfer if held.missing else None
         return True
 
     def longest_span(self, request: Request) -> int:
@@ -223,9 +222,8 @@ class KVManager:
         held, start = request.held, request.num_sent
         stop, slots = start + len(token_ids), (0, 0)
         count = (stop - 1) // BLOCK_SIZE + 1
-        if held.slot is not None:  # an import fills its slot only in this very Step
-            awaited_step = self.num_sent + 1 if self.imports else self._awaited_step()
-            slots = self.slot_manager.advance(request, stop, awaited_step)
+        if held.slot is not None:
+            slots = self.slot_manager.advance(request, stop, self._awaited_step())
         window = held.window_blocks[:count] if self.window else ()
         earlier = request.tokens(max(0, start - self._lookback), start) if self._lookback else ()
         blocks = held.blocks[:count]

@@ -8,7 +8,8 @@ from itertools import count, takewhile
 from typing import NamedTuple
 
 from coordinator.scheduler.block_pool import Missing, block_key, root_key
-from stages.step import BLOCK_SIZE, KVRange, LogitsEdit, Pick, Route, Sample, block_table
+from stages.step import BLOCK_SIZE, LogitsEdit, Pick, Sample, block_table
+from stages.store.messages import Route
 
 Guess = tuple[int, int]  # a token, and how sure the drafter is of it, from 0 to 3
 
@@ -31,22 +32,23 @@ class EditedGuess(NamedTuple):
     edit: LogitsEdit  # for the position after it
 
 
-class Transfer(NamedTuple):
+@dataclass(eq=False)
+class Transfer:
     """KV that the prefill side computes for a prompt."""
 
     number: int
-    first_block: int  # those before were in the prefix cache
     stop: int  # the position after its last token
+    indices: tuple[range, range, range]  # by pool, the blocks whose keys its pages have
+    routes: tuple[Route, ...]
+    has_arrived: bool = False  # a search has found all of it on every decode stage
 
 
 @dataclass
 class Export:
-    """On the prefill side: where a request's KV goes as it is computed."""
+    """On the prefill side: how far a request's KV has gone."""
 
     transfer: Transfer
-    routes: tuple[Route, ...]
-    first_window: int
-    next_block: int
+    next_block: int = 0
 
 
 class Snapshot(NamedTuple):
@@ -82,11 +84,6 @@ class Holding:
     rolling: list[Rolling] = field(default_factory=list)  # the oldest first
     missing: Sequence[Sequence[Missing]] = ()  # by pool, until the store has filled them
     promised: list[bytes] = field(default_factory=list)  # the keys of the prompt that it computes
-
-    def kv_range(self, first: int, stop: int) -> KVRange:
-        first_window = max(first, self.first_window)
-        window_blocks = self.window_blocks[first_window:stop]
-        return KVRange(first, self.blocks[first:stop], first_window, window_blocks)
 
 
 @dataclass(eq=False)
@@ -129,7 +126,7 @@ class Request:
     is_interrupted: bool = False  # a failure or a move took its KV, and it has yet to go on
     started_s: float | None = None
     held: Holding = field(default_factory=Holding)
-    transfer: Transfer | None = None  # it has arrived, and waits to be imported
+    transfer: Transfer | None = None  # until it is loaded, or given up
     finish_reason: str | None = None
     _keys: list[bytes] = field(default_factory=list)
 
@@ -180,6 +177,15 @@ class Request:
                 )
                 self._keys.append(block_key(parent, self.token_ids[first : first + BLOCK_SIZE]))
             yield self._keys[index]
+
+    def keys_to(self, position: int, first: int = 0) -> list[bytes]:
+        """Of its blocks up to there. One that is not full has a key too, which no cache has."""
+        count = position // BLOCK_SIZE
+        keys = [*self.block_keys(first, count)]
+        if rest := self.token_ids[max(first, count) * BLOCK_SIZE : position]:
+            root = root_key(self.rope_variant, self.cache_salt)
+            keys.append(block_key(self.key_at(count * BLOCK_SIZE) if count else root, rest))
+        return keys
 
     def key_at(self, position: int) -> bytes:
         """Of the block that ends there."""

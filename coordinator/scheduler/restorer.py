@@ -1,7 +1,8 @@
 """Decides what the stages look for in the KV store, what they load, and what they seal.
 
 A request that may have more there than in the cache leaves the line for a search. It is then
-admitted as if that were a hit, and held up until the stages have filled its pages.
+admitted as if that were a hit, and held up until the stages have filled its pages. A transfer
+from the prefill side is searched for and loaded in the same way, from the staging areas.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from coordinator.scheduler.block_pool import BlockPool
 from coordinator.scheduler.kv_manager import KVManager, most_hits
-from coordinator.scheduler.request import Request
+from coordinator.scheduler.request import Request, Transfer
 from coordinator.scheduler.window_manager import first_in_window
 from stages.step import BLOCK_SIZE, blocks_for
 from stages.store.messages import Entries, Job, Progress, StoreOps, Tier
@@ -88,7 +89,15 @@ class Restorer:
         )
         hints = [[pool.hints.get(key) for key in own] for pool, own in zip(kv.pools, wanted)]
         request.has_searched = True
-        self._start(request, Job(next(self._numbers), wanted, hints, None, _GRACE_S))
+        self._start(request, wanted, hints, None, _GRACE_S)
+
+    def search_staged(self, request: Request, transfer: Transfer) -> None:
+        """For a request that the scheduler has yet to get. Its transfer may then have arrived."""
+        keys = request.keys_to(transfer.stop)
+        wanted = [keys[own.start : own.stop] for own in transfer.indices]
+        hints: list[list[int | None]] = [[None] * len(own) for own in wanted]
+        request.transfer = transfer
+        self._start(request, wanted, hints, None, _GRACE_S)
 
     def note_admitted(self, request: Request) -> None:
         request.has_searched = False
@@ -100,7 +109,7 @@ class Restorer:
         targets = [[own.block for own in pool] for pool in missing]
         start = request.held.num_published * BLOCK_SIZE
         limit_s = _GRACE_S + self._cost(request.num_sent - start, start)
-        self._start(request, Job(next(self._numbers), keys, hints, targets, limit_s))
+        self._start(request, keys, hints, targets, limit_s)
 
     def cancel(self, request: Request) -> None:
         self.jobs.pop(request, None)
@@ -146,14 +155,24 @@ class Restorer:
             if is_done and request in self.jobs and self.jobs[request].number == number:
                 assert found is not None
                 job = self.jobs.pop(request)
-                if job.targets is None:
+                if job.targets is None and request.transfer:
+                    request.transfer.has_arrived = all(map(all, found))
+                elif job.targets is None:
                     self._end_search(request, job, found)
                     yield Outcome(request, has_failed=False)
                 else:
                     yield Outcome(request, not self._end_load(request, found, Tier(tier)))
 
-    def _start(self, request: Request, job: Job) -> None:
-        self.jobs[request] = job
+    def _start(
+        self,
+        request: Request,
+        keys: Sequence[Sequence[bytes]],
+        hints: Sequence[Sequence[int | None]],
+        targets: Sequence[Sequence[int]] | None,
+        limit_s: float,
+    ) -> None:
+        transfer = request.transfer.number if request.transfer else None
+        job = self.jobs[request] = Job(next(self._numbers), keys, hints, targets, limit_s, transfer)
         self._unsent.append(job)
 
     def _end_search(self, request: Request, job: Job, found: Sequence[bytes]) -> None:
@@ -163,6 +182,8 @@ class Restorer:
 
     def _end_load(self, request: Request, found: Sequence[bytes], tier: Tier) -> bool:
         held = request.held
+        if request.transfer:  # it counts as computed here, and is cached with its first Step
+            request.transfer, held.missing, tier = None, (), Tier.POOL
         for pool, missing, flags in zip(self._kv.pools, held.missing, found):
             for own in compress(missing, flags):
                 pool.publish(own.block, own.key)

@@ -88,7 +88,8 @@ class Fetch:
                 break
             states, _, _, sizes = zip(*(columns[i] for i in own))
             names = (self._holder.shelf.layout.kind, self._stores.model, pool, states, sizes)
-            answer = store.ask(Query(*names, [keys[i] for i in wanted[asked]], self.is_load))
+            lacking = [keys[i] for i in wanted[asked]]
+            answer = store.ask(Query(*names, lacking, self.is_load, self._job.transfer))
             is_new = answer.found & is_missing[np.ix_(own, asked)]
             is_missing[np.ix_(own, asked)] &= ~is_new
             if is_new.any():

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 KEY_BYTES = 16
 
@@ -35,6 +35,7 @@ class Job(NamedTuple):
     hints: Sequence[Sequence[int | None]]  # where each was before a failure, if it has stayed
     targets: Sequence[Sequence[int]] | None = None
     limit_s: float = 0.0  # after so long with the stores, the rest counts as missing
+    transfer: int | None = None  # it looks in the staging area, for that transfer's pages
 
 
 class Progress(NamedTuple):
@@ -46,8 +47,25 @@ class Progress(NamedTuple):
     tier: int = Tier.MEMORY  # the farthest that was needed
 
 
+class Route(NamedTuple):
+    """Where a decode stage takes in KV. Routes come in the order of the stages."""
+
+    stop_state: int  # the one after its last
+    address: Any  # its staging area, or the `Endpoint` of that
+    attempt: int = 0  # when it rises, whatever is still queued for the address is dropped
+
+
+class Shipment(NamedTuple):
+    """Consecutive pages of a transfer, which the Step's tokens complete."""
+
+    transfer: int
+    first: int  # where they begin among the transfer's pages in their pool
+    total: int  # how many those are
+    entries: Entries
+
+
 class StoreOps(NamedTuple):
-    """They are carried out before the Step's tokens. A page that is named here is final."""
+    """All but shipments come before the Step's tokens. A page that is named here is final."""
 
     seals: Sequence[Entries] = ()  # new in the prefix cache
     passing: Sequence[Entries] = ()  # likewise, but soon to be replaced, and so not worth a copy
@@ -57,3 +75,8 @@ class StoreOps(NamedTuple):
     # the pages of a job that is given up are free at once.
     progress: Sequence[Progress] | None = None
     patience_s: float = 0.0  # how long a stage may wait for them
+    shipments: Sequence[Shipment] = ()  # along the routes
+    routes: Sequence[Route] = ()
+    staged: tuple[int, Sequence[int]] | None = None  # the newest transfer, and those still wanted
+    writes: Sequence[Sequence[int]] = ()  # pages to fill from the Step's own
+    reads: Sequence[Sequence[int]] = ()  # and to copy into them

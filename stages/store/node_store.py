@@ -91,7 +91,7 @@ class NodeStore:
         answer = Answer.empty(query)
         with self._lock:
             for shelf in (*self._shelves, *self._copies.values()):
-                if shelf.layout.kind == query.kind:
+                if shelf.layout.kind == query.kind and shelf.layout.transfer == query.transfer:
                     _search(shelf, query, answer)
         if (disk := self._disk) and (missing := np.flatnonzero(~answer.found.all(0))).size:
             keys = [query.keys[index] for index in missing.tolist()]

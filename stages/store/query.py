@@ -20,6 +20,7 @@ class Query(NamedTuple):
     sizes: Sequence[int]  # of each state's page
     keys: Sequence[bytes]
     wants_pages: bool  # or only to know which there are
+    transfer: int | None = None  # as in a `Layout`
 
 
 @dataclass

@@ -30,10 +30,11 @@ class Column(NamedTuple):
 class Layout(NamedTuple):
     kind: str  # of the kernels. A page's bytes mean something only to those of its own kind.
     columns: tuple[Column, ...]
+    transfer: int | None = None  # in a staging area, the one that it has pages of
 
     @classmethod
-    def parse(cls, kind: str, columns: Any) -> "Layout":
-        return cls(kind, tuple(map(Column._make, columns)))
+    def parse(cls, kind: str, columns: Any, transfer: int | None) -> "Layout":
+        return cls(kind, tuple(map(Column._make, columns)), transfer)
 
     def of(self, pool: int) -> list[Column]:
         return [column for column in self.columns if column.pool == pool]

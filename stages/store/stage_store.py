@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 
@@ -11,12 +11,16 @@ import numpy as np
 from stages.step import Addressing
 from stages.store.background import Background
 from stages.store.fetching import Fetch, Piece, Stores
-from stages.store.holders import Holder, Later
-from stages.store.messages import Entries, Progress, StoreOps
+from stages.store.holders import Holder, Later, as_rows
+from stages.store.messages import Entries, Job, Progress, Route, Shipment, StoreOps
 from stages.store.query import Store
+from stages.store.shelf import Column, Layout
+from stages.store.staging import Staging
 
 _MOST_LOADS = 4  # at a time, since each holds a batch of pages
 _MOST_COPIES = 8  # that are on their way from a device; more are dropped
+
+Dial = Callable[[Sequence[Route]], Sequence[Store]]  # gives the staging area of each
 
 
 def model_folder(model: str, kernels: str) -> str:
@@ -27,6 +31,8 @@ class StageStore:
     def __init__(self, holder: Holder, start: Callable[[str], Background] = Background) -> None:
         self.holder, self.stores = holder, Stores()
         self._loader, self._sealer, self._noter = map(start, ("loader", "sealer", "noter"))
+        self._shipper, self.staging = start("shipper"), Staging(holder, 0)
+        self.dial: Dial = lambda routes: [route.address for route in routes]  # within one process
         self._fetches: dict[int, Fetch] = {}
         self._pending: dict[int, Future[list[Piece] | None]] = {}
         self._ended: dict[int, bool] = {}  # with whether it went well
@@ -35,6 +41,12 @@ class StageStore:
         """Any thread may. See `Stores`."""
         own = model_folder(model, self.holder.shelf.layout.kind)
         self.stores = Stores(stores, own, takes_notes and bool(stores))
+
+    def open_staging(self, max_blocks: int) -> Staging:
+        """An empty one, in place of the last."""
+        self.staging.close()
+        self.staging = Staging(self.holder, max_blocks)
+        return self.staging
 
     def begin_epoch(self) -> None:
         self._fetches, self._pending, self._ended = {}, {}, {}
@@ -47,11 +59,31 @@ class StageStore:
         for entries in ops.keeps:  # blocks were copied as they came
             is_copied = entries.pool != Addressing.BLOCKS
             self._note(entries, self._seal(entries, True) if is_copied else None, is_kept=True)
+        if ops.staged:
+            self.staging.keep(*ops.staged)
         if ops.progress is None:
             return ops
-        self._fetches |= {job.number: Fetch(job, self.holder, self.stores) for job in ops.jobs}
+        self._fetches |= {job.number: self._fetch(job) for job in ops.jobs}
         self._advance([progress.number for progress in ops.progress], ops.patience_s)
         return ops._replace(progress=[*map(self._joined, ops.progress)])
+
+    def exchange(self, ops: StoreOps, pages: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """The pages that the Step goes on with: less those written here, and with those read."""
+        left = dict(pages)
+        for state, pool, _, _ in self.holder.shelf.layout.columns:
+            if ops.writes and ops.writes[pool]:
+                self.holder.pages[state].write(ops.writes[pool], left.pop(state))
+            if ops.reads and ops.reads[pool]:
+                left[state] = self.holder.pages[state].read(ops.reads[pool])
+        return left
+
+    def ship(self, ops: StoreOps) -> None:
+        """After the Step's tokens. Each state's pages go to the decode stage that has it."""
+        start = 0
+        for route, store in zip(ops.routes, self.dial(ops.routes)):
+            for shipment in ops.shipments:
+                self._ship(shipment, range(start, route.stop_state), store)
+            start = route.stop_state
 
     def flush(self, timeout_s: float) -> None:
         """Wait until the node's store has heard of all that was sealed."""
@@ -61,8 +93,22 @@ class StageStore:
 
     def close(self) -> None:
         self.stores = Stores()
-        for background in (self._loader, self._sealer, self._noter):
+        self.staging.close()
+        for background in (self._loader, self._sealer, self._noter, self._shipper):
             background.close()
+
+    def _fetch(self, job: Job) -> Fetch:
+        stores = self.stores if job.transfer is None else Stores([self.staging])
+        return Fetch(job, self.holder, stores)
+
+    def _ship(self, shipment: Shipment, states: range, store: Store) -> None:
+        transfer, first, total, (pool, pages, keys) = shipment
+        own = [column.state for column in self.holder.shelf.columns[pool] if column.state in states]
+        if rows := [as_rows(self.holder.pages[state].read(pages)) for state in own]:
+            columns = (Column(state, pool, total, r.shape[1]) for state, r in zip(own, rows))
+            layout = Layout("exported", tuple(columns), transfer)
+            entries = Entries(pool, [*range(first, first + len(keys))], keys)
+            self._shipper.submit(partial(store.put, layout, entries, rows))
 
     def _seal(self, entries: Entries, is_copied: bool) -> Later | None:
         if not self.holder.shelf.columns[entries.pool]:

@@ -84,7 +84,7 @@ class PretendModel:
 
     @classmethod
     def of_stage(cls, config, is_in_place):
-        """It has the pools that its layers need, and a `shard` for the real Shipping and store."""
+        """It has the pools that its layers need, and a `shard` for the real store."""
         states = enumerate(config.checkpoint.spec.states)
         own = {index: state for index, (layer, state) in states if layer in config.layers}
         by_pool = [[i for i in own if own[i].addressing is pool] for pool in Addressing]

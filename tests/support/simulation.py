@@ -345,7 +345,8 @@ def _check_line(scheduler):
     """Each waiting request is in the line, follows one that runs or is searched for."""
     waiting, jobs = scheduler._admission.waiting, scheduler.restorer.jobs
     loaders = [request for request in scheduler.running if request.held.missing]
-    assert jobs.keys() == {*loaders, *waiting._aside}
+    routed = [request for request in jobs if request.transfer and request not in scheduler]
+    assert jobs.keys() == {*loaders, *waiting._aside, *routed}
     followers = [request for own in waiting.followers.values() for request in own]
     line = [*waiting.front(len(waiting.ranks))]
     found = [*line, *followers, *waiting._aside]
@@ -364,6 +365,7 @@ def _check_idle(runner):
             break
     assert core.is_settled and not (any(core.in_flight.purposes) or core.is_storing)
     assert not (scheduler.running or scheduler.waiting or scheduler.restorer.jobs)
+    assert not any(stage.store.staging.shelves for stage in world.stages)
     for holder in (stage.store.holder for stage in world.stages):
         for index, pool in enumerate(scheduler.kv.pools):
             entries = pool.final_entries().items() if holder.shelf.columns[index] else ()

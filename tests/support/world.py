@@ -4,9 +4,7 @@ from collections import Counter, deque
 from types import SimpleNamespace
 
 from cluster.pipeline import BrokenError, CutError, Health, Host, Node
-from stages.shipping import Shipping, hand_over
 from stages.stage import Stage
-from stages.staging import Staging
 from stages.step import Step, Timing
 from stages.store.stage_store import StageStore
 from tests.support.pretend import VOCAB
@@ -44,8 +42,6 @@ class PretendStage(Stage):
         if config != self.config:
             self.config, self.index = config, config.index
             self.model, holder = self._stores.pool_for(self, config)
-            self.decoder = SimpleNamespace(shard=SimpleNamespace(pages=self.model.shard))
-            self.shipping = Shipping(config.checkpoint.spec.states)
             self.store = StageStore(holder, self._stores.start)
 
     def _pass_on(self, trial):
@@ -145,10 +141,8 @@ class World:
             self._maybe_fail_again()
             stage.reload(config)
 
-    def open_kv_receivers(self, max_blocks):
-        for stage in self.stages:
-            stage.shipping.staging = Staging(max_blocks)
-        return [(stage.shipping.staging, None) for stage in self.stages]
+    def open_staging(self, max_blocks):
+        return [stage.store.open_staging(max_blocks) for stage in self.stages]
 
     def open_stores(self, settings, model):
         self.stores.open(settings, model)
@@ -160,7 +154,7 @@ class World:
         self.queues = [deque() for _ in range(len(self.stages) + 1)]
         for stage in self.stages:
             stage.begin_epoch(epoch)
-            stage.shipping.kv_sender = lambda *parcel: self._parcels.append(parcel)
+            stage.store.dial = lambda routes: [self._link_to(route.address) for route in routes]
 
     def send(self, step):
         self.epoch = step.epoch
@@ -220,12 +214,15 @@ class World:
     def crash_log(self):
         return ""
 
+    def _link_to(self, staging):
+        return SimpleNamespace(put=lambda *parcel: self._parcels.append((staging, parcel)))
+
     def _deliver_kv(self):
         """Late, in any order, and sometimes never."""
         while self._parcels and self.rng.random() < 0.9:
-            parcel = self._parcels.pop(self.rng.randrange(len(self._parcels)))
+            staging, parcel = self._parcels.pop(self.rng.randrange(len(self._parcels)))
             if not self._is_unlucky(2, "kv lost"):
-                hand_over(*parcel)
+                staging.put(*parcel)
 
     def _index(self, placement):
         return next((i for i, s in enumerate(self.stages) if s.placement is placement), None)

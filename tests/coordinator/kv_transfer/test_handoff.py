@@ -12,8 +12,15 @@ import pytest
 from coordinator.engine.core import State
 from coordinator.scheduler.request import Request
 from stageline import Coordinator, Settings
+from stages.kernels.cpu.pages import CpuPages
 from stages.stage import Stage
-from stages.staging import Staging
+from stages.state import LayerState, StateSpec
+from stages.step import Addressing
+from stages.store.holders import as_rows, holder_of
+from stages.store.messages import Entries
+from stages.store.query import Query
+from stages.store.shelf import Column, Layout
+from stages.store.staging import Staging
 from tests.support.checks import (
     assert_idle,
     bits,
@@ -49,7 +56,7 @@ def assert_nothing_is_held(llm):
         assert all(p.num_free == p.num_blocks for p in (kv.blocks, kv.window_blocks, kv.slots))
     if llm.status().runtime == "inline":
         stages = started.runner.deployment.pipeline._stages
-        assert stages and not any(stage.shipping.staging._transfers for stage in stages)
+        assert stages and not any(stage.store.staging.shelves for stage in stages)
 
 
 @pytest.mark.parametrize(
@@ -119,8 +126,9 @@ def test_a_slot_moves_with_only_the_blocks_that_are_missing(variant_folder, monk
         assert [bits(llm.generate(*request)) for request in requests] == alone(model, requests)
         assert_nothing_is_held(llm)
     moved = [0] * 7
-    for _, number, state, _, pages in parts:
-        moved[state] += len(pages) * (number == 1)
+    for _, layout, entries, _ in parts:
+        for column in layout.columns:
+            moved[column.state] += len(entries.keys) * (layout.transfer == 1)
     assert moved == [1, 1, 2, 1, 1, 2, 1]  # a slot, or two blocks
 
 
@@ -130,7 +138,7 @@ def test_slots_count_towards_the_staging_area(variant_folder, monkeypatch):
 
     def noting(staging, *part):
         put(staging, *part)
-        counts.append(len(staging._transfers))
+        counts.append(len({shelf.layout.transfer for shelf in staging.shelves}))
 
     monkeypatch.setattr(Staging, "put", noting)
     with Coordinator(model, prefill_stages=1, staging_tokens=96, **INLINE) as llm:
@@ -212,15 +220,44 @@ def test_a_short_or_urgent_prompt_overtakes_one_that_is_being_read(
         assert_nothing_is_held(llm)
 
 
-def test_staging_drops_what_is_late_or_too_much():
-    staging, pages = Staging(4), np.zeros((3, 1))
-    staging.put(0, 0, 0, pages)
-    staging.put(1, 0, 0, pages)
-    assert (staging.count(0, 0), staging.count(1, 0)) == (3, 0)
-    staging.keep([], newest=1)
-    for number in range(3):
-        staging.put(number, 0, 0, pages)
-    assert [staging.count(number, 0) for number in range(3)] == [0, 0, 3]
+def test_staging_converts_what_comes_and_drops_what_is_late_or_too_much():
+    states = [LayerState(0, StateSpec("kv", Addressing.BLOCKS, (2,)))]
+    holder = holder_of("cpu", states, {0: CpuPages(np.zeros((8, 2), np.float32))}, (8, 0, 0), 0)
+    staging, pages = Staging(holder, 4), np.arange(6, dtype=np.float16).reshape(3, 2)
+    entries = Entries(0, range(3), [bytes([i + 1]) * 16 for i in range(3)])
+
+    def put_and_ask(number):
+        layout = Layout("exported", (Column(0, 0, 3, 4),), number)
+        staging.put(layout, entries, [as_rows(pages)])
+        answer = staging.ask(Query("cpu", "", 0, [0], [8], entries.keys, True, number))
+        return answer.pages[0].view(np.float32)[answer.found[0]].tolist()
+
+    assert [*map(put_and_ask, range(2))] == [pages.tolist(), []]
+    staging.keep(1, live=[])
+    assert [*map(put_and_ask, range(3))] == [[], [], pages.tolist()]
+    staging.close()
+    assert put_and_ask(3) == [] and not staging.shelves
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3.5"])
+def test_a_page_that_is_damaged_as_it_waits_is_read_on_the_decode_side(
+    variant_folder, monkeypatch, name
+):
+    model, ask, steps = variant_folder(name), Staging.ask, []
+
+    def damaging(staging, query):
+        for shelf in staging.shelves if query.wants_pages else ():
+            for pages in shelf.pages.values():
+                pages[-1, :8] = 0x55
+        return ask(staging, query)
+
+    monkeypatch.setattr(Staging, "ask", damaging)
+    with start_with(NanFilled, model, prefill_stages=1, **INLINE) as llm:
+        llm.watch_steps(steps.append)
+        assert [bits(llm.generate(*LONG[0]))] == alone(model, LONG[:1])
+        assert sum(s.prompt_tokens for s in steps if s.pipeline == "main") == len(LONG[0][0])
+        assert llm.status().epoch == 0
+        assert_nothing_is_held(llm)
 
 
 def test_cancelling_at_any_point_leaks_nothing(model):
@@ -292,7 +329,7 @@ def test_a_callback_that_is_stuck_holds_up_no_hand_off(model):
 
 
 def test_after_a_fault_in_the_router_the_decode_side_reads_the_prompts(model, monkeypatch, caplog):
-    monkeypatch.setattr("coordinator.kv_transfer.router.Router._send_survey", lambda _: 1 / 0)
+    monkeypatch.setattr("coordinator.kv_transfer.router.Router._send_notice", lambda _: 1 / 0)
     with Coordinator(model, prefill_stages=1, **INLINE) as llm:
         assert [*map(bits, llm.generate_batch(*zip(*LONG)))] == alone(model, LONG)
         assert [bits(llm.generate(*request)) for request in REQUESTS] == alone(model, REQUESTS)
