@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ByteSize, Field
 
+from stages.byte_sizes import parse_size
+
 
 def refuse_grouped_digits(value: Any) -> Any:
     """pydantic would take the whole number 8.000 for 8."""
@@ -32,20 +34,19 @@ def _words(value: Any) -> list[str]:
     return [word for item in _items(value) for word in item.split()]
 
 
-def _sizes(value: Any) -> list[str]:
+def _sizes(value: Any) -> list[int]:
     sizes, items = [], _items(value)
     if any(re.fullmatch(r"(\d+ *x *)?\d{1,6}", a) and b[-1:].isalpha() for a, b in pairwise(items)):
         raise ValueError("a comma comes between stages, so write 1.5GiB, or give each size a unit")
     for item in items:
-        match = re.fullmatch(r"(?:(\d{1,4}) *x *)?([\d.]+ *[a-zA-Z]*)", item)
-        if match is None:
+        match = re.fullmatch(r"(?:(\d{1,4}) *x *)?(.*)", item)
+        if match is None or (size := parse_size(match[2])) is None:
             raise ValueError("it should be sizes such as 24GiB,12GiB or 8x80GiB")
-        count, size = match.groups()
-        sizes += [re.sub(r"(?i)(?<=[\d ])([kmgt])$", r"\1iB", size)] * int(count or 1)
+        sizes += [size] * int(match[1] or 1)
     return sizes
 
 
-def _size(value: Any) -> str:
+def _size(value: Any) -> int:
     if "," in str(value) or len(sizes := _sizes(value)) != 1:
         raise ValueError("it should be one size, such as 100GiB or 1.5TiB")
     return sizes[0]

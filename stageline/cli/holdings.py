@@ -1,7 +1,6 @@
 """What this node holds for each model: weights in its cache, and KV in a store's folder."""
 
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,9 +17,7 @@ from stages.caches import (
 from stages.checkpoints.storage.claims import claimed_keys
 from stages.checkpoints.storage.eviction import CachedFile, cached_files, remove_unless_claimed
 from stages.errors import StagelineError
-from stages.store.disk import FORMAT, stored_files
-
-_MODEL_FOLDER = re.compile(r"[0-9a-f]{32,}", re.ASCII)
+from stages.store.disk import FORMAT, MODEL_FOLDER, stored_files
 
 
 @dataclass
@@ -87,7 +84,7 @@ def _kv_folders(folder: Path) -> Iterator[tuple[Path, int, float]]:
     for used_ns, size, path in stored_files(folder):  # the newest comes last
         name = path.removeprefix(f"{root}{os.sep}").partition(os.sep)[0]
         sums[name] = (sums.get(name, (0, 0))[0] + size, used_ns / 1e9)
-    for model in own_folders(root, _MODEL_FOLDER):
+    for model in own_folders(root, MODEL_FOLDER):
         if model.name in sums:
             yield model, *sums[model.name]
 

@@ -25,13 +25,15 @@ from stages.store.query import Answer, Query
 from stages.store.shelf import checksum
 
 FORMAT = "kv-v1"
+MODEL_FOLDER = re.compile(r"[0-9a-f]{32}", re.ASCII)  # as `model_folder` names it
 _MAGIC = b"SLKV0001"
 _HEADER = struct.Struct("<8s32s16sI")  # the magic, the model, the key, and how many states
 _ENTRY = struct.Struct("<IQQ")  # the state, its page's bytes, and their checksum
 _RANGE = re.compile(r"(\d)-(\d{1,9})-(\d{1,9})", re.ASCII)
 _DRAFT, _DRAFT_LIFE_S = ".draft-", 600
 _OWN_PATH = re.compile(  # nothing else is ours to count or to delete
-    rf".*{FORMAT}/[0-9a-f]{{32}}/{_RANGE.pattern}/([0-9a-f]{{32}}|{re.escape(_DRAFT)}\w+)",
+    rf".*{FORMAT}/{MODEL_FOLDER.pattern}/{_RANGE.pattern}"
+    rf"/([0-9a-f]{{32}}|{re.escape(_DRAFT)}\w+)",
     re.ASCII | re.DOTALL,
 )
 _TRIM_TO, _SCANS_PER_LIMIT = 0.9, 16
