@@ -3,16 +3,15 @@
 It is in no file system, so /dev/shm does not limit it and nothing is left after a crash.
 """
 
-import contextlib
 import ctypes
-import fcntl
 import mmap
 import os
-import time
 import weakref
 from typing import NamedTuple
 
 import numpy as np
+
+from stages.file_locks import lock
 
 HUGE_PAGE = 2 << 20
 _MAP_FIXED, _MADV_COLLAPSE, _PUNCH_HOLE = 0x10, 25, 3
@@ -63,12 +62,7 @@ class SharedMemory:
 
     def claim(self, timeout_s: float) -> None:
         """Become its one writer. Raises OSError while the last one lives, even if it is stopped."""
-        deadline_s = time.monotonic() + timeout_s
-        while time.monotonic() < deadline_s:
-            with contextlib.suppress(BlockingIOError):
-                return fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.01)
-        fcntl.flock(self.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(self.descriptor, timeout_s)
 
     def map_over(self, array: np.ndarray, offset: int, is_writable: bool) -> None:
         """The array has whole pages of a mapping to itself. They show this memory from now on."""

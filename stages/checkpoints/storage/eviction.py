@@ -1,20 +1,20 @@
 """Keeps a node's weight cache within its limit. What was least recently used goes first."""
 
 import contextlib
-import math
 import os
 import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from stages.byte_sizes import parse_size
 from stages.caches import NAMES, WEIGHTS, cache_folder, forget, own_folders, remove_folder
 from stages.checkpoints.storage.claims import Claim, claimed_keys
 from stages.errors import StagelineError
 
 SIZE_VARIABLE = "STAGELINE_CACHE_SIZE"
 _USUAL_SIZE = "50%"
-_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) *(?:(%)|([kmgt])(i?b)?)|0", re.ASCII)
+_SHARE = re.compile(r"(\d{1,3}(?:\.\d+)?) *%", re.ASCII)
 # A key in any version's form. After a dot comes the name of a stage's tables in that file.
 _FOLDER_NAME = re.compile(r"(sha256-|xxh3-)?[0-9a-f]{32,}(--?\d+)?(\.[0-9a-f]+)?", re.ASCII)
 _SPARE_SHARE = 1 / 16  # of what is coming, so that the disk is not left quite full
@@ -31,17 +31,15 @@ class CachedFile(NamedTuple):
 
 def limit_bytes() -> int:
     text = os.environ.get(SIZE_VARIABLE) or _USUAL_SIZE
-    match = _SIZE.fullmatch(text.strip().lower())
-    if match is None or (match[2] and float(match[1]) > 100):
+    if (share := _SHARE.fullmatch(text.strip())) and float(share[1]) <= 100:
+        return int(float(share[1]) / 100 * _disk_bytes()[0])
+    size = parse_size(text)
+    if size is None or (size and text.strip()[-1].isdigit()):  # a few bytes would evict everything
         raise StagelineError(
             f"{SIZE_VARIABLE}={text!r:.60} is not a size. Give one with a unit, such as 500GiB, or "
             "a share of the disk up to 100%."
         )
-    number, percent, prefix, ending = match.groups()
-    if percent:
-        return int(float(number) / 100 * _disk_bytes()[0])
-    base = 1000 if ending == "b" else 1024
-    return int(float(number) * math.prod([base] * (1 + "kmgt".index(prefix)))) if number else 0
+    return size
 
 
 def cached_files() -> list[CachedFile]:
@@ -61,7 +59,12 @@ def remove_unless_claimed(file: CachedFile) -> bool:
     with claimed_keys() as claimed:
         if file.key in claimed:
             return False
+        # Removing may take longer than a new claim waits, and its stage must then find nothing.
+        leaving = []
         for folder in file.folders:
+            with contextlib.suppress(FileNotFoundError):
+                leaving.append(folder.rename(folder.with_name(f"{file.key}.{os.urandom(8).hex()}")))
+        for folder in leaving:
             remove_folder(folder)
         forget(NAMES, file.key)
         return True
@@ -78,9 +81,13 @@ def make_room(claim: Claim, coming_bytes: int) -> None:
         if lacking <= sum(file.held_bytes for file in idle):  # else they would go in vain
             excess = max(excess, int(lacking))
         for file in idle:
-            with contextlib.suppress(OSError):
+            try:
                 if excess > 0 and remove_unless_claimed(file):
                     excess -= file.held_bytes
+            except TimeoutError:  # and so it would be for each
+                break
+            except OSError:
+                continue
     claim.add()  # in case the disk was too full for it
 
 

@@ -11,11 +11,13 @@ from xxhash import xxh3_64_hexdigest
 from stages.caches import NAMES, WEIGHTS, cache_folder, make_private_folder, recall, remember
 from stages.checkpoints.storage.digests import Stamp, settled_stamp
 from stages.errors import StagelineError
+from stages.file_locks import lock
 from stages.tensors.tensor import unreadable
 
 Piece = tuple[int, int]  # of a file: start and stop
 PIECE_BYTES = 8 << 20
 _PIECES_IN_A_RUN = 8
+_LOCK_S = 5.0
 _PADDING_BYTES = 4096  # more than any format leaves between two tensors
 
 
@@ -126,8 +128,10 @@ class RangeCache:
 
     def _give_size(self, descriptor: int, file_size: int) -> None:
         """Marks without their data are worthless. The lock spares those of a quicker writer."""
-        with contextlib.suppress(OSError):  # not every file system has locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        if os.fstat(descriptor).st_size == file_size:
+            return
+        with contextlib.suppress(OSError):  # there may be no locks, or a frozen holder
+            lock(descriptor, _LOCK_S)
         if os.fstat(descriptor).st_size != file_size:
             self._forget_marks()
             os.ftruncate(descriptor, file_size)

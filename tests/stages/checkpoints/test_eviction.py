@@ -11,9 +11,10 @@ from dataclasses import replace
 
 import pytest
 
+from stageline import Settings
 from stages.checkpoints.formats import open_model
-from stages.checkpoints.storage import eviction
-from stages.checkpoints.storage.claims import Claim
+from stages.checkpoints.storage import claims, eviction, range_cache
+from stages.checkpoints.storage.claims import Claim, claimed_keys
 from stages.checkpoints.storage.eviction import SIZE_VARIABLE, cached_files, limit_bytes, make_room
 from stages.checkpoints.storage.stage_files import StageFiles
 from tests.support.checks import STORED, refused
@@ -112,6 +113,35 @@ def test_a_start_holds_its_headers_and_a_stage_all_of_its_models_files(tmp_path,
         assert kept() == []
 
 
+def test_a_frozen_holder_of_the_lock_stops_no_start_and_its_claim_counts_later(monkeypatch):
+    monkeypatch.setattr(claims, "_PATIENCE_S", 0.05)
+    fill(A, B)
+    with claimed_keys():
+        (claim := Claim()).add([A])
+        assert send(MODEL)[1] > 0 and len(kept()) == 3
+    gc.collect()
+    make_room(Claim(), 0)
+    assert kept() == [*claim.keys] == [A]
+
+
+def test_a_frozen_writer_of_a_file_stops_no_other(monkeypatch):
+    monkeypatch.setattr(range_cache, "_LOCK_S", 0.05)
+    fill(A)
+    cache = range_cache.RangeCache(A)
+    with open(cache.path) as frozen:
+        fcntl.flock(frozen, fcntl.LOCK_EX)
+        cache.store(0, b"abc", 5)
+    assert cache.path.read_bytes()[:3] == b"abc" and cache.missing([(0, 5)]) == [(3, 5)]
+
+
+def test_what_is_stored_during_a_slow_removal_stays(monkeypatch):
+    remove = eviction.remove_folder
+    monkeypatch.setattr(eviction, "remove_folder", lambda folder: (fill(A), remove(folder)))
+    fill(A)
+    make_room(Claim(), 0)
+    assert [len(file.folders) for file in cached_files()] == [1]
+
+
 def test_nothing_goes_where_there_are_no_locks_to_tell_what_is_in_use(monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
@@ -129,6 +159,12 @@ def test_the_limit_is_half_of_the_disk_or_a_size_or_a_share(monkeypatch, text, e
     monkeypatch.setattr(eviction, "_disk_bytes", lambda: (1000, 0))
     monkeypatch.setenv(SIZE_VARIABLE, text)
     assert limit_bytes() == expected
+
+
+@pytest.mark.parametrize("text", ["1.5gib", "2T", "3 GB", ".5p", "2000000B"])
+def test_a_size_means_the_same_in_a_setting(monkeypatch, text):
+    monkeypatch.setenv(SIZE_VARIABLE, text)
+    assert Settings(memory=text).memory == (limit_bytes(),)
 
 
 @pytest.mark.parametrize("text", ["500", "-1GiB", "101%", "1,5GiB", "lots"])
