@@ -147,7 +147,8 @@ class InlinePipeline:
             stage.begin_epoch(epoch)
 
     def send(self, step: Step) -> None:
-        self._sent.append(step)
+        if not step.recalls:  # no Step waits behind the one that showed it to be stale
+            self._sent.append(step)
 
     def receive(self, timeout_s: float | None) -> Step | None:
         if not self._sent:

@@ -190,7 +190,8 @@ class Pipeline(Protocol):
     def begin_epoch(self, epoch: int) -> None:
         """Start passing Steps on, once after each `place`."""
 
-    def send(self, step: Step) -> None: ...
+    def send(self, step: Step) -> None:
+        """A recall does not come back."""
 
     def receive(self, timeout_s: float | None) -> Step | None:
         """The next Step to return, or None after the timeout or a `wake`.

@@ -50,6 +50,7 @@ class ThreadedPipeline(InlinePipeline):
         self._threads: list[_StageThread] = []
         self._returned = queue.SimpleQueue[Step | BaseException | None]()  # None is a `wake`
         self._epoch: int | None = None  # Steps of any other are dropped
+        self._recalled: set[int] = set()
         self._is_closed = False
 
     def start(self, placements: Sequence[Placement]) -> None:
@@ -91,12 +92,16 @@ class ThreadedPipeline(InlinePipeline):
         self._stages = [call.result() for call in calls]
 
     def begin_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._epoch, self._recalled = epoch, set()
         for thread, stage in zip(self._threads, self._stages):
+            stage.is_recalled = lambda step: step.sequence in self._recalled
             thread.call(partial(stage.begin_epoch, epoch)).result()
 
     def send(self, step: Step) -> None:
-        self._threads[0].tell(partial(self._process, 0, step))
+        if step.recalls:
+            self._recalled.update(step.recalls)
+        else:
+            self._threads[0].tell(partial(self._process, 0, step))
 
     def receive(self, timeout_s: float | None) -> Step | None:
         try:
@@ -105,6 +110,8 @@ class ThreadedPipeline(InlinePipeline):
             return None
         if isinstance(returned, BaseException):
             raise returned
+        if returned:
+            self._recalled.discard(returned.sequence)
         return returned
 
     def wake(self) -> None:

@@ -19,6 +19,7 @@ from cluster.node import (
 )
 from cluster.pipeline import Host, Placement, StageFactory
 from cluster.sharing import Sharing
+from cluster.transport.inbox import Inbox
 from cluster.transport.links import Links, LinkSetup
 from cluster.transport.member import Member
 from cluster.transport.store_links import Endpoint, StagingLinks, StoreServer
@@ -179,10 +180,12 @@ class Worker(Member):
             self._activity.end_step(is_probe)
             links.send(step)
 
+        inbox = Inbox(links, self._stage.is_last)
+        self._stage.is_recalled = inbox.is_recalled
         with ThreadPoolExecutor(1) as finisher:
             finishing: Future[None] | None = None
             while True:
-                step = links.receive()
+                step = inbox.take()
                 self._activity.begin_step(is_probe := step.is_probe)
                 step, lap = self._stage.launch(step)
                 if finishing and (error := finishing.exception()):  # it waits

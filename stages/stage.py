@@ -32,6 +32,10 @@ class StageConfig:
     copy_bytes: int = 0  # the most main memory for copies of a device's finished pages
 
 
+class _RecalledError(Exception):
+    """The Step under way has turned out to be stale."""
+
+
 class Stage:
     """Holds weights and a KV shard, and nothing else that outlives a Step but its staging area."""
 
@@ -44,6 +48,7 @@ class Stage:
     ) -> None:
         self._kernels = kernels
         self.timer = kernels.timer()
+        self.is_recalled: Callable[[Step], bool] = lambda step: False
         self.is_broken = False  # its device or a table's file has failed, so a new one must load
         self.reload(config, on_progress)
         self.begin_epoch(0)
@@ -123,6 +128,8 @@ class Stage:
                 step = replace(step, pages=self.store.exchange(ops, step.pages))
             if step.is_trial and self._is_proven:
                 step = self._pass_on(step)
+            elif step.is_guessed:
+                step = self._compute_unless_recalled(step)
             elif step.spans:
                 step, self._is_proven = self.compute(step), True
             if ops and ops.shipments:
@@ -146,6 +153,22 @@ class Stage:
             self.is_broken = True
             return self._failed(step, error)
         return replace(step, hidden=hidden, timings=(*step.timings, timing))
+
+    def _compute_unless_recalled(self, step: Step) -> Step:
+        """What it has written by then lies past the known tokens, where nothing is read."""
+
+        def check() -> None:
+            if self.is_recalled(step):
+                raise _RecalledError
+
+        try:
+            check()
+            self._kernels.pause_for(check)
+            return self.compute(step)
+        except _RecalledError:
+            return replace(step, spans=(), picks=(), hidden=None, is_guessed=False)
+        finally:
+            self._kernels.pause_for(None)
 
     def _pass_on(self, trial: Step) -> Step:
         """The trial is for other stages, and the pause would only be longer."""

@@ -118,6 +118,9 @@ class Step:
     pages: Mapping[int, Any] = field(default_factory=dict)  # by state, from `Pages.read`
     store_ops: StoreOps | None = None
     is_trial: bool = False  # its tokens only show that each stage can compute
+    is_guessed: bool = False  # it has nothing but drafts, and so may be recalled
+    # Then it is no Step of the order, but overtakes those with these numbers, which are stale.
+    recalls: Sequence[int] = ()
 
     @property
     def is_probe(self) -> bool:

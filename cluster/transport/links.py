@@ -40,6 +40,7 @@ class Links:
         self._folder: str | None = None
         self._descriptor: int | None = None  # of a socket that has no name
         self.address = ""
+        self._sending = threading.Lock()  # on a GPU stage, Steps and recalls leave on two threads
         self._context = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
         # The scheduler bounds what is in flight. With no limit here, a send never blocks.
@@ -100,9 +101,13 @@ class Links:
     def send(self, step: Step) -> None:
         """The hidden state is copied, so the caller may reuse it. Pages are not."""
         *first, last = pack(step)
-        for frame in first:
-            self.outbox.send(frame, zmq.SNDMORE, copy=not step.pages)
-        self.outbox.send(last, copy=not step.pages)
+        with self._sending:
+            for frame in first:
+                self.outbox.send(frame, zmq.SNDMORE, copy=not step.pages)
+            self.outbox.send(last, copy=not step.pages)
+
+    def has_arrived(self) -> bool:
+        return bool(self.inbox.poll(0))
 
     def receive(self) -> Step:
         return unpack(self.inbox.recv(), lambda: self.inbox.recv(copy=False))

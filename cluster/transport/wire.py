@@ -18,7 +18,7 @@ def pack(step: Step) -> list:
         arrays[_HIDDEN] = np.asarray(step.hidden)
     layouts = [(key, array.dtype.str, array.shape) for key, array in arrays.items()]
     fields = (step.spans, step.picks, layouts, step.samples, step.timings, step.fault)
-    extras = (step.store_ops, step.is_trial)
+    extras = (step.store_ops, step.is_trial, step.is_guessed, step.recalls)
     header = msgpack.packb((step.epoch, step.sequence, *fields, extras), default=memoryview)
     return [header, *map(np.ascontiguousarray, arrays.values())]
 
@@ -26,7 +26,7 @@ def pack(step: Step) -> list:
 def unpack(header: bytes, next_frame: Callable[[], Any]) -> Step:
     fields = msgpack.unpackb(header, use_list=False)
     epoch, sequence, spans, picks, layouts, samples, timings, fault, extras = fields
-    store_ops, is_trial = extras
+    store_ops, is_trial, is_guessed, recalls = extras
     arrays = {
         key: np.frombuffer(next_frame(), dtype).reshape(shape) for key, dtype, shape in layouts
     }
@@ -44,6 +44,8 @@ def unpack(header: bytes, next_frame: Callable[[], Any]) -> Step:
         pages=arrays,
         store_ops=store_ops and _store_ops(*store_ops),
         is_trial=is_trial,
+        is_guessed=is_guessed,
+        recalls=recalls,
     )
 
 

@@ -30,7 +30,7 @@ from coordinator.frontend.draft_model import DraftModel
 from coordinator.frontend.input_processor import InputProcessor
 from coordinator.kv_transfer.prefixes import Prefixes
 from coordinator.kv_transfer.router import Router
-from coordinator.planning.needs import guess_rates
+from coordinator.planning.needs import expert_share, guess_rates
 from coordinator.progress import Progress
 from coordinator.scheduler.budget import Budget
 from coordinator.scheduler.chunks import Limits
@@ -123,7 +123,8 @@ def make_core(deployment: Deployment, drafter: Drafter | None) -> EngineCore:
     tokens_per_read = max(3 * each.threads if each.uses_cores else 150 for each in placements)
     cuts = [layers.start for _, layers in plan.split[1:]]
     guess, clock = guess_rates(spec, tokens_per_read, cuts), deployment.clock
-    budget = Budget(guess, deployment.pipeline.num_parallel, settings.chunk is not None)
+    num_parallel, is_chunk_fixed = deployment.pipeline.num_parallel, settings.chunk is not None
+    budget = Budget(guess, num_parallel, is_chunk_fixed, expert_share(spec))
     caching = (settings.prefix_cache, spec.lookback, plan.has_gpus or settings.kv_copies > 1)
     kv = KVManager(deployment.pools, spec.window, plan.chunk, *caching)
     limits = Limits(settings.max_running, plan.chunk, 1 if deployment.is_padded else plan.chunk)

@@ -83,6 +83,8 @@ class EngineCore:
         """A Step to send now, if there is one."""
         if self.state is State.SERVING:
             scheduler, restorer = self.scheduler, self.scheduler.restorer
+            if (stale := scheduler.take_stale()) and (recall := self.in_flight.recall(stale)):
+                return recall
             scheduler.isolate(self.policy.next_alone(scheduler))
             if restorer.jobs and self._is_poll_due:
                 return self._store_step()
@@ -234,13 +236,16 @@ class EngineCore:
         ops = restorer.take_seals() if restorer.has_news else None
         if self._routes and (shipments := [*shipments_of(work)]):
             ops = (ops or StoreOps())._replace(shipments=shipments, routes=self._routes)
-        return self.in_flight.add(flight, spans=spans, picks=work.picks, store_ops=ops)
+        return self.in_flight.add(
+            flight, spans=spans, picks=work.picks, store_ops=ops, is_guessed=flight.is_guessed
+        )
 
     def _time(self, step: Step, flight: Flight, sent_s: float) -> StepRecord:
-        _, decode_tokens, size = flight
+        decode_tokens, size = flight.decode_tokens, flight.size
         self.meter.add(sent_s, step.timings)
         seconds = [end - begin for begin, end in step.timings]
-        self._budget.learn(size, seconds, self.meter.links_s, len(self.scheduler.running))
+        if not flight.is_stale:
+            self._budget.learn(size, seconds, self.meter.links_s, len(self.scheduler.running))
         counts = (int(size.tokens) - decode_tokens, decode_tokens)
         times = (sent_s, tuple(step.timings))
         return StepRecord(self._role.name, step.epoch, step.sequence, *counts, *times)

@@ -1,7 +1,7 @@
 """The Steps of one epoch that are in flight. Their order is checked, never assumed."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from cluster.pipeline import BrokenError
@@ -54,6 +54,11 @@ class InFlight:
         self._sent.append(_Sent(sequence, purpose, now_s))
         self._sequence += 1
         return Step(self._epoch, sequence, **fields)
+
+    def recall(self, purposes: Container[object]) -> Step | None:
+        """The message that tells the stages to skip these, if any is still out."""
+        sequences = [sent.sequence for sent in self._sent if sent.purpose in purposes]
+        return Step(self._epoch, -1, recalls=sequences) if sequences else None
 
     def take(self, step: Step) -> tuple[object, float]:
         """Its purpose, and when it was sent. Raises BrokenError if the epoch is over."""

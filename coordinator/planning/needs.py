@@ -148,8 +148,15 @@ def guess_rates(spec: ModelSpec, tokens_per_read: float, cuts: Iterable[int] = (
     head = spec.vocab_size * spec.hidden_size
     slots = (state for _, state in spec.states if state.addressing is Addressing.SLOT)
     copy = 2 * sum(state.page_bytes(F32) for state in slots)  # as if each byte were a weight
-    works = (weights * tokens_per_read, token, pair, pair, head, copy * tokens_per_read)
+    experts = sum(mlp.chosen_work(spec) for mlp in spec.mlps)
+    reads = (copy * tokens_per_read, experts * tokens_per_read)
+    works = (weights * tokens_per_read, token, pair, pair, head, *reads)
     return StepSize(*(1e-11 * work for work in works))
+
+
+def expert_share(spec: ModelSpec) -> float:
+    """Of a layer's experts, those that one token chooses. It is 1 in a dense model."""
+    return min((m.experts.num_chosen / m.experts.count for m in spec.mlps if m.experts), default=1)
 
 
 def _between(amounts: Iterable[int]) -> np.ndarray:

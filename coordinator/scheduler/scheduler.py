@@ -7,6 +7,7 @@ A draft is a token that is sent before it is known.
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
@@ -32,12 +33,15 @@ class Work(NamedTuple):
     shares: list[Share]  # one for each span
 
 
-class Flight(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Flight:
     """What is kept of a Step that is out. The rest is freed while it is still in the caches."""
 
     shares: list[Share]
     decode_tokens: int
     size: StepSize
+    is_guessed: bool = False  # it has nothing but one stream's drafts
+    is_stale: bool = False  # and those are of no use now, so the stages may skip it
 
 
 class Scheduler:
@@ -61,6 +65,7 @@ class Scheduler:
         self.num_generated = self.num_drafted = self.num_accepted = 0
         self._num_groups_out = self._context = 0
         self._drafted: dict[Request, None] = {}
+        self._num_stale, self._newly_stale = 0, list[Flight]()
 
     def __contains__(self, request: Request) -> bool:
         return request in self.running or request in self.waiting
@@ -98,6 +103,11 @@ class Scheduler:
         """While `may_draft`: those that the stream's next Step would have, given their edits."""
         return self._choose_drafts(request, self.budget.num_groups // len(self.running))
 
+    def take_stale(self) -> list[Flight]:
+        """The Steps that have become stale since the last call."""
+        stale, self._newly_stale = self._newly_stale, []
+        return stale
+
     def add(self, request: Request) -> None:
         assert blocks_for(request.max_length - 1) <= self.kv.capacity.num_blocks
         assert request.num_unsent
@@ -105,12 +115,14 @@ class Scheduler:
 
     def remove(self, request: Request) -> None:
         """Finish or cancel. The stages need no message: whatever comes back is dropped."""
+        if request.drafts:
+            self._recall(request, len(request.token_ids))
         self._admission.remove(request)
 
     def restart(self) -> None:
         """Forget every Step in flight. What the store lacks of a request will be sent again."""
         self.flights.clear()
-        self._num_groups_out = 0
+        self._num_groups_out = self._num_stale = 0
         self.restorer.interrupt()
         self._admission.interrupt()
         self.kv.doubt()
@@ -126,7 +138,7 @@ class Scheduler:
 
     def plan(self) -> Work | None:
         """The next Step's work, or None if nothing should be sent until one comes back."""
-        if len(self.flights) >= self.budget.max_in_flight:
+        if len(self.flights) - self._num_stale >= self.budget.max_in_flight:
             return None
         if self.waiting:
             self._chunks.admit_urgent()
@@ -149,11 +161,13 @@ class Scheduler:
             request.num_sent = stop
             num_rows += count
         if self._readers:
-            for request in [request for request in self._readers if not request.num_unsent]:
-                del self._readers[request]
-                if request.num_sent == request.max_length - 1:
-                    self._admission.ending[request] = None
-        self.flights.append(Flight(shares, decode_tokens, StepSize.of(spans, len(picks))))
+            for reader in [reader for reader in self._readers if not reader.num_unsent]:
+                del self._readers[reader]
+                if reader.num_sent == reader.max_length - 1:
+                    self._admission.ending[reader] = None
+        is_guessed = len(shares) == 1 and start >= len(request.token_ids)
+        size = StepSize.of(spans, len(picks))
+        self.flights.append(Flight(shares, decode_tokens, size, is_guessed))
         self._num_groups_out += decode_tokens > 0
         self.kv.note_sent()
         return work
@@ -161,7 +175,8 @@ class Scheduler:
     def record(self, samples: Sequence[Sample]) -> News:
         """Take the oldest Step's answers."""
         flight, news, first = self.flights.popleft(), [], 0
-        self._num_groups_out -= flight.decode_tokens > 0
+        self._num_groups_out -= flight.decode_tokens > 0 and not flight.is_stale
+        self._num_stale -= flight.is_stale
         self.kv.note_returned()
         for request, generation, _, stop, num_picks in flight.shares:
             first += num_picks
@@ -214,10 +229,21 @@ class Scheduler:
         """
         request.drafts, request.num_sent = [], len(request.token_ids) - 1
         request.generation += 1
+        self._recall(request, request.num_sent)
         if is_going_on and request.held.snapshots:
             request.num_sent = self.kv.slot_manager.rewind(request)
             if request.num_unsent > 1:
                 self._readers[request] = self._drafted[request] = None
+
+    def _recall(self, request: Request, first: int) -> None:
+        """Its Steps of drafts from this position on. The cache may count on earlier ones."""
+        for flight in self.flights:
+            owner, _, start, _, _ = flight.shares[0]
+            if flight.is_guessed and owner is request and start >= first and not flight.is_stale:
+                flight.is_stale = True
+                self._newly_stale.append(flight)
+                self._num_groups_out -= 1
+                self._num_stale += 1
 
     def _choose_decodes(self) -> dict[Request, int]:
         """An even share of the streams. More groups would only read the weights more often."""

@@ -15,6 +15,7 @@ class StepSize(NamedTuple):
     keys: float  # read once for each span
     picks: float
     copies: float = 0  # of a slot, for a snapshot or from one
+    experts: float = 0  # read beyond one token's, in units of those
 
     @classmethod
     def of(cls, spans: Sequence[Span], num_picks: int) -> "StepSize":
@@ -24,3 +25,8 @@ class StepSize(NamedTuple):
             tokens, pairs, keys = tokens + count, pairs + count * (start + count / 2), keys + start
             copies += span.slots[0] != span.slots[1]
         return cls(1, tokens, pairs, keys, num_picks, copies)
+
+
+def more_experts(num_tokens: float, share: float) -> float:
+    """`StepSize.experts`, if each token chooses this share of the experts at random."""
+    return max(0.0, (1 - (1 - share) ** num_tokens) / share - 1)

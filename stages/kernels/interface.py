@@ -134,6 +134,9 @@ class Kernels(WeightStorage, Protocol):
     def timer(self) -> Timer:
         """A new one, for the work that these kernels give their device."""
 
+    def pause_for(self, check: Callable[[], None] | None) -> None:
+        """From now on, call this between operations where that is cheap. It may raise."""
+
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         """Return a function with the effect of `operations`, which is called one or more times.
 

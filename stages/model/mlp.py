@@ -124,6 +124,11 @@ class Mlp(Part):
             shapes["mlp_post_norm"] = (hidden,)
         return shapes
 
+    def chosen_work(self, model: "ModelSpec") -> int:
+        """The multiplications in the experts that one token chooses."""
+        count = self.experts.num_chosen * (len(self.inner_names) + 1) if self.experts else 0
+        return count * self.size * self.expert_width(model)
+
     def cost(self, model: "ModelSpec") -> Cost:
         hidden, work, num_matrices = model.hidden_size, 0, len(self.inner_names) + 1
         buffers, input_widths = {}, []
@@ -135,7 +140,7 @@ class Mlp(Part):
             chosen, num_sums = self.experts.num_chosen, 2 if self.shared else 0
             width, latent = self.expert_width(model), self.experts.latent_size or 0
             work += (self.experts.count + 2 * latent) * hidden
-            work += chosen * num_matrices * self.size * width
+            work += self.chosen_work(model)
             own = chosen * (num_matrices * self.size + width) + num_sums * hidden + 2 * latent
             buffers["experts", chosen * self.size] = own + self.experts.count
             input_widths.append(chosen * self.size)

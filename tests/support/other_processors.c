@@ -12,7 +12,8 @@ typedef struct { char name[32]; int64_t offset, size; } Call;
 
 void *sl_new_pool(int64_t threads, int64_t rank), *sl_new_program(void *pool);
 int sl_record(void *program, const char *name, const void *args, size_t size);
-void sl_replay(void *program), sl_free_program(void *program), sl_free_pool(void *pool);
+int64_t sl_replay(void *program, int64_t first, int64_t pause_after_us);
+void sl_free_program(void *program), sl_free_pool(void *pool);
 void sl_pack(int64_t type, const uint8_t *in, int64_t num_rows, int64_t row_bytes, int64_t width, uint8_t *out);
 
 static void receive(void *into, size_t size) {
@@ -36,7 +37,7 @@ int main(void) {
             if (!strcmp(call.name, "pack")) sl_pack(args[0], (void *)args[1], args[2], args[3], args[4], (void *)args[5]);
             else if (sl_record(program, call.name, args, call.size)) return 1;
         }
-        sl_replay(program);
+        sl_replay(program, 0, 0);
         sl_free_program(program), sl_free_pool(pool);
         fwrite(image, 1, header.image_bytes, stdout);
         free(image);

@@ -1,6 +1,7 @@
 """Machines that exist only here, and on which anything may go wrong."""
 
 from collections import Counter, deque
+from functools import partial
 from types import SimpleNamespace
 
 from cluster.pipeline import BrokenError, CutError, Health, Host, Node
@@ -37,6 +38,7 @@ class PretendStage(Stage):
     def __init__(self, placement, stores):
         self.placement, self.config, self.is_dead = placement, None, False
         self.timer, self._stores, self.must_fail = _Timer(stores.world), stores, False
+        self._kernels = SimpleNamespace(pause_for=lambda check: None)
 
     def reload(self, config, on_progress=None):
         if config != self.config:
@@ -152,12 +154,17 @@ class World:
 
     def begin_epoch(self, epoch):
         self.queues = [deque() for _ in range(len(self.stages) + 1)]
+        self._recalls, self._num_heard = [], Counter()
         for stage in self.stages:
+            stage.is_recalled = partial(self._is_recalled, stage)
             stage.begin_epoch(epoch)
             stage.store.dial = lambda routes: [self._link_to(route.address) for route in routes]
 
     def send(self, step):
         self.epoch = step.epoch
+        if step.recalls:
+            self._recalls.append(step.recalls)
+            return
         self.on_send(step)
         self._is_fetching |= bool(step.store_ops and step.store_ops.progress)
         self.queues[0].append(step)
@@ -216,6 +223,15 @@ class World:
 
     def _link_to(self, staging):
         return SimpleNamespace(put=lambda *parcel: self._parcels.append((staging, parcel)))
+
+    def _is_recalled(self, stage, step):
+        """Each stage hears of the recalls in order, and perhaps too late."""
+        count = self._num_heard[stage] = self.rng.randint(
+            self._num_heard[stage], len(self._recalls)
+        )
+        is_heard = any(step.sequence in own for own in self._recalls[:count])
+        self.mishaps.update(["recall"] * is_heard)
+        return is_heard
 
     def _deliver_kv(self):
         """Late, in any order, and sometimes never."""

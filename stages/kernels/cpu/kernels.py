@@ -93,6 +93,9 @@ class CpuKernels:
     def timer(self) -> Timer:
         return Timer()
 
+    def pause_for(self, check: Callable[[], None] | None) -> None:
+        self._pool.on_pause = check
+
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         try:
             operations()

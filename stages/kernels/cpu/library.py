@@ -7,6 +7,7 @@ import os
 import struct
 import sys
 import weakref
+from collections.abc import Callable
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_void_p
 from importlib.machinery import PathFinder
 from typing import Any
@@ -25,12 +26,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "sl_new_program": (c_void_p, c_void_p),
     "sl_free_program": (None, c_void_p),
     "sl_record": (c_int, c_void_p, c_char_p, c_char_p, c_size_t),
-    "sl_replay": (None, c_void_p),
+    "sl_replay": (c_int64, c_void_p, c_int64, c_int64),
     "sl_count_tasks": (c_int64, c_void_p, c_int64, c_int64),
     "sl_find_type": (c_int64, c_char_p),
     "sl_panel_bytes": (c_int64, c_int64, c_int64),
     "sl_pack": (None, c_int64, c_void_p, c_int64, c_int64, c_int64, c_void_p),
 }
+_PAUSE_EVERY_US = 700
 
 
 class LibraryMissingError(Exception):
@@ -97,6 +99,7 @@ class Pool:
         library = load_library()
         rank = instruction_sets().index(instructions)
         self.handle = _allocated(library.sl_new_pool(threads, rank))
+        self.on_pause: Callable[[], None] | None = None
         # At exit another thread may still be replaying, so the system cleans up instead.
         weakref.finalize(self, library.sl_free_pool, self.handle).atexit = False
 
@@ -119,7 +122,12 @@ class Program:
         _allocated(status == 0)
 
     def replay(self) -> None:
-        self._library.sl_replay(self._handle)
+        on_pause, first = self._pool.on_pause, 0
+        while first := self._library.sl_replay(
+            self._handle, first, _PAUSE_EVERY_US if on_pause else 0
+        ):
+            assert on_pause
+            on_pause()
 
 
 def _allocated(result: int | None) -> int:

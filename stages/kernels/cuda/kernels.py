@@ -43,6 +43,9 @@ class CudaKernels(CudaStorage):
         doubled = [(LADDER[-1] + 1) << i for i in range((max_rows // LADDER[-1]).bit_length())]
         return [count for count in (*LADDER, *doubled) if count < max_rows] + [max_rows]
 
+    def pause_for(self, check: Callable[[], None] | None) -> None:
+        """A graph runs to its end."""
+
     def record(self, operations: Callable[[], None]) -> Recording:
         try:
             with self.device.selected():

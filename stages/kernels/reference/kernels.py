@@ -78,6 +78,9 @@ class ReferenceKernels:
             return Timer()
         return StreamTimer(torch.cuda.default_stream(self.device), torch.cuda.Event)
 
+    def pause_for(self, check: Callable[[], None] | None) -> None:
+        """It never pauses."""
+
     def record(self, operations: Callable[[], None]) -> Callable[[], None]:
         def replay() -> None:
             torch.set_num_threads(self._threads)  # it holds only for the thread that sets it

@@ -29,6 +29,7 @@ struct Pool {
     _Alignas(64) _Atomic uint64_t ticket; /* the operation's task count << 32 | the next task */
     _Alignas(64) _Atomic int64_t num_done;
     const Call *call, *end; /* steady while any task is held */
+    int64_t pause_at_us;    /* no operation is opened after this, unless it is 0 */
     _Alignas(64) _Atomic int is_running, is_closing;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
@@ -44,8 +45,14 @@ typedef struct {
     int64_t num_calls;
 } Program;
 
-static void open_call(Pool *pool, const Call *call) {
-    for (; call < pool->end; call++) {
+static int64_t now_us(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
+}
+
+static void open_call(Pool *pool, const Call *call, int is_paused) {
+    for (; call < pool->end && !is_paused; call++) {
         uint64_t count = call->operation->count(call->args, pool->threads);
         if (count) {
             pool->call = call;
@@ -54,6 +61,7 @@ static void open_call(Pool *pool, const Call *call) {
             return;
         }
     }
+    pool->call = call;
     pool->is_running = 0;
 }
 
@@ -65,14 +73,8 @@ static int run_one_task(Pool *pool, const Member *member) {
     const Call *call = pool->call;
     Task task = {(uint32_t)ticket, ticket >> 32, member->scratch};
     call->operation->run(call->args, task);
-    if (++pool->num_done == task.count) open_call(pool, call + 1);
+    if (++pool->num_done == task.count) open_call(pool, call + 1, pool->pause_at_us && now_us() >= pool->pause_at_us);
     return 1;
-}
-
-static int64_t now_us(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000 + now.tv_nsec / 1000;
 }
 
 static void *work(void *argument) {
@@ -101,14 +103,17 @@ static void wake_all(Pool *pool) {
     pthread_mutex_unlock(&pool->mutex);
 }
 
-EXPORT void sl_replay(Program *program) {
+/* From call `first` on. With a time, it pauses between two calls once that has passed.
+ * Returns the call to go on from, or 0 at the end. */
+EXPORT int64_t sl_replay(Program *program, int64_t first, int64_t pause_after_us) {
     Pool *pool = program->pool;
     fenv_t callers; /* another library may have told this thread to flush denormals */
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
     pool->end = program->calls + program->num_calls;
     pool->is_running = 1;
-    open_call(pool, program->calls);
+    pool->pause_at_us = pause_after_us ? now_us() + pause_after_us : 0;
+    open_call(pool, program->calls + first, 0);
     /* A lone task is done before a sleeper could wake. */
     if (program->num_calls > 1 || pool->ticket >> 32 > 1) wake_all(pool);
     for (int64_t spins = 0; pool->is_running;) {
@@ -116,6 +121,7 @@ EXPORT void sl_replay(Program *program) {
         else wait_a_little(spins++);
     }
     fesetenv(&callers);
+    return pool->call < pool->end ? pool->call - program->calls : 0;
 }
 
 /* How many tasks a recorded operation would be cut into now, for so many threads. */
