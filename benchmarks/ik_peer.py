@@ -1,8 +1,12 @@
 """ik_llama.cpp, through its `llama-batched-bench`, which was built for this processor elsewhere."""
 
+import contextlib
 import os
+import socket
 import subprocess
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 TOKEN_ID = 0  # the only token that the program ever feeds
@@ -42,6 +46,25 @@ class IkPeer:
         prefill, decode = map(max, zip(*runs))
         return prefill, decode
 
+    def time_over_rpc(self, workers: int, prompt_tokens: int, new_tokens: int) -> float:
+        """One stream's decode, with all layers on so many `rpc-server`s of one core each."""
+        server = Path(self._command[0]).with_name("rpc-server")
+        with contextlib.ExitStack() as cleanup:
+            cores = sorted(os.sched_getaffinity(0))[:workers]
+            addresses = [cleanup.enter_context(_rpc_worker(server, core)) for core in cores]
+            sizes = (
+                "-c",
+                "512",
+                "-npp",
+                f"8,{prompt_tokens}",
+                "-ntg",
+                str(new_tokens),
+                "-npl",
+                "1",
+            )
+            output = self._run(*sizes, "-ngl", "999", "--rpc", ",".join(addresses))
+        return read_rates(output, 1, prompt_tokens)[1]
+
     def _run(self, *options: str) -> str:
         with tempfile.TemporaryDirectory() as folder:  # it leaves a log where it runs
             done = subprocess.run(
@@ -58,6 +81,22 @@ class IkPeer:
                 f"{self._command[0]} ended with status {done.returncode}:\n{done.stdout[-2000:]}"
             )
         return done.stdout
+
+
+@contextlib.contextmanager
+def _rpc_worker(server: Path, core: int) -> Iterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host, port = probe.getsockname()
+    command = ["taskset", "-c", str(core), str(server), "-t", "1", "-H", host, "-p", str(port)]
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, env=os.environ | _HUGE_PAGES, stdout=quiet, stderr=quiet
+    ) as worker:
+        try:
+            time.sleep(1)  # it listens within that
+            yield f"{host}:{port}"
+        finally:
+            worker.kill()
 
 
 def read_rates(output: str, streams: int, prompt_tokens: int) -> tuple[float, float]:

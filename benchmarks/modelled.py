@@ -45,15 +45,17 @@ def seconds(load: StepSize) -> float:
 class ModelledStage(Stage):
     """A Step waits out its link before the stage takes it. No hidden state travels."""
 
+    link_s = LINK_S
+
     def reload(self, config: StageConfig, on_progress: Callable[[int], None]) -> None:
         self.index = config.index
         self.is_last = config.layers.stop == config.checkpoint.spec.num_layers
         if self.is_last:
-            _delay_sends(2 * LINK_S)  # the links to the coordinator and on to the first stage
+            _delay_sends(2 * self.link_s)  # the links to the coordinator and on to the first stage
 
     def launch(self, step: Step) -> tuple[Step, Lap | None]:
         if step.timings:
-            time.sleep(max(0, step.timings[-1].ended_s + LINK_S - time.monotonic()))
+            time.sleep(max(0, step.timings[-1].ended_s + self.link_s - time.monotonic()))
         return super().launch(step)
 
     def compute(self, step: Step) -> Step:
@@ -105,14 +107,23 @@ def _delay_sends(delay_s: float) -> None:
 
 
 @contextlib.contextmanager
-def modelled(stages: int, is_asynchronous: bool = False, **settings: Any) -> Iterator[Coordinator]:
-    stage_class = AsynchronousStage if is_asynchronous else ModelledStage
-    stand_in = type("Modelled", (Coordinator,), {"_make_stage": stage_class})
-    usual = {"runtime": "ray", "device": "cpu", "threads": 1, "random_weights": "float16"}
-    usual |= {"speculate": "off"}
+def model_folder() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         config = _CONFIG | {"max_position_embeddings": 1 << 17}
         Path(folder, "config.json").write_text(json.dumps(config))
+        yield folder
+
+
+@contextlib.contextmanager
+def modelled(
+    stages: int, is_asynchronous: bool = False, link_s: float = LINK_S, **settings: Any
+) -> Iterator[Coordinator]:
+    base = AsynchronousStage if is_asynchronous else ModelledStage
+    stage_class = type("Linked", (base,), {"link_s": link_s})
+    stand_in = type("Modelled", (Coordinator,), {"_make_stage": stage_class})
+    usual = {"runtime": "ray", "device": "cpu", "threads": 1, "random_weights": "float16"}
+    usual |= {"speculate": "off"}
+    with model_folder() as folder:
         with mock.patch("coordinator.planning.planner._chunk", return_value=MAX_CHUNK):
             llm = stand_in(
                 folder, layers=[32 // stages] * stages, kv_tokens=1 << 19, **usual | settings

@@ -43,3 +43,17 @@ PROMPTS = {
         "for five days. Started amoxicillin 500 mg three times daily, with paracetamol as needed.",
     ],
 }
+
+COPYING = """Rename `path` to `source`. Reply with the code.
+
+def load_orders(path, currency):
+    orders = []
+    with open(path, encoding="utf-8") as file:
+        for number, line in enumerate(file, 1):
+            name, amount, unit = line.strip().split(";")
+            if unit != currency:
+                raise ValueError(f"Line {number} is in {unit}, not {currency}")
+            orders.append({"name": name, "amount": float(amount)})
+    orders.sort(key=lambda order: order["amount"], reverse=True)
+    return orders
+"""

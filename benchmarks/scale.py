@@ -5,18 +5,13 @@ import random
 import statistics
 import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from unittest import mock
 
 import typer
 
 from benchmarks import charts
-from benchmarks.modelled import LINK_S, MAX_CHUNK, VOCAB_SIZE, modelled, seconds, token_at
-from coordinator.scheduler.drafters import NgramDrafter
-from coordinator.scheduler.request import Guess, Request
-from coordinator.scheduler.speculation import HORIZON
+from benchmarks.modelled import LINK_S, MAX_CHUNK, modelled, seconds
 from coordinator.scheduler.step_size import StepSize
 from stageline import Coordinator, Sampling, StepRecord
 from stages.step import Span
@@ -28,7 +23,7 @@ NUM_STREAMS = 64
 
 def main(
     tokenizer: str = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    rows: str = "long,decode,mixed,drafts,coordinator",
+    rows: str = "long,decode,mixed,coordinator",
     charts_in: Path | None = None,
     asynchronous: bool = False,
 ) -> None:
@@ -52,8 +47,6 @@ def main(
                 print(
                     f"{stages} stages, 256 running: {few:.2f} ms a Step; 10,000 waiting: {many:.2f}"
                 )
-    if "drafts" in rows:
-        print(f"8 stages, one stream, 80% of drafts right: {_drafts(asynchronous):.2f}x")
 
 
 def _sampling(count: int | None) -> Sampling:
@@ -134,22 +127,6 @@ def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
     for future in futures:
         future.cancel()
     return statistics.median(few), statistics.median(many)
-
-
-def _drafts(is_asynchronous: bool) -> float:
-    def guesses(drafter: NgramDrafter, request: Request) -> Iterator[Guess]:
-        first = len(request.token_ids) + len(request.drafts)
-        for position in range(first, first + HORIZON):
-            is_right = random.Random(position).random() < 0.8
-            yield token_at(position) if is_right else VOCAB_SIZE - 1, 2
-
-    with (
-        mock.patch.object(NgramDrafter, "__call__", guesses),
-        modelled(8, is_asynchronous, speculate="ngram") as llm,
-    ):
-        plain = llm.generate([5] * 16, _sampling(31).replace(logit_bias={0: 1}))  # gets no drafts
-        drafted = llm.generate([5] * 16, _sampling(301))
-    return (plain.decode_s / 30) / (drafted.decode_s / 300)
 
 
 if __name__ == "__main__":

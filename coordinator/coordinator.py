@@ -153,7 +153,8 @@ class Coordinator:
         return self._started.prefixes.load(path, Sampling(cache_salt=cache_salt).cache_salt)
 
     def status(self) -> Status:
-        return report(self._model, self._started.source, self._runner, self._started.router)
+        started = self._started
+        return report(self._model, started.source, self._runner, started.router, started.drafter)
 
     def drain(self, node: str) -> None:
         """Move every layer off the node at this address, and keep them off until `restore`.

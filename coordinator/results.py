@@ -100,6 +100,5 @@ class Status:
     revision: str | None = None  # the commit that a Hub model was loaded from
     # Tokens that were not computed again, by where they were: pool, memory, disk or network.
     hit_tokens: dict[str, int] = field(default_factory=dict)
-    stored_bytes: dict[str, int] = field(
-        default_factory=dict
-    )  # in memory and on disk, on all nodes
+    stored_bytes: dict[str, int] = field(default_factory=dict)  # in memory and on disk, in all
+    draft_stages: tuple[StageStatus, ...] = ()  # the draft model's one, if there is any

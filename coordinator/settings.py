@@ -138,8 +138,12 @@ class Settings(Validated):
     speculate: Drafts | None = Field(
         default=None, description="off, ngram or a small model. Default: ngram."
     )
-    draft_device: Devices = Field(default="cpu", description="The small model's, on this machine.")
-    draft_threads: int = Field(default=1, ge=1, le=1024, description="The small model's.")
+    draft_device: Devices = Field(
+        default="auto", description="The small model's, on this machine. Default: as planned."
+    )
+    draft_threads: int | None = Field(
+        default=None, ge=1, le=1024, description="The small model's. Default: as planned."
+    )
     prefill_stages: int | None = Field(
         default=None, ge=0, description="Stages of a second pipeline that only reads prompts."
     )

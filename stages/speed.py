@@ -22,7 +22,7 @@ from stages.step import Capacity, Pick, Span, blocks_for
 
 _SAMPLE_BYTES = 64 << 20  # more than a processor's cache holds
 _WINDOW_S = 0.4  # long enough to feel a container's CPU quota
-_CHUNK, _STREAMS = 64, 16
+_CHUNK, NUM_STREAMS = 64, 16
 _NOISE = 1.35
 
 
@@ -92,7 +92,7 @@ def _with_few_experts(mlp: Mlp) -> Mlp:
 def _time(sample: Checkpoint, kernels: Kernels) -> Speed:
     spec, layers = sample.spec, range(sample.spec.num_layers)
     weights = load_weights(sample, layers, kernels, lambda _: None)
-    capacity = Capacity(_STREAMS, num_slots=_STREAMS)
+    capacity = Capacity(NUM_STREAMS, num_slots=NUM_STREAMS)
     decoder = Decoder(spec, weights, kernels, sample.kv_type, capacity, _CHUNK)
     token_ids = [i % spec.vocab_size for i in range(_CHUNK)]
 
@@ -108,9 +108,9 @@ def _time(sample: Checkpoint, kernels: Kernels) -> Speed:
         picks = [Pick(row) for row in range(count)]
         return _mean_s(lambda: decoder.sample(picks)) / (count * spec.vocab_size * spec.hidden_size)
 
-    streams = [Span(token_ids[i : i + 1], 0, [i], slots=(i, i)) for i in range(_STREAMS)]
+    streams = [Span(token_ids[i : i + 1], 0, [i], slots=(i, i)) for i in range(NUM_STREAMS)]
     prefill = layers_s([Span(token_ids, 0, list(range(blocks_for(_CHUNK))))])
-    return Speed(prefill, layers_s(streams), layers_s(streams[:1]), head_s(_STREAMS), head_s(1))
+    return Speed(prefill, layers_s(streams), layers_s(streams[:1]), head_s(NUM_STREAMS), head_s(1))
 
 
 def _mean_s(run: Callable[[], object]) -> float:

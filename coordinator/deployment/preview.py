@@ -1,18 +1,25 @@
 """Plans and checks that start no stage: for the live machines, or for ones that are only named."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle
+from typing import NamedTuple
 
 from cluster.pipeline import Node
+from coordinator.deployment.drafting import SmallModel, read_small_model
 from coordinator.deployment.provisioning import (
+    Wanted,
     open_site,
     plan_for,
     plan_on,
     read_model,
     split_roles,
 )
+from coordinator.planning.drafter import place_drafter
 from coordinator.planning.fallbacks import first_that_fits
+from coordinator.planning.one_stream import OneStream, predict
 from coordinator.planning.planner import Plan
+from coordinator.planning.stores import nodes_of
 from coordinator.settings import Settings
 from stages.cards import Card
 from stages.checkpoints.checkpoint import Checkpoint
@@ -23,27 +30,48 @@ from stages.errors import StagelineError
 UNKNOWN_BYTES = 1 << 62  # the main memory beside an imagined card, which is taken to be enough
 
 
-def preview_plans(model: str, settings: Settings) -> tuple[Plan, Plan | None]:
-    """The main pipeline's and the prefill side's.
+class Preview(NamedTuple):
+    main: Plan
+    prefill: Plan | None
+    one_stream: OneStream
 
-    With a memory list and no address, each entry is an imagined device, all equally fast.
-    """
+
+def preview_plans(model: str, settings: Settings) -> Preview:
+    """With a memory list and no address, each entry is an imagined device, all equally fast."""
     settings = _allow_bare_config(model, settings)
     source, checkpoint = read_model(model, settings)
+    small, second = read_small_model(settings), None
     if settings.memory and not settings.address:
         main, prefill = split_roles(False, source, checkpoint, settings)
         size = settings.prefill_memory or settings.memory[:1]
-        second = None
         if prefill:
             second = _imagine(prefill.checkpoint, prefill.settings.replace(memory=size), "prefill")
-        return _imagine(main.checkpoint, main.settings, "machine"), second
+        made = _imagine(main.checkpoint, main.settings, "machine")
+        nodes = [*nodes_of(made.slots).values()]
+        return Preview(made, second, _one_stream(made, nodes, main, small, "ray"))
     with open_site(ModelFiles(source), settings) as site:
         main, prefill = split_roles(not site.is_shared, source, checkpoint, settings)
         if prefill is None:
-            return plan_on(site, *main), None
-        second = plan_on(site, *prefill)
-        nodes = [_left_by(second, node) for node in site.survey(settings.nodes)]
-        return plan_for(site, nodes, *main), second
+            made, nodes = plan_on(site, *main), site.survey(settings.nodes) if small else []
+        else:
+            second = plan_on(site, *prefill)
+            nodes = [_left_by(second, node) for node in site.survey(settings.nodes)]
+            made = plan_for(site, nodes, *main)
+        if small and not any(slot.placement.node.speeds for slot in made.slots):
+            nodes = site.measure(nodes, made.slots[0].kind, main.checkpoint, settings.kernels)
+            made = plan_for(site, nodes, *main)
+        return Preview(made, second, _one_stream(made, nodes, main, small, site.runtime))
+
+
+def _one_stream(
+    plan: Plan, nodes: Sequence[Node], main: Wanted, small: SmallModel | None, runtime: str
+) -> OneStream:
+    is_parallel = runtime == "ray" or any(slot.placement.binding for slot in plan.slots)
+    count = len(plan.slots) if is_parallel else 1
+    if small is None:
+        return predict(plan, main.checkpoint, count)
+    place = place_drafter(plan, nodes, small.checkpoint, main.settings)
+    return predict(plan, main.checkpoint, count, small.checkpoint, place)
 
 
 def _imagine(checkpoint: Checkpoint, settings: Settings, title: str) -> Plan:

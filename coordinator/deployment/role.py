@@ -1,4 +1,4 @@
-"""A pipeline's role: the main one, which decodes, or the prefill side."""
+"""A pipeline's role: the main one, which decodes, the prefill side, or a draft model's."""
 
 from typing import NamedTuple
 
@@ -13,3 +13,4 @@ class Role(NamedTuple):
 
 MAIN = Role("main", "The pipeline", "Stage", "nodes", is_awaited=True)
 PREFILL = Role("prefill", "The prefill side", "Prefill stage", "prefill_nodes", is_awaited=False)
+DRAFT = Role("draft", "The draft model", "Draft stage", "draft_device", is_awaited=True)

@@ -17,22 +17,33 @@ _FROM_SNAPSHOT = {field.name for field in fields(Status)}.intersection(Snapshot.
 
 
 def describe(
-    model: str, source: ModelSource, deployment: Deployment, prefill: Deployment | None
+    model: str,
+    source: ModelSource,
+    deployment: Deployment,
+    prefill: Deployment | None,
+    drafter: Deployment | None,
 ) -> Status:
     """Before any request."""
     plan = deployment.plan
     sizes = (plan.context, plan.chunk, plan.kv_tokens, plan.kv_tokens)
     is_exact = deployment.exactness.is_kept
     status = Status(model, deployment.site.runtime, is_exact, *sizes, deployment.stages)
+    status = replace(status, draft_stages=drafter.stages if drafter else ())
     prefill_stages = prefill.stages if prefill else ()
     sampling, revision = dict(source.generation.sampler), source.files.commit
     return replace(status, prefill_stages=prefill_stages, sampling=sampling, revision=revision)
 
 
-def report(model: str, source: ModelSource, runner: Runner, router: Router | None) -> Status:
+def report(
+    model: str,
+    source: ModelSource,
+    runner: Runner,
+    router: Router | None,
+    drafter: Deployment | None,
+) -> Status:
     deployment, now = runner.deployment, runner.current()
     status = replace(
-        describe(model, source, deployment, None),
+        describe(model, source, deployment, None, drafter),
         stages=_metered_stages(deployment, now),
         is_ready=now.state is State.SERVING,
         events=tuple(deployment.events.latest.copy()),

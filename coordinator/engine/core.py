@@ -3,6 +3,7 @@
 It does no I/O, has no lock or thread, and calls no user code. Only its runner's thread touches it.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
@@ -117,6 +118,13 @@ class EngineCore:
             self.state = State.SERVING
             if (after_s := self.policy.note_ready()) is not None:
                 self._events.append(Recovered(after_s))
+
+    def patience_s(self, can_break: bool) -> float | None:
+        """Until `next_step` may have a Step although nothing has happened, if it ever may."""
+        probe_s, due_s = self.in_flight.patience_s(can_break), self.scheduler.due_s
+        if due_s is None or self.state is not State.SERVING:
+            return probe_s
+        return min(max(0.001, due_s - self._clock()), probe_s or math.inf)
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []

@@ -29,7 +29,6 @@ logger = logging.getLogger("stageline")
 
 T = TypeVar("T")
 Command = Callable[[EngineCore], object]
-Follower = Callable[[Request, Callable[[Command], None]], None]  # with the way to send guesses
 
 _CANCEL_WAIT_S = 1.0
 _NAP_S = 0.05
@@ -47,6 +46,15 @@ class Routing(Protocol):
         """Returns the time within which it wants another turn, if it does."""
 
 
+class Drafting(Protocol):
+    """A draft model, which works beside the core."""
+
+    def follow(self, request: Request, tell: Callable[[Command], None]) -> None:
+        """Carry out the request's order, and send the guesses as commands."""
+
+    def forget(self, request: Request) -> None: ...
+
+
 class Runner:
     """`turn` and the private methods belong to its thread. Any thread may use the rest."""
 
@@ -56,7 +64,7 @@ class Runner:
         core: EngineCore,
         callbacks: Callbacks,
         router: Routing | None = None,
-        draft_model: Follower | None = None,
+        draft_model: Drafting | None = None,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
         self.deployment, self.watchers = deployment, list[Callable[[StepRecord], None]]()
@@ -209,7 +217,7 @@ class Runner:
             self._report()
 
     def _patience_s(self) -> float | None:
-        waits_s = (self._core.in_flight.patience_s(self._pipeline.can_break), self._router_s)
+        waits_s = (self._core.patience_s(self._pipeline.can_break), self._router_s)
         return min(filter(None, waits_s), default=None)
 
     def _run_commands(self) -> None:
@@ -233,6 +241,8 @@ class Runner:
         self._core.cancel(request)
         if self._router:
             self._router.cancel(request)
+        if self._draft_model:
+            self._draft_model.forget(request)
 
     def _report(self, is_stalled: bool = False) -> None:
         """Pass the core's events on. No caller hears of an end before the snapshot shows it."""
@@ -244,8 +254,8 @@ class Runner:
                         self._callbacks.call(watcher, event)
                 case Sampled(news, at_s):
                     outputs.feed(news, at_s)
-                case Drafted(request) if self._draft_model:
-                    self._draft_model(request, self.tell)
+                case Drafted(request) if self._draft_model and request in core.scheduler:
+                    self._draft_model.follow(request, self.tell)
                 case Aborted(request, error):
                     outputs.fail(request, error)
                 case ControlOp() if event in self._ops:

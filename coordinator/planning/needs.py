@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cluster.pipeline import Placement
 from coordinator.scheduler.step_size import StepSize
 from coordinator.scheduler.window_manager import most_window_blocks
 from coordinator.settings import Settings
@@ -134,6 +135,11 @@ class ExpertNeeds:
         row_bytes = max(_host_row_bytes(spec, mlp) for mlp in spec.mlps)
         self.host_bytes = table(lambda t: held_bytes("cpu", t.type, t.shape))  # with their buffers
         self.host_bytes += (self.weight_bytes > 0) * max_rows * row_bytes
+
+
+def tokens_per_read(placement: Placement) -> int:
+    """That a device which has not been timed is taken to compute while it reads its weights."""
+    return 3 * placement.threads if placement.uses_cores else 150
 
 
 def guess_rates(spec: ModelSpec, tokens_per_read: float, cuts: Iterable[int] = ()) -> StepSize:

@@ -3,11 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import cycle
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from coordinator.scheduler.request import Guess, Request
-from coordinator.scheduler.speculation import HORIZON
+from coordinator.scheduler.speculation import HORIZON, Drafter
+from coordinator.scheduler.track_record import MODEL, TrackRecords
 
 _MATCHES = (2, 3, 4, 8)  # tokens that must match, for each level of sureness
 
@@ -34,21 +34,28 @@ class NgramDrafter:
             yield ord(character), bisect_right(_MATCHES, length + index) - 1
 
 
-class CheckedGuesses(NamedTuple):
-    """A request's given guesses, against its tokens and drafts."""
+class Guesser:
+    """Takes each guess from the text or from those that were given, whichever has done better."""
 
-    ahead: list[Guess]  # those that lie past them, or none if an earlier one is wrong
-    is_wrong: bool
-    num_behind: int  # tokens and drafts that lie past the last guess
+    def __init__(self, from_text: Drafter, records: TrackRecords) -> None:
+        self._from_text, self._records = from_text, records
 
-
-def check_guesses(request: Request) -> CheckedGuesses:
-    first, guesses = request.guesses
-    known = request.tokens(first, len(request.token_ids) + len(request.drafts)) if guesses else []
-    is_wrong = any(guess != truth for (guess, _), truth in zip(guesses, known))
-    ahead = [] if is_wrong else [*guesses[len(known) :]]
-    return CheckedGuesses(ahead, is_wrong, max(0, len(known) - len(guesses)))
-
-
-def given_guesses(request: Request) -> list[Guess]:
-    return check_guesses(request).ahead
+    def __call__(self, request: Request) -> Iterator[Guess]:
+        from_text = iter(self._from_text(request))
+        if not request.guesses.tokens:
+            yield from from_text
+            return
+        record, chain = self._records.of(request), list[int]()
+        while True:
+            own = next(from_text, None)
+            given = [
+                (token_id, MODEL + sureness)
+                for token_id, sureness in request.given_after(chain)[:1]
+            ]
+            if not (offers := [*given, own] if own else given):
+                return
+            best = max(offers, key=lambda guess: record.chance(guess[1]))
+            if own and own[0] != best[0]:
+                from_text = iter(())
+            chain.append(best[0])
+            yield best

@@ -9,8 +9,7 @@ from itertools import islice, takewhile
 
 from coordinator.scheduler.request import EditedGuess, Guess, Request
 from coordinator.scheduler.speculation import HORIZON, Drafter
-
-FORCED = 3  # the sureness of a token that a grammar forces
+from coordinator.scheduler.track_record import FORCED
 
 
 class EditedDrafter:

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, takewhile
@@ -11,7 +12,8 @@ from coordinator.scheduler.block_pool import Missing, block_key, root_key
 from stages.step import BLOCK_SIZE, LogitsEdit, Pick, Sample, block_table
 from stages.store.messages import Route
 
-Guess = tuple[int, int]  # a token, and how sure the drafter is of it, from 0 to 3
+Guess = tuple[int, int]  # a token, and its kind, which says who made it and how surely
+_SURE_FROM = (0.3, 0.6, 0.9)  # the probability for each level of sureness but the first
 
 
 def mix(seed: int, salt: object) -> int:
@@ -20,11 +22,25 @@ def mix(seed: int, salt: object) -> int:
     return int.from_bytes(digest, "little")
 
 
+def sureness_of(probability: float) -> int:
+    return bisect_right(_SURE_FROM, probability)
+
+
 class Guesses(NamedTuple):
-    """What a draft model expects, from some position on."""
+    """What a draft model or a multi-token head expects, from some position on."""
 
     first: int = 0
-    tokens: Sequence[Guess] = ()
+    # Each with its sureness, or with None if another drafter guessed it, and this one went on.
+    tokens: Sequence[tuple[int, int | None]] = ()
+    has_ended: bool = False  # no more will come
+
+
+class Order(NamedTuple):
+    """Asks a draft model for guesses, after a request's first tokens and then a tail."""
+
+    num_known: int
+    tail: Sequence[int]
+    num_guesses: int
 
 
 class EditedGuess(NamedTuple):
@@ -111,6 +127,8 @@ class Request:
     unedited: Sequence[Guess] = ()  # what the drafter last expected after those
     num_foreseen: int = 0  # of its tokens, those that were in `edited` when they came
     guesses: Guesses = field(default_factory=Guesses)
+    order: Order | None = None
+    due_s: float | None = None  # its next Step waits for guesses until then
     rope_variant: int = 0
     num_sent: int = 0
     drafts: list[int] = field(default_factory=list)  # guesses that were sent after `token_ids`
@@ -207,6 +225,17 @@ class Request:
         """As many of these further drafts as can be sent."""
         pairs = zip(drafts, self.edited_tokens[len(self.drafts) :])
         return [draft for draft, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+
+    def given_after(self, chain: Sequence[int]) -> list[Guess]:
+        """The given guesses that follow its tokens, its drafts and these, with their sureness."""
+        first, guesses, _ = self.guesses
+        end = len(self.token_ids) + len(self.drafts)
+        if not 0 <= (count := end + len(chain) - first) < len(guesses):
+            return []
+        if [*self.tokens(first, end), *chain] != [token_id for token_id, _ in guesses[:count]]:
+            return []
+        own = takewhile(lambda guess: guess[1] is not None, guesses[count:])
+        return [(token_id, sureness or 0) for token_id, sureness in own]
 
     def picks(self, first_row: int, start: int, stop: int) -> list[Pick]:
         """What is wanted from positions start to stop, whose first lands on `first_row`."""

@@ -20,8 +20,9 @@ from coordinator.scheduler.step_size import StepSize
 from stages.step import BLOCK_SIZE, Pick, Sample, Span, blocks_for
 from stages.store.messages import Progress
 
-# The tokens to send behind a stream's last one, given how many groups it has to itself.
-Drafting = Callable[[Request, int], list[int]]
+# The tokens to send behind a stream's last one, given how many groups it has to itself and how
+# many are out. None means that its Step should wait for more, until its `due_s`.
+Drafting = Callable[[Request, int, int], list[int] | None]
 # One request's part in a Step: its generation, where its tokens start and stop, and its picks.
 Share = tuple[Request, int, int, int, int]
 News = list[tuple[Request, list[Sample]]]  # the answers that still count
@@ -63,6 +64,7 @@ class Scheduler:
         self._drafting = drafting
         self.flights: deque[Flight] = deque()
         self.num_generated = self.num_drafted = self.num_accepted = 0
+        self.due_s: float | None = None  # when to plan again, if a Step is waiting for guesses
         self._num_groups_out = self._context = 0
         self._drafted: dict[Request, None] = {}
         self._num_stale, self._newly_stale = 0, list[Flight]()
@@ -101,7 +103,7 @@ class Scheduler:
 
     def wanted_drafts(self, request: Request) -> list[int]:
         """While `may_draft`: those that the stream's next Step would have, given their edits."""
-        return self._choose_drafts(request, self.budget.num_groups // len(self.running))
+        return self._choose_drafts(request) or []
 
     def take_stale(self) -> list[Flight]:
         """The Steps that have become stale since the last call."""
@@ -138,11 +140,12 @@ class Scheduler:
 
     def plan(self) -> Work | None:
         """The next Step's work, or None if nothing should be sent until one comes back."""
+        self.due_s = None
         if len(self.flights) - self._num_stale >= self.budget.max_in_flight:
             return None
         if self.waiting:
             self._chunks.admit_urgent()
-        grants = self._choose_decodes()
+        grants = self._choose_drafted() if self.may_draft else self._choose_decodes()
         decode_tokens = sum(grants.values())
         if self._readers or self.waiting:
             grants |= self._chunks.choose(
@@ -233,7 +236,7 @@ class Scheduler:
         if is_going_on and request.held.snapshots:
             request.num_sent = self.kv.slot_manager.rewind(request)
             if request.num_unsent > 1:
-                self._readers[request] = self._drafted[request] = None
+                self._readers[request] = None
 
     def _recall(self, request: Request, first: int) -> None:
         """Its Steps of drafts from this position on. The cache may count on earlier ones."""
@@ -260,17 +263,33 @@ class Scheduler:
             del self._ready[request]
         if grants:
             self._context = sum([request.num_sent for request in grants]) // len(grants)
-        if self._drafting and 0 < num_streams <= num_groups and not (self._readers or self.waiting):
-            for request in [*grants] or sorted(self.running, key=lambda r: len(r.drafts)):
-                if count := self._add_drafts(request, num_groups // num_streams):
-                    return {request: grants.get(request, 0) + count}
         return grants
 
     def _grow(self, request: Request) -> None:
         while request in self.running and not self.kv.extend(request, request.num_sent + 1):
             self._admission.preempt_last()
 
-    def _choose_drafts(self, request: Request, num_groups: int) -> list[int]:
+    def _choose_drafted(self) -> dict[Request, int]:
+        """One stream, as each has a group to itself. Those with a token to send go first."""
+        others = (request for request in self.running if request not in self._ready)
+        for request in [*self._ready, *sorted(others, key=lambda other: len(other.drafts))]:
+            if request.awaits_edit:
+                continue
+            if (drafts := self._choose_drafts(request)) is None:
+                self.due_s = min(filter(None, (self.due_s, request.due_s)), default=None)
+                continue
+            if num_known := int(request in self._ready):
+                if request.num_sent % BLOCK_SIZE == 0:
+                    self._grow(request)
+                if request not in self._ready:  # preempted
+                    return self._choose_decodes()
+                del self._ready[request]
+                self._context = request.num_sent
+            if count := num_known + self._add_drafts(request, drafts):
+                return {request: count}
+        return {}
+
+    def _choose_drafts(self, request: Request) -> list[int] | None:
         assert self._drafting is not None
         stop = len(request.token_ids) + len(request.drafts)
         room = min(request.max_length - 1 - stop, self.limits.chunk)
@@ -279,11 +298,12 @@ class Scheduler:
         if room <= 0 or request.awaits_edit or request.is_scoring:
             return []
         self._drafted[request] = None
-        return self._drafting(request, num_groups)[:room]
+        num_groups = self.budget.num_groups // len(self.running)
+        drafts = self._drafting(request, num_groups, self._num_groups_out)
+        return drafts and drafts[:room]
 
-    def _add_drafts(self, request: Request, num_groups: int) -> int:
+    def _add_drafts(self, request: Request, drafts: list[int]) -> int:
         stop = len(request.token_ids) + len(request.drafts)
-        drafts = self._choose_drafts(request, num_groups)
         if request.is_edited:
             drafts = request.with_edits(drafts)
         if not (drafts and self.kv.extend(request, stop + len(drafts))):

@@ -1,90 +1,193 @@
-"""Decides how many drafts to send behind a stream, from how often its guesses have been right."""
+"""Decides which drafts to send behind a stream, and when to wait for a draft model's next guess."""
 
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from dataclasses import dataclass
+from itertools import islice, takewhile
 from weakref import WeakKeyDictionary
 
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.request import Guess, Request
+from coordinator.scheduler.draft_timing import DraftSpeed, Run
+from coordinator.scheduler.request import Guess, Order, Request
+from coordinator.scheduler.track_record import ANY_OF_MODEL, MODEL, TrackRecord, TrackRecords
 
 Drafter = Callable[[Request], Iterable[Guess]]  # of what follows its tokens and its drafts
 
 HORIZON = 24  # guesses that are looked at
-_FIRST_CHANCES = (0.2, 0.4, 0.6, 0.85)  # by sureness, until a request has a record of its own
-_FIRST_WEIGHT = 3  # in guesses
-_KEPT = 0.97  # of the record, at each guess
-_NEGLIGIBLE = 0.1
-_WORTH_A_STEP = 0.35  # an idle stage is not quite free: it may share memory bandwidth
+_NEGLIGIBLE = 0.05
+# A stage that is idle is not quite free: it may share memory bandwidth, and a GPU cannot break off
+# a stale Step. The more stages there are, the longer a Step that was not sent has to wait.
+_WORTH_A_STEP = 0.35
+_LEAST_REST = 8  # tokens that a reply is expected to go on for, if it has not had more so far
+_LATE = 3  # a guess is waited for so many times as long as it should take
 
 
 @dataclass
-class _Record:
-    """Guesses are marked whether they were sent or not, so drafting that has stopped can resume."""
+class _Stream:
+    """As it was when it was last looked at."""
 
-    right: list[float] = field(default_factory=lambda: [0.0] * len(_FIRST_CHANCES))
-    tried: list[float] = field(default_factory=lambda: [0.0] * len(_FIRST_CHANCES))
-    first: int = 0  # the position of the first guess
-    guesses: list[Guess] = field(default_factory=list)
-
-    def mark(self, token_ids: list[int]) -> None:
-        for truth in token_ids[self.first : self.first + len(self.guesses)]:
-            guess, sureness = self.guesses.pop(0)
-            self.right[sureness] = _KEPT * self.right[sureness] + (guess == truth)
-            self.tried[sureness] = _KEPT * self.tried[sureness] + 1
-            if guess != truth:
-                self.guesses.clear()
-                break
-        self.first = len(token_ids)
-
-    def chance(self, sureness: int) -> float:
-        right = self.right[sureness] + _FIRST_WEIGHT * _FIRST_CHANCES[sureness]
-        return right / (self.tried[sureness] + _FIRST_WEIGHT)
+    generation: int = -1
+    num_sent: int = 0
+    at_s: float = 0.0
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, budget: Budget, has_slots: bool) -> None:
+    """`speed` gives that of the draft model, while there is one at work."""
+
+    def __init__(
+        self,
+        drafter: Drafter,
+        budget: Budget,
+        has_slots: bool,
+        records: TrackRecords | None = None,
+        speed: Callable[[], DraftSpeed | None] | None = None,
+        clock: Callable[[], float] = float,
+    ) -> None:
         self._drafter, self._budget, self._has_slots = drafter, budget, has_slots
-        self._records: WeakKeyDictionary[Request, _Record] = WeakKeyDictionary()
+        self._records, self._speed, self._clock = records or TrackRecords(), speed, clock
+        self._streams: WeakKeyDictionary[Request, _Stream] = WeakKeyDictionary()
+        self._free_at_s = 0.0  # when the first stage will have done what has been sent
 
-    def __call__(self, request: Request, num_groups: int) -> list[int]:
-        """`num_groups` Steps of this stream can be computed at once."""
-        record = self._records.get(request) or self._records.setdefault(request, _Record())
-        record.mark(request.token_ids)
-        num_out, chance, chances = len(request.drafts), 1.0, []
-        del record.guesses[num_out:]
-        for _, sureness in record.guesses:
-            chance *= record.chance(sureness)
-        for guess in islice(self._drafter(request), HORIZON):
-            record.guesses.append(guess)
-            chances.append(chance := chance * record.chance(guess[1]))
-            if chance < _NEGLIGIBLE:
-                break
-        if request.num_unsent:  # a Step is leaving anyway, with the token sampled last
-            count = self._best_rows(1, chances, num_groups, request.num_sent) - 1
-        elif chances and chances[0] >= _WORTH_A_STEP:
-            count = self._best_rows(0, chances, num_groups, request.num_sent)
-        else:
-            count = 0
-        return [token_id for token_id, _ in record.guesses[num_out : num_out + count]]
+    def __call__(self, request: Request, num_groups: int, num_out: int = 0) -> list[int] | None:
+        """The drafts for its next Step, or None if that should wait until `request.due_s`.
 
-    def _best_rows(
-        self, num_known: int, guessed: list[float], num_groups: int, context: int
-    ) -> int:
-        """The Step size that soonest reaches the end of the run of right guesses.
-
-        That takes a trip round the ring, and one Step's time for each further Step. With slots,
-        a Step of drafts also takes a snapshot, and if one is wrong its right rows are read again.
+        `num_groups` Steps of this stream can be computed at once, and the ring has `num_out` now.
+        It also leaves in `request.order` what the draft model should do meanwhile.
         """
-        chances = [1.0] * num_known + guessed
-        gains = list(accumulate(chances))
+        record, now_s = self._records.of(request), self._clock()
+        record.mark(request.token_ids)
+        spare_s = self._spare_s(request, now_s)
+        speed = self._speed() if self._speed and not request.guesses.has_ended else None
+        if speed and speed.guess_s >= num_groups * self._step_s(request, 1):
+            speed = None  # it could never get ahead
+        least = min(_NEGLIGIBLE, self._worth(num_groups))
+        chain, chances = self._chain(request, record, speed, least)
+        coming = self._coming(request, record, chain, chances[-1], least) if speed else []
+        num_known, is_free = request.num_unsent, self._is_free(speed, num_out)
+        row_chances = [*chances[1 - num_known :], *coming * is_free]
 
-        def time_s(rows: int) -> float:
-            num_steps = num_groups - 1 + gains[-1] / gains[rows - 1]
-            step_s = self._budget.decode_s(1, rows, context)
-            if self._has_slots and rows > num_known:
-                num_again = gains[rows - 1] - rows * chances[rows - 1]
-                step_s += self._budget.rewind_s(num_again, context)
-            return num_steps * step_s
+        drafts: list[int] | None = []
+        if num_known or (row_chances and row_chances[0] >= self._worth(num_groups)):
+            num_ready = num_known + len(chain)
+            wait_s = self._reading_s(request, len(chain), speed, num_groups) - spare_s
+            run = Run(
+                row_chances, num_ready, num_groups, self._timer(request, row_chances), speed, wait_s
+            )
+            rows, _ = run.soonest()
+            # A Step that would only stand in line stays open for more, and leaves the cores idle.
+            is_early = bool(speed and len(row_chances) > num_ready and spare_s > speed.guess_s)
+            drafts = chain[: rows - num_known]
+            if (rows > num_ready or is_early) and self._may_wait(
+                request, now_s, spare_s, run, rows
+            ):
+                drafts = None
+        is_leaving = drafts is not None and bool(drafts or num_known)
+        request.order = None
+        if speed and coming and self._is_free(speed, num_out + is_leaving):
+            is_wanted = drafts is None or not speed.is_sharing or num_groups > 1
+            count = 1 if speed.is_sharing else len(coming)
+            tail = [*request.drafts, *chain]
+            request.order = Order(len(request.token_ids), tail, count) if is_wanted else None
+        if drafts is not None:
+            request.due_s = None
+        return drafts
 
-        return min(range(1, len(chances) + 1), key=time_s)
+    def _chain(
+        self, request: Request, record: TrackRecord, speed: DraftSpeed | None, least: float
+    ) -> tuple[list[int], list[float]]:
+        """The guesses at hand, and the chance that all is right before the first and after each.
+
+        With a draft model, the chain ends where its next guess would be better than the text's.
+        """
+        del record.guesses[len(request.drafts) :]
+        chances = [math.prod(record.chance(kind) for _, kind in record.guesses)]
+        is_behind = self._num_unread(request, 0) > HORIZON
+        bar = record.chance(ANY_OF_MODEL) if speed and not is_behind else 0
+        chain: list[int] = []
+        guesses, ends = islice(self._drafter(request), HORIZON), request.stop_token_ids
+        for token_id, kind in takewhile(lambda guess: guess[0] not in ends, guesses):
+            record.guesses.append((token_id, kind))
+            chance = record.chance(kind)
+            if kind < MODEL and chance < bar and not request.given_after(chain):
+                break
+            chain.append(token_id)
+            chances.append(chances[-1] * chance)
+            if chances[-1] < least:
+                break
+        return chain, chances
+
+    def _coming(
+        self, request: Request, record: TrackRecord, chain: list[int], chance: float, least: float
+    ) -> list[float]:
+        """The chances of the guesses that the draft model could add, unless one was refused."""
+        if request.given_after(chain):
+            return []
+        end = len(request.token_ids) + len(request.drafts) + len(chain)
+        count, each = (
+            min(HORIZON - len(chain), request.max_length - 1 - end),
+            record.chance(ANY_OF_MODEL),
+        )
+        return [*takewhile(least.__le__, (chance * each**n for n in range(1, count + 1)))]
+
+    def _may_wait(
+        self, request: Request, now_s: float, spare_s: float, run: Run, rows: int
+    ) -> bool:
+        """A guess that is late is not waited for."""
+        if request.due_s is None:
+            assert run.speed
+            wait_s = _LATE * (run.wait_s(rows) + run.speed.guess_s) if rows > run.num_ready else 0
+            request.due_s = now_s + spare_s + wait_s
+        return now_s < request.due_s
+
+    def _reading_s(
+        self, request: Request, num_chained: int, speed: DraftSpeed | None, num_groups: int
+    ) -> float:
+        """For the tokens that the draft model has yet to read.
+
+        If it has no idle time to read them in, the wait is shared among the Steps that gain by it.
+        """
+        if speed is None:
+            return 0
+        reading_s = self._num_unread(request, num_chained) * speed.token_s
+        if speed.is_sharing and num_groups == 1:
+            length = len(request.token_ids)
+            rest = min(request.max_length - length, max(_LEAST_REST, length - request.num_prompt))
+            return reading_s / max(1, rest / 3)
+        return reading_s
+
+    def _num_unread(self, request: Request, num_chained: int) -> int:
+        first, guesses, _ = request.guesses
+        end = len(request.token_ids) + len(request.drafts) + num_chained
+        return max(0, end - 1 - first - len(guesses))
+
+    def _spare_s(self, request: Request, now_s: float) -> float:
+        """Until the first stage is free. What was sent since the last look left right after it."""
+        last = self._streams.get(request) or _Stream()
+        if not request.drafts:
+            self._free_at_s = 0.0  # all has come back, or has been recalled
+        elif last.generation == request.generation and request.num_sent > last.num_sent:
+            step_s = self._step_s(request, request.num_sent - last.num_sent)
+            self._free_at_s = max(self._free_at_s, last.at_s) + step_s
+        self._streams[request] = _Stream(request.generation, request.num_sent, now_s)
+        return max(0, self._free_at_s - now_s)
+
+    def _is_free(self, speed: DraftSpeed | None, num_out: int) -> bool:
+        return not (speed and speed.is_sharing) or num_out < self._budget.num_parallel
+
+    def _worth(self, num_groups: int) -> float:
+        return _WORTH_A_STEP / max(1, num_groups - 1)
+
+    def _step_s(self, request: Request, rows: int) -> float:
+        return self._budget.decode_s(1, rows, request.num_sent)
+
+    def _timer(self, request: Request, chances: list[float]) -> Callable[[int], float]:
+        """With slots, drafts take a snapshot, and if one is wrong the right rows are read again."""
+
+        def step_s(rows: int) -> float:
+            own_s = self._step_s(request, rows)
+            if self._has_slots and rows > request.num_unsent:
+                num_again = (sum(chances[:rows]) - rows * chances[rows - 1]) / chances[0]
+                own_s += self._budget.rewind_s(num_again, request.num_sent)
+            return own_s
+
+        return step_s

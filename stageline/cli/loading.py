@@ -41,7 +41,8 @@ class _Display(Progress):
         if status.sampling:
             values = ", ".join(f"{name} {value:g}" for name, value in status.sampling.items())
             note(f"  the model's own sampling, for requests that set none: {values}")
-        for title, stages in (("prefill stage", status.prefill_stages), ("stage", status.stages)):
+        others = (("prefill stage", status.prefill_stages), ("draft stage", status.draft_stages))
+        for title, stages in (*others, ("stage", status.stages)):
             for stage in stages:
                 note(_describe(title, stage))
         self._weight_bytes = [stage.weight_bytes for stage in status.stages]

@@ -21,7 +21,7 @@ PROMPT, SAMPLING = token_ids(50), seeded(5, 1)
 def test_a_plan_has_nearly_half_the_kv():
     def kv_bytes(kv_dtype):
         settings = Settings(memory="2000GiB", kv_tokens=4096, kv_dtype=kv_dtype)
-        plan, _ = preview_plans(str(CHECKOUT / "configs/shapes/llama-3.1-8b"), settings)
+        plan, *_ = preview_plans(str(CHECKOUT / "configs/shapes/llama-3.1-8b"), settings)
         return plan.memory(0)[1]
 
     assert kv_bytes("Q8_0") / kv_bytes("auto") == 34 / 64

@@ -32,7 +32,8 @@ from coordinator.kv_transfer.router import Router
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.progress import Progress
 from coordinator.scheduler import deferral, restorer
-from coordinator.scheduler.drafters import NgramDrafter, given_guesses
+from coordinator.scheduler.draft_timing import DraftSpeed
+from coordinator.scheduler.drafters import NgramDrafter
 from coordinator.scheduler.request import Guesses, Request
 from stageline import Sampling, Settings, StagelineError
 from stages.step import BLOCK_SIZE
@@ -116,18 +117,34 @@ def _guesses_after(known, rng):
     return [(t if rng.random() < 0.8 else rng.randrange(VOCAB), 3) for t in right]
 
 
+class _DraftModel:
+    """Its guesses come at once or never, so Steps that wait for them must leave in the end."""
+
+    def __init__(self, rng):
+        self._rng, self._speed = rng, DraftSpeed(1e-9, 1e-10, rng.random() < 0.5)
+
+    def speed(self):
+        return self._speed
+
+    def follow(self, request, tell):
+        if request.order and self._rng.random() < 0.7:
+            first, tail, count = request.order
+            own = _guesses_after([*request.token_ids[:first], *tail], self._rng)[:count]
+            guesses = Guesses(first, [*((token_id, None) for token_id in tail), *own])
+            tell(lambda core: core.set_guesses(request, guesses))
+
+    def forget(self, request):
+        pass
+
+
 def _drafters(rng):
     """One of each kind, with the draft model that it needs."""
-
-    def follow(request, tell):
-        guesses = Guesses(len(request.token_ids), _guesses_after(request.token_ids, rng))
-        if rng.random() < 0.5:
-            tell(lambda core: core.set_guesses(request, guesses))
 
     def at_once(request):
         return _guesses_after(request.token_ids + request.drafts, rng)
 
-    return [(None, None), (NgramDrafter(), None), (at_once, None), (given_guesses, follow)]
+    model = _DraftModel(rng)
+    return [(None, None), (NgramDrafter(), None), (at_once, None), (NgramDrafter(), model)]
 
 
 def start_in(world, checkpoint, settings, role=MAIN, beside=None, prefill=None):
@@ -140,14 +157,14 @@ def start_in(world, checkpoint, settings, role=MAIN, beside=None, prefill=None):
     deployment = Deployment(world, checkpoint, settings, plan, world, None, events, exactness, role)
     deployment.clock, deployment.fingerprint = lambda: world.now_s, lambda: "pretend"
     deployment.load(Progress())
-    drafter, follow = world.rng.choice(_drafters(world.rng)) if role is MAIN else (None, None)
-    core = make_core(deployment, drafter)
+    drafter, model = world.rng.choice(_drafters(world.rng)) if role is MAIN else (None, None)
+    core = make_core(deployment, drafter, model and model.speed)
     if world.rng.random() < 0.8:  # fitting the cost model is slow
         core._budget.learn = lambda *timings: None
     check_edits(core.scheduler, world.mishaps)
     router = prefill and Router(core, deployment, prefill)
     deployment.begin_epoch(0)
-    return Runner(deployment, core, Callbacks(), router, follow, lambda s: world.sleep(s))
+    return Runner(deployment, core, Callbacks(), router, model, lambda s: world.sleep(s))
 
 
 def is_serving(runner):

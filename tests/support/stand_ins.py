@@ -32,7 +32,7 @@ def draft_from(monkeypatch, replies):
     About a third are wrong.
     """
 
-    def drafts(self, request, num_groups):
+    def drafts(self, request, num_groups, num_out):
         reply = replies.get(tuple(request.token_ids[: request.num_prompt]), [])
         first = len(request.token_ids) + len(request.drafts) - request.num_prompt
         return [int(not t) if i % 13 in (3, 5, 6, 9) else t for i, t in enumerate(reply)][

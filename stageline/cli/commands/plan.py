@@ -9,6 +9,7 @@ import typer
 
 from cluster.pipeline import Node
 from coordinator.deployment.preview import UNKNOWN_BYTES, examine, preview_plans
+from coordinator.planning.one_stream import USUAL_ACCEPTANCE, OneStream
 from coordinator.planning.planner import Plan
 from coordinator.planning.room import NO_LIMIT, kv_room
 from coordinator.planning.stores import nodes_of
@@ -29,14 +30,39 @@ def plan(
 
     It plans for this machine, for the cluster at --address, or for the devices in --memory.
     """
-    made, prefill = preview_plans(model, settings)
+    made, prefill, one_stream = preview_plans(model, settings)
     if as_json:
         second = {"prefill": _plan_fields(prefill)} if prefill else {}
-        show(json.dumps(_plan_fields(made) | second) + "\n")
-    elif prefill:
-        show(f"The prefill side:\n{_plan_text(prefill)}\nThe decode side:\n{_plan_text(made)}")
-    else:
-        show(_plan_text(made))
+        show(json.dumps(_plan_fields(made) | second | _stream_fields(one_stream)) + "\n")
+        return
+    if prefill:
+        show(f"The prefill side:\n{_plan_text(prefill)}\nThe decode side:\n")
+    show(_plan_text(made) + "".join(f"{line}\n" for line in _stream_lines(one_stream)))
+
+
+def _stream_fields(one_stream: OneStream) -> dict[str, object]:
+    rate, gain, place = one_stream
+    fields: dict[str, object] = {"one_stream": {"tokens_per_s": rate, "gain_from_drafts": gain}}
+    if place:
+        node = place.node.address if place.node else "local"
+        fields["draft"] = {"node": node, "device": place.device, "threads": place.threads}
+    return fields
+
+
+def _stream_lines(one_stream: OneStream) -> Iterator[str]:
+    rate, gain, place = one_stream
+    if place:
+        where = place.node.address if place.node else "this machine"
+        device = plural(place.threads, "thread") if place.device == "cpu" else place.device
+        beside = ", while a stage there is idle" * place.is_sharing
+        yield f"The draft model runs on {where}, with {device}{beside}."
+    if rate:
+        yield f"One stream gets about {rate:.3g} tokens/s with no drafts."
+    if gain:
+        yield (
+            f"Guesses that are right {USUAL_ACCEPTANCE:.0%} of the time would make one stream "
+            f"about {gain:.1f}x as fast."
+        )
 
 
 def _plan_fields(made: Plan) -> dict[str, object]:

@@ -83,6 +83,33 @@ def test_three_hosts_give_the_bits_of_one_stage_from_a_file_that_only_the_head_h
     assert [cached(host) for host in hosts] == before and not before[0]
 
 
+def test_a_draft_model_takes_the_spare_node_and_is_started_again_if_it_dies(hosts, tmp_path):
+    folder = tiny.make_model(tmp_path)
+    path = on_disk(hosts[0], folder, "drafting")
+    script = f"""{PRELUDE}
+        import time
+        from coordinator.scheduler.budget import Budget
+        Budget.decode_s = lambda *_: 1  # so that guesses are worth waiting for
+        sampling = Sampling(max_tokens=20, seed=1, logprobs=True, ignore_eos=True)
+        with Coordinator({str(path)!r}, address="auto", stages=2, speculate={str(path)!r}) as llm:
+            (first,), replies, counts = llm.status().draft_stages, [], []
+            for is_killed in (False, True):
+                if is_killed:
+                    llm._started.drafter.pipeline._stages[0].kill()
+                    replies.append(llm.generate(list(range(5, 90)), sampling).logprobs)
+                    while llm._runner._draft_model.speed() is None:
+                        time.sleep(0.1)
+                before = llm.status().accepted_tokens
+                replies.append(llm.generate(list(range(5, 90)), sampling).logprobs)
+                counts.append(llm.status().accepted_tokens - before)
+            nodes = [stage.node for stage in (*llm.status().stages, first)]
+        print(json.dumps([nodes, replies, counts]))
+    """
+    nodes, replies, counts = hosts[0].python(script)
+    assert (sorted(nodes), replies) == (WORKERS, [alone(folder)] * 3)
+    assert min(counts) > 0
+
+
 def test_each_node_fetches_only_its_own_bytes_from_the_hub_and_only_once(hosts, tmp_path):
     folder = tiny.make_model(tmp_path / "original")
     (tmp_path / "hub" / "gated").mkdir(parents=True)

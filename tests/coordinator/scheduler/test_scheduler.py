@@ -23,7 +23,7 @@ pytestmark = pytest.mark.quick
 def guessing(share_right):
     rng = random.Random(0)
 
-    def drafts(request, num_groups):
+    def drafts(request, num_groups, num_out):
         known = request.token_ids + request.drafts
         right = alone(known, len(known) + rng.randint(0, 5))[len(known) :]
         return [t if rng.random() < share_right else rng.randrange(VOCAB) for t in right]

@@ -1,23 +1,28 @@
 """Drafts change how many Steps a reply takes, and nothing else."""
 
-import gc
 import random
-import weakref
+from collections import deque
+from dataclasses import replace
 from itertools import islice
-from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 
-from coordinator.frontend.draft_model import DraftModel
+from cluster.transport.inbox import Inbox
+from coordinator.planning.needs import expert_share, guess_rates
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.drafters import NgramDrafter
-from coordinator.scheduler.request import Request
+from coordinator.scheduler.draft_timing import DraftSpeed
+from coordinator.scheduler.drafters import Guesser, NgramDrafter
+from coordinator.scheduler.request import Guesses, Order, Request
 from coordinator.scheduler.speculation import Speculation
 from coordinator.scheduler.step_size import StepSize
-from stageline import Coordinator, Sampling, Settings
-from tests.support.checks import assert_idle, bits, greedy, refused, seeded, wait_until
-from tests.support.stand_ins import NanFilled, slow, start_with
-from tests.support.tiny import VOCAB, token_ids
+from coordinator.scheduler.track_record import TrackRecords
+from stageline import Coordinator
+from stages.checkpoints.formats import open_model
+from stages.step import Pick, Span, Step
+from tests.support.checks import assert_idle, bits, greedy, seeded
+from tests.support.stand_ins import NanFilled, draft_from, slow, start_with
+from tests.support.tiny import token_ids
 
 PROMPT = token_ids(30)
 INLINE = {"stages": 3, "runtime": "inline", "speculate": "ngram"}
@@ -113,15 +118,6 @@ def test_with_slots_a_draft_must_also_pay_for_its_snapshot_and_for_going_back():
     assert count(3, True, copies=0.5) > 2
 
 
-def test_a_model_with_slots_drafts_and_is_drafted_for(variant_folder):
-    model = variant_folder("qwen3.5")
-    with Coordinator(model, speculate="off") as llm:
-        expected = llm.generate(PROMPT, seeded(40, 5))
-    with start_with(slow(lambda index, step: 0.01), model, speculate=model) as llm:
-        assert bits(llm.generate(PROMPT, seeded(40, 5))) == bits(expected)
-        assert llm.status().accepted_tokens == llm.status().drafted_tokens > 0
-
-
 def test_there_are_no_drafts_under_load(model, plain, monkeypatch):
     prompts = [token_ids(9, i) for i in range(4)]
     expected = plain.generate_batch(prompts, greedy(20))
@@ -157,66 +153,102 @@ def test_a_real_model_copies_its_prompt_in_few_steps_by_default(real_model):
         )
 
 
-def test_a_small_model_drafts_at_any_temperature(model, plain):
-    with start_with(slow(lambda index, step: 0.02), model, speculate=model) as llm:
-        for sampling in (greedy(60), seeded(60, 5)):
-            before = llm.status()
-            assert bits(llm.generate(PROMPT, sampling)) == bits(plain.generate(PROMPT, sampling))
-            assert llm.status().accepted_tokens > before.accepted_tokens
-        assert llm.status().accepted_tokens == llm.status().drafted_tokens  # it is the same model
+def test_a_stage_skips_a_step_that_is_recalled_and_passes_the_recall_on():
+    arrived, passed = deque(), []
+    links = SimpleNamespace(
+        receive=arrived.popleft, has_arrived=arrived.__len__, send=passed.append
+    )
+    inbox, recall = Inbox(links, is_last=False), Step(0, -1, recalls=(1, 2))
+    arrived += [Step(0, 0), Step(0, 1), Step(0, 2), recall, Step(0, 3)]
+    seen = [(step.sequence, inbox.is_recalled(step)) for step in (inbox.take() for _ in range(4))]
+    assert (seen, passed) == ([(0, False), (1, True), (2, True), (3, False)], [recall])
 
 
-def test_a_small_model_samples_with_the_numbers_that_the_reply_is_given(model, plain):
-    class Given(Sampling):
-        def uniforms(self):
-            return [index * 0.37 % 1 for index in range(self.max_tokens)]
-
-    sampling = Given(**seeded(60, 5).model_dump(exclude_unset=True))
-    with start_with(slow(lambda index, step: 0.02), model, speculate=model) as llm:
-        assert bits(llm.generate(PROMPT, sampling)) == bits(plain.generate(PROMPT, sampling))
-        assert llm.status().accepted_tokens == llm.status().drafted_tokens > 0
-
-
-def test_a_small_model_keeps_no_request_that_has_ended(model):
-    with Coordinator(model, speculate=model) as llm:
-        output = llm._inputs.process(PROMPT, greedy(20))
-        llm._runner.submit([output])
-        output.future.result()
-        request = weakref.ref(output.request)
-        del output
-        wait_until(lambda: gc.collect() is not None and request() is None, timeout_s=5)
+def test_the_cpu_kernels_break_off_a_recalled_step_and_go_on_with_the_same_bits(model):
+    with Coordinator(model, speculate="off") as llm:
+        stage = llm._runner.deployment.pipeline._stages[0]
+        step = Step(0, 0, [Span(token_ids(256), 0, range(16))], [Pick(255, logprobs=True)])
+        expected, looks = stage.compute(step).samples, []
+        stage.is_recalled = lambda step: looks.append(step) or len(looks) == 2
+        guessed = replace(step, is_guessed=True)
+        for samples in ((), expected):
+            stage.begin_epoch(0)
+            done = stage.process(guessed)
+            assert (done.samples, done.spans, done.fault) == (samples, (), None)
+        assert len(looks) > 3  # the second one paused too
 
 
-def test_a_small_model_rests_once_it_has_guessed_to_the_end_of_the_reply(model):
-    with Coordinator(model, speculate="off") as small:
-        draft_model, commands = DraftModel(small._runner, small._inputs, VOCAB), SimpleQueue()
-        request = Request([*PROMPT], len(PROMPT) + 5)
-        for _ in range(10):
-            draft_model.follow(request, commands.put)
-            wait_until(lambda: small.status().running + small.status().waiting == 0)
-            small.generate(PROMPT, greedy(0))  # it ends after the run has
-            num_commands = commands.qsize()
-            for _ in range(num_commands):
-                commands.get()(small._runner._core)
-        assert (len(request.guesses.tokens), num_commands) == (4, 0)
+def test_stale_steps_are_skipped_round_a_ring(model, plain, monkeypatch, shared_ray):
+    expected = plain.generate(PROMPT, seeded(40, 2))
+    draft_from(monkeypatch, {tuple(PROMPT): expected.token_ids})
+    stage_class = slow(lambda index, step: 0.03 * (index == 2))
+    with start_with(stage_class, model, stages=3, speculate="ngram") as llm:
+        steps = []
+        llm.watch_steps(steps.append)
+        assert bits(llm.generate(PROMPT, seeded(40, 2))) == bits(expected)
+        assert any(s.decode_tokens and s.timings[2][1] - s.timings[2][0] < 0.03 for s in steps)
+        assert_idle(llm)
 
 
-def test_a_drafter_that_is_mostly_wrong_does_no_harm(model, plain, variant_folder):
-    with start_with(
-        slow(lambda index, step: 0.005), model, speculate=variant_folder("qwen3")
-    ) as llm:
-        assert bits(llm.generate(PROMPT, seeded(60, 5))) == bits(
-            plain.generate(PROMPT, seeded(60, 5))
-        )
+def test_a_step_of_a_moe_model_costs_the_experts_that_it_touches():
+    spec = open_model("configs/shapes/deepseek-v3", random_weights="q4_0").checkpoint.spec
+    reading = guess_rates(spec, 1)._replace(tokens=0, pairs=0, keys=0, picks=0)
+    budget = Budget(reading, 1, expert_share=expert_share(spec))
+    assert budget.decode_s(1, 4, 0) / budget.decode_s(1, 1, 0) == pytest.approx(2.6, abs=0.1)
+
+    true = Budget(reading._replace(steps=0.01, experts=0.03), 1, expert_share=1 / 32)
+    for rows in [1, 2, 4, 8, 3] * 20:
+        size = StepSize.of([Span([0] * rows, 0, ())], rows)
+        budget.learn(size, [true.decode_s(1, rows, 0)], 0, 1)
+    assert budget.decode_s(1, 16, 0) == pytest.approx(true.decode_s(1, 16, 0), rel=0.02)
 
 
-def test_what_cannot_draft_is_refused(model, real_model, tmp_path):
-    assert [Settings(speculate=v).speculate for v in (False, "OFF", "NGram")] == [
-        "off",
-        "off",
-        "ngram",
-    ]
-    with refused("speculate", "ngram", "nowhere"):
-        Coordinator(model, speculate=tmp_path / "nowhere")
-    with refused("another tokenizer"):
-        Coordinator(real_model, speculate=model)
+class Stream:
+    """One stream before Speculation, on a ring whose Steps take 1 s and 0.05 s for each row."""
+
+    def __init__(self, speed, num_stages, from_text=lambda request: (), prompt=(1, 2)):
+        self.now_s, self.num_stages, records = 0, num_stages, TrackRecords()
+        self.request = Request([*prompt], 9999, num_sent=len(prompt) - 1)
+        parts = (Guesser(from_text, records), Budget(StepSize(1, 0.05, 0, 0, 0), num_stages))
+        self._speculation = Speculation(*parts, False, records, lambda: speed, lambda: self.now_s)
+
+    def drafts(self, guesses=None, num_out=0):
+        if guesses is not None:
+            self.request.guesses = Guesses(len(self.request.token_ids), guesses)
+        return self._speculation(self.request, self.num_stages, num_out)
+
+
+def test_a_step_waits_for_quick_guesses_until_one_is_unsure_or_late():
+    stream = Stream(DraftSpeed(0.1, 0.01, is_sharing=True), 1)
+    assert (stream.drafts(), stream.request.order) == (None, Order(2, [], 1))
+    assert (stream.drafts([(7, 3)]), stream.request.order) == (None, Order(2, [7], 1))
+    assert stream.drafts([(7, 3), (8, 0), (9, 0)])[:2] == [7, 8]
+    assert stream.request.order is None  # the stage needs its cores now
+    assert stream.drafts([(7, 3)]) is None
+    stream.now_s = stream.request.due_s
+    assert stream.drafts() == [7]
+
+
+def test_a_slow_drafter_is_not_waited_for_but_works_while_a_stage_is_idle():
+    alone, beside = (Stream(DraftSpeed(1, 0.01, is_sharing=True), n) for n in (1, 4))
+    assert (alone.drafts(), alone.request.order) == ([], None)
+    assert (beside.drafts(), beside.request.order) == ([], Order(2, [], 1))
+    assert (beside.drafts(num_out=3), beside.request.order) == ([], None)
+
+
+def test_a_long_prompt_is_read_for_drafts_only_once_the_reply_is_long():
+    stream = Stream(DraftSpeed(0.1, 0.01, is_sharing=True), 1, prompt=range(2000))
+    assert (stream.drafts(), stream.request.order) == ([], None)
+    stream.request.token_ids += range(200)
+    stream.request.num_sent += 200
+    assert stream.drafts() is None
+
+
+def test_each_guess_comes_from_the_drafter_that_has_done_better_in_this_request():
+    for right, wrong in ((5, 6), (6, 5)):
+        stream = Stream(None, 1, from_text=lambda request: [(5, 3)])
+        for _ in range(30):
+            stream.drafts([(6, 2)])
+            stream.request.token_ids.append(right)
+            stream.request.num_sent += 1
+        assert stream.drafts([(6, 2)]) == [right] != [wrong]

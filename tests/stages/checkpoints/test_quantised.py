@@ -202,7 +202,7 @@ def test_a_bare_config_knows_each_matrix_by_the_name_that_transformers_saves(
 def test_plan_gives_a_published_shape_the_size_of_its_quantised_files(tmp_path):
     shape = CHECKOUT / "configs" / "shapes" / "llama-3.1-70b"
     folder = bare(shape, tmp_path, quantization_config=awq(128).settings)
-    plan, _ = preview_plans(str(folder), Settings(memory="48GiB", device="cpu", context=4096))
+    plan, *_ = preview_plans(str(folder), Settings(memory="48GiB", device="cpu", context=4096))
     matrices, tables = 80 * 8192 * (2 * 8192 + 2 * 1024 + 3 * 28672), 2 * 128256 * 8192
     file_bytes = matrices * (4 + 20 / 128) / 8 + 2 * tables
     assert 1 < plan.needs.weight_bytes[0, -1] / file_bytes < 1.04

@@ -1,0 +1,62 @@
+"""Gets one pipeline planned, placed and loaded."""
+
+import contextlib
+import logging
+from functools import cache, partial
+
+from cluster.pipeline import Site, StageFactory
+from coordinator.deployment.deployment import Deployment, store_settings
+from coordinator.deployment.events import Events
+from coordinator.deployment.exactness import Exactness
+from coordinator.deployment.fingerprint import fingerprint
+from coordinator.deployment.provisioning import (
+    Wanted,
+    provision,
+)
+from coordinator.deployment.role import MAIN, Role
+from coordinator.progress import Progress
+from stages.checkpoints.storage.model_files import ModelFiles
+
+logger = logging.getLogger("stageline")
+
+
+def deploy(
+    cleanup: contextlib.ExitStack,
+    site: Site,
+    files: ModelFiles,
+    make_stage: StageFactory,
+    events: Events,
+    exactness: Exactness,
+    wanted: Wanted,
+    role: Role,
+    is_padded: bool = False,
+) -> Deployment:
+    checkpoint, settings, _ = wanted
+    if not site.is_shared:  # a bad folder shows before the weights load
+        store_settings(settings).open_disk()
+    plan, pipeline = provision(site, wanted, role)
+    cleanup.callback(pipeline.close)
+    for line in plan.notes:
+        logger.warning("%s", line if role is MAIN else f"{role.title}: {line}")
+    if not site.is_shared:  # on a cluster, each node fetches its own part instead
+        checkpoint = files.download_whole(checkpoint)
+    parts = (plan, pipeline, make_stage, events, exactness, role, is_padded)
+    known = cache(partial(fingerprint, files, checkpoint))
+    return Deployment(
+        site,
+        checkpoint,
+        settings,
+        *parts,
+        check_weights=files.check_available,
+        fingerprint=known,
+        model_name=files.model_name,
+    )
+
+
+def load(deployment: Deployment, files: ModelFiles, progress: Progress) -> None:
+    if deployment.site.is_shared:
+        files.hash_now()
+        deployment.load(progress)
+        return
+    with files.hashing():
+        deployment.load(progress)
