@@ -2,6 +2,8 @@
 
 from collections import deque
 
+import zmq
+
 from cluster.transport.links import Links
 from stages.step import Step
 
@@ -24,8 +26,11 @@ class Inbox:
 
     def is_recalled(self, step: Step) -> bool:
         """It looks at all that has arrived meanwhile, and does not wait."""
-        while self._links.has_arrived():
-            self._receive()
+        try:
+            while self._links.has_arrived():
+                self._receive()
+        except zmq.ContextTerminated:  # the epoch has ended, which is no fault of the stage's
+            return True
         return step.sequence in self._recalled
 
     def _receive(self) -> None:
