@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
@@ -121,7 +122,7 @@ class StageFiles:
         paths = self._paths | {path: str(cache.path) for path, cache in self._table_caches.items()}
         original, moved = self._checkpoint, self._checkpoint.moved(self._paths)
         tables = {name: original.tensors[name].moved(paths) for name in original.spec.tables}
-        return Checkpoint(moved.spec, {**moved.tensors, **tables})
+        return replace(moved, tensors={**moved.tensors, **tables})
 
     def check_unchanged(self) -> None:
         """After loading. If it raises, what was loaded must not be used."""
