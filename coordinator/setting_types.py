@@ -68,10 +68,12 @@ def _devices(value: Any) -> str:
 
 def _drafts(value: Any) -> Any:
     if value == "":
-        raise ValueError("it should be 'off', 'ngram' or a model")
+        raise ValueError("it should be 'off', 'ngram', 'mtp' or a model")
     word = str(value).strip().lower()
     if word in ("off", "no", "n", "false", "none", "0"):
         return "off"
+    if word == "mtp":
+        return word
     return "ngram" if word in ("ngram", "on", "yes", "y", "true", "1") else _path(value)
 
 

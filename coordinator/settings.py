@@ -136,7 +136,8 @@ class Settings(Validated):
         default=1, ge=1, le=2, description="2 keeps a copy of all KV on the next node."
     )
     speculate: Drafts | None = Field(
-        default=None, description="off, ngram or a small model. Default: ngram."
+        default=None,
+        description="off, ngram, mtp or a small model. Default: mtp if it has a head, or ngram.",
     )
     draft_device: Devices = Field(
         default="auto", description="The small model's, on this machine. Default: as planned."
@@ -234,7 +235,8 @@ class Settings(Validated):
         if self.prefill_device and not self.prefill_kernels and self.kernels != "reference":
             values["kernels"] = "auto"
         values["runtime"] = "inline" if self.runtime == "inline" else "ray"
-        values |= {"chunk": self.prefill_shape or self.chunk, "goal": None, "speculate": "off"}
+        values |= {"chunk": self.prefill_shape or self.chunk, "goal": None}
+        values["speculate"] = "mtp" if self.speculate == "mtp" else "off"  # for the head's KV
         return Settings(**values)
 
     @property

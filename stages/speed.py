@@ -41,7 +41,7 @@ def measure_speed(checkpoint: Checkpoint, kernels: Kernels, device_name: str) ->
 
     Otherwise noise would move a layer at every start, and its weights would be fetched again.
     """
-    sample = _sample_of(checkpoint)
+    sample = _sample_of(checkpoint.without_mtp())
     fresh = _time(sample, kernels)
     tensors = sorted((name, t.shape, t.type.name) for name, t in sample.tensors.items())
     key = hashlib.sha256(json.dumps([tensors, kernels.name, device_name]).encode()).hexdigest()

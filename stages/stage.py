@@ -79,6 +79,8 @@ class Stage:
         self.store = StageStore(holder_of(self._kernels.name, states, *own))
         for count in self._kernels.warm_up_rows(max_rows):
             self._run_dummy([Span.into(0, count)])
+        if self.decoder.mtp_head:
+            self.decoder.mtp_head.warm_up()
 
     def _drop_decoder(self) -> None:
         self._is_proven = False

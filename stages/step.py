@@ -77,6 +77,8 @@ class Pick(NamedTuple):
     min_p: float = 0.0
     logprobs: bool = False
     num_top: int = 0  # how many of the likeliest tokens to report
+    num_guesses: int = 0  # the most that a multi-token head should make, after the sampled token
+    guess_uniforms: Sequence[float] = ()  # those of their positions, unless it is greedy
     logits_edit: LogitsEdit | None = None
 
 
@@ -86,6 +88,9 @@ class Sample(NamedTuple):
     token_id: int | None  # None if the logits were not finite
     logprob: float | None = None
     top: Sequence[tuple[int, float]] = ()
+    # At the tokens after it, each with the head's probability. In a span with drafts, only the
+    # last right row has any.
+    guesses: Sequence[tuple[int, float]] = ()
 
 
 class Timing(NamedTuple):

@@ -100,6 +100,14 @@ def variant_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def headed(variant_folder, tmp_path_factory):
+    """A variant with a multi-token head. Each is made once."""
+    from tests.support.mtp import Headed
+
+    return functools.cache(lambda n: Headed(n, variant_folder(n), tmp_path_factory.mktemp(n)))
+
+
+@pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """A tiny Llama with a tokenizer and a chat template."""
     return tiny.add_tokenizer(tiny.make_model(tmp_path_factory.mktemp("model")))

@@ -31,11 +31,12 @@ def deploy(
     role: Role,
     is_padded: bool = False,
 ) -> Deployment:
-    checkpoint, settings, _ = wanted
+    settings = wanted.settings
     if not site.is_shared:  # a bad folder shows before the weights load
         store_settings(settings).open_disk()
     plan, pipeline = provision(site, wanted, role)
     cleanup.callback(pipeline.close)
+    checkpoint = wanted.after(plan).checkpoint
     for line in plan.notes:
         logger.warning("%s", line if role is MAIN else f"{role.title}: {line}")
     if not site.is_shared:  # on a cluster, each node fetches its own part instead

@@ -221,7 +221,7 @@ class Deployment:
 
     def _describe(self) -> None:
         plan, hosts = self.plan, self.pipeline.hosts
-        types = frozenset(tensor.type.name for tensor in self.checkpoint.tensors.values())
+        types = frozenset(t.type.name for t in self.checkpoint.without_mtp().tensors.values())
         ways = [Way(h.kernels, s.device_name, h.is_exact, types) for s, h in zip(plan.slots, hosts)]
         self.exactness.note(ways, is_start=not self.stages)
         self.stages = tuple(self._stage_status(index, host) for index, host in enumerate(hosts))

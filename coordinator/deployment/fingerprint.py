@@ -15,6 +15,7 @@ _BY_CONTENT = ("xxh3", "sha256")  # two commits may hold the same bytes
 
 def fingerprint(files: ModelFiles, checkpoint: Checkpoint) -> str:
     """Of the arithmetic, each tensor's shape and type as loaded, and all of the files' bytes."""
+    checkpoint = checkpoint.without_mtp()  # a model is the same with its head and without
     parts = [describe_arithmetic(checkpoint.spec)]
     for name, tensor in sorted(checkpoint.tensors.items()):
         parts.append(f"{name} {list(tensor.shape)} {tensor.type.name}{tensor.reading}")

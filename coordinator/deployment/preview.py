@@ -46,6 +46,7 @@ def preview_plans(model: str, settings: Settings) -> Preview:
         size = settings.prefill_memory or settings.memory[:1]
         if prefill:
             second = _imagine(prefill.checkpoint, prefill.settings.replace(memory=size), "prefill")
+            main = main.after(second)
         made = _imagine(main.checkpoint, main.settings, "machine")
         nodes = [*nodes_of(made.slots).values()]
         return Preview(made, second, _one_stream(made, nodes, main, small, "ray"))
@@ -54,7 +55,7 @@ def preview_plans(model: str, settings: Settings) -> Preview:
         if prefill is None:
             made, nodes = plan_on(site, *main), site.survey(settings.nodes) if small else []
         else:
-            second = plan_on(site, *prefill)
+            main = main.after(second := plan_on(site, *prefill))
             nodes = [_left_by(second, node) for node in site.survey(settings.nodes)]
             made = plan_for(site, nodes, *main)
         if small and not any(slot.placement.node.speeds for slot in made.slots):

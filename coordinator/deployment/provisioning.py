@@ -38,6 +38,13 @@ def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]
     """With the source comes its checkpoint as the stages will hold it."""
     source = open_model(model, settings.revision, settings.rope_theta, settings.random_weights)
     checkpoint, spec = source.checkpoint, source.checkpoint.spec
+    if settings.speculate == "mtp" and source.mtp.checkpoint is None:
+        raise StagelineError(
+            f"speculate='mtp' cannot be used with {model}: {source.mtp.problem}. Use "
+            "speculate='ngram', a small model, or a copy that has a head."
+        )
+    if settings.speculate in (None, "mtp"):
+        checkpoint = source.mtp.checkpoint or checkpoint
     check_cuts(settings.layers, settings.num_stages, spec)
     if settings.context is not None and settings.context > spec.context:
         raise StagelineError(
@@ -61,6 +68,10 @@ class Wanted(NamedTuple):
     settings: Settings
     portion: Portion = WHOLE
 
+    def after(self, plan: Plan) -> "Wanted":
+        """Without a multi-token head, if this plan has left it out."""
+        return self if plan.has_mtp else self._replace(checkpoint=self.checkpoint.without_mtp())
+
 
 class Roles(NamedTuple):
     main: Wanted
@@ -81,7 +92,8 @@ def split_roles(
         if all((own.threads or share) <= share for own in both):
             portions = [Portion(edge, count, count), Portion(0, edge, count)]
         both = [own.replace(threads=own.threads or share) for own in both]
-    return Roles(*map(Wanted, (checkpoint, _converted(source.checkpoint, both[1])), both, portions))
+    stored = (checkpoint.spec.mtp and source.mtp.checkpoint) or source.checkpoint
+    return Roles(*map(Wanted, (checkpoint, _converted(stored, both[1])), both, portions))
 
 
 def _converted(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:

@@ -31,6 +31,7 @@ from coordinator.frontend.input_processor import InputProcessor
 from coordinator.kv_transfer.prefixes import Prefixes
 from coordinator.kv_transfer.router import Router
 from coordinator.planning.needs import expert_share, guess_rates, tokens_per_read
+from coordinator.planning.planner import DoesNotFitError
 from coordinator.progress import Progress
 from coordinator.scheduler.budget import Budget
 from coordinator.scheduler.chunks import Limits
@@ -43,6 +44,7 @@ from coordinator.scheduler.speculation import Drafter, Speculation
 from coordinator.scheduler.track_record import TrackRecords
 from coordinator.settings import Settings
 from coordinator.text.tokenizers.loading import tokenizer_for
+from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.model_files import ModelFiles
 from stages.errors import StagelineError
@@ -74,10 +76,27 @@ class Started:
 def start(model: str, settings: Settings, make_stage: StageFactory, progress: Progress) -> Started:
     """What headers can refuse is refused before Ray starts. A failure leaves nothing behind."""
     source, checkpoint = read_model(model, settings)
+    try:
+        return _start(model, source, checkpoint, settings, make_stage, progress)
+    except DoesNotFitError:
+        if checkpoint.spec.mtp is None or settings.speculate:
+            raise
+    # A head that a plan had room for can still crowd out the other side, or a card's KV.
+    return _start(model, source, checkpoint.without_mtp(), settings, make_stage, progress)
+
+
+def _start(
+    model: str,
+    source: ModelSource,
+    checkpoint: Checkpoint,
+    settings: Settings,
+    make_stage: StageFactory,
+    progress: Progress,
+) -> Started:
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
     small = read_small_model(settings, tokenizer)
     with contextlib.ExitStack() as cleanup:
-        files = ModelFiles(source)
+        files = ModelFiles(source, checkpoint)
         site = cleanup.enter_context(open_site(files, settings))
         events = Events()
         place = partial(deploy, cleanup, site, files, make_stage, events, Exactness(events))
@@ -92,7 +111,7 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
             draft_model = DraftModel(own, checkpoint.spec.vocab_size, where.is_sharing)
             draft_model.start()
             cleanup.callback(draft_model.close)
-        main = place(roles.main, MAIN)
+        main = place(roles.main.after(prefill.plan) if prefill else roles.main, MAIN)
         if settings.exact and not main.exactness.is_kept:
             raise StagelineError(
                 "exact=True holds on CPUs or on one kind of GPU, with one dtype, and these stages "

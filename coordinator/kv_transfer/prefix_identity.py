@@ -10,6 +10,7 @@ from coordinator.kv_transfer.prefix_file import PrefixFile
 from coordinator.kv_transfer.prefix_segment import Entry
 from coordinator.text.tokenizer import Tokenizer
 from stages.errors import StagelineError
+from stages.model.spec import MTP
 
 
 class Identity:
@@ -26,6 +27,7 @@ class Identity:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
         self._page_shapes = [*map(_pages, forms)]
         self._key = {  # stored KV is used only if these agree, as well as the fingerprint
+            "mtp": "",  # a multi-token head's states make another form
             **form_notes,
             "arithmetic_version": str(ARITHMETIC_VERSION),
             "adapters": "",  # whatever is applied on top of the weights
@@ -43,7 +45,8 @@ class Identity:
         return _digest(b"\0".join(map(tokenizer.token_bytes, token_ids)))
 
     def is_current(self, saved: PrefixFile) -> bool:
-        return self._key.items() <= saved.metadata.items() and self._is_same_model(saved) is True
+        has_key = self._key.items() <= ({"mtp": ""} | saved.metadata).items()
+        return has_key and self._is_same_model(saved) is True
 
     def can_extend(self, saved: PrefixFile, salt: bytes) -> bool:
         return self.is_current(saved) and saved.metadata.get("cache_salt") == _digest(salt)
@@ -87,7 +90,8 @@ class Identity:
 
 
 def _pages(layers: Mapping[str, Entry]) -> dict[str, tuple[int, ...]]:
-    return {name: entry.shape[1:] for name, entry in layers.items()}
+    """The model's own. It is the same with a multi-token head and without."""
+    return {name: entry.shape[1:] for name, entry in layers.items() if MTP not in name}
 
 
 def _digest(data: bytes) -> str:

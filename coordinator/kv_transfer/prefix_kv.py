@@ -25,6 +25,7 @@ from coordinator.sampling import Sampling
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.request import Holding, Request
 from stages.errors import StagelineError
+from stages.model.spec import MTP
 from stages.state import LayerState, StateSpec
 from stages.step import BLOCK_SIZE, Step
 from stages.store.messages import StoreOps
@@ -52,7 +53,8 @@ def _stored_states(states: Sequence[LayerState]) -> dict[int, _Stored]:
     """By index. A layer's first state has the layer's name, and any other adds its own."""
     stored = {}
     for index, (layer, state) in enumerate(states):
-        suffix = f".{state.name}" if index and states[index - 1].layer == layer else ""
+        is_further = (index and states[index - 1].layer == layer) or state.name.startswith(MTP)
+        suffix = f".{state.name}" if is_further else ""
         stored[index] = _Stored(f"layers.{layer}{suffix}", state)
     return stored
 
@@ -72,6 +74,8 @@ class PrefixKV:
         self.notes = {"version": str(version)}  # of its form, beside all KV
         if self._kv_type != checkpoint.default_kv_type:
             self.notes = {"version": str(VERSION), "kv_type": self._kv_type.name}
+        if self._spec.mtp:
+            self.notes["mtp"] = "1"
         self.snapshot_bytes = sum(entry.stop for entry in self.shapes(0, 0, 1).values())
         block_bytes = sum(entry.stop for entry in self.shapes(1, 1, 0).values())
         self._slice_blocks = max(1, _SLICE_BYTES // max(1, block_bytes))

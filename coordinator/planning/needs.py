@@ -14,12 +14,14 @@ from stages.checkpoints.checkpoint import Checkpoint
 from stages.kernels.interface import HEAD_ROWS
 from stages.kernels.sizes import held_bytes
 from stages.model.mlp import Mlp
+from stages.model.mtp.head import MAX_CHAINS, MAX_ROWS
+from stages.model.mtp.hidden_rows import NUM_RECENT
 from stages.model.part import Cost
-from stages.model.spec import ModelSpec
+from stages.model.spec import MTP, ModelSpec
 from stages.model.workspace import Workspace
 from stages.step import BLOCK_SIZE, Addressing, Capacity
 from stages.tensors.tensor import Tensor
-from stages.tensors.weight_types import F32
+from stages.tensors.weight_types import F32, WeightType
 
 _QUANTISED_INPUT = 2  # bytes for each activation that meets quantised weights
 _WINDOWS_PER_CONTEXT = 3  # one to read, one to fill, and one for the prefix cache
@@ -56,7 +58,7 @@ class Needs:
     ) -> None:
         spec, self.store = checkpoint.spec, store or StoreNeeds()
         self._sizes = (checkpoint, max_rows, kind)
-        self.num_layers = spec.num_layers
+        self.num_layers, self.has_mtp = spec.num_layers, spec.mtp is not None
         self.cuts = spec.cuts  # the layers that a later stage may begin with
         layers = range(spec.num_layers)
         self.weight_bytes = _tensor_bytes(checkpoint, lambda tensor: tensor.num_bytes)
@@ -77,6 +79,9 @@ class Needs:
         self.layer_work = _between(map(spec.layer_work, layers))
         self.head_work = np.zeros_like(self.layer_work)
         self.head_work[:, -1] = spec.vocab_size * spec.hidden_size
+        if head := spec.mtp:  # under load it guesses nothing, and only keeps its KV up
+            self.working_bytes[:, -1] += _mtp_working_bytes(head, checkpoint.kv_type, max_rows)
+            self.layer_work[:-1, -1] += sum(part.cost(head).work for part in head.mixing_parts(0))
 
     @cached_property
     def experts(self) -> "ExpertNeeds":
@@ -121,11 +126,15 @@ class ExpertNeeds:
     """What moves when a GPU stage keeps its routed experts in main memory. Tables as in `Needs`."""
 
     def __init__(self, checkpoint: Checkpoint, max_rows: int, kind: str) -> None:
-        spec, by_layer = checkpoint.spec, []
-        for layer, mlp in enumerate(spec.mlps):
+        def tensors_of(layer: object, mlp: Mlp) -> list[Tensor]:
             names = (f"{layer}.{p}{n}" for p in mlp.expert_prefixes for n in ("gate", "up", "down"))
             found = (checkpoint.tensors.get(name + end) for name in names for end in ("", ".bias"))
-            by_layer.append([tensor for tensor in found if tensor])
+            return [tensor for tensor in found if tensor]
+
+        spec = checkpoint.spec
+        by_layer = [tensors_of(layer, mlp) for layer, mlp in enumerate(spec.mlps)]
+        if spec.mtp:
+            by_layer[-1] += tensors_of(f"{MTP}0", spec.mtp.mlps[0])
 
         def table(size: Callable[[Tensor], int]) -> np.ndarray:
             return _between(sum(map(size, tensors)) for tensors in by_layer)
@@ -135,6 +144,8 @@ class ExpertNeeds:
         row_bytes = max(_host_row_bytes(spec, mlp) for mlp in spec.mlps)
         self.host_bytes = table(lambda t: held_bytes("cpu", t.type, t.shape))  # with their buffers
         self.host_bytes += (self.weight_bytes > 0) * max_rows * row_bytes
+        if head := spec.mtp:
+            self.host_bytes[:, -1] += min(max_rows, MAX_ROWS) * _host_row_bytes(head, head.mlps[0])
 
 
 def tokens_per_read(placement: Placement) -> int:
@@ -176,8 +187,9 @@ def _tensor_bytes(checkpoint: Checkpoint, size: Callable[[Tensor], int]) -> np.n
     table = _by_reader(
         checkpoint.spec, {n: size(t) for n, t in tensors.items() if n not in on_disk}
     )
-    if tensors["head"] == tensors["embedding"]:
-        table[0, -1] -= size(tensors["head"])
+    for name in ("head", f"{MTP}embedding"):
+        if tensors.get(name) == tensors["embedding"]:
+            table[0, -1] -= size(tensors[name])
     return table
 
 
@@ -203,6 +215,13 @@ def _row_bytes(spec: ModelSpec) -> float:
         input_widths.update(cost.input_widths)
     floats = Workspace.own_floats(spec) + sum(buffers.values())
     return 4 * floats + _QUANTISED_INPUT * sum(input_widths)
+
+
+def _mtp_working_bytes(head: ModelSpec, kv_type: WeightType, max_rows: int) -> float:
+    """Its own buffers, the model's hidden rows on their way to it, and its chains' needs."""
+    rows = (4 * max_rows + NUM_RECENT) * 4 * head.stream_width
+    chain = 4 * head.vocab_size + sum(state.page_bytes(kv_type) for state in head.states_of(0))
+    return min(max_rows, MAX_ROWS) * _row_bytes(head) + rows + MAX_CHAINS * chain
 
 
 def _host_row_bytes(spec: ModelSpec, mlp: Mlp) -> float:

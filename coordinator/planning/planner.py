@@ -70,6 +70,11 @@ class Plan:
         return any(slot.kind == "cuda" for slot in self.slots)
 
     @property
+    def has_mtp(self) -> bool:
+        """Whether its last stage holds a multi-token head."""
+        return self.needs.has_mtp
+
+    @property
     def capacity(self) -> Capacity:
         return self.needs.capacity(self.num_blocks)
 

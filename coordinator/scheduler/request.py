@@ -117,6 +117,7 @@ class Request:
     is_for_kv: bool = False  # it is computed although it asks for no token
     cache_salt: bytes = b""  # it shares cached KV only with requests that have the same
     priority: int = 0  # lower goes first
+    num_guesses: int = 0  # that a multi-token head is asked for, with each token
     export: Export | None = None
     id: int = field(default_factory=count().__next__)
 
@@ -251,16 +252,22 @@ class Request:
 
     def _pick(self, row: int, position: int) -> Pick:
         """Samples the token at this position."""
-        if not self.pick.temperature:
-            uniform = 0.0
-        elif self.uniforms:
-            uniform = self.uniforms[position - self.num_prompt]
-        else:
-            uniform = (mix(self.seed, position) >> 40) / (1 << 24)
+        uniform = self._uniform(position) if self.pick.temperature else 0.0
+        pick = tuple.__new__(Pick, (row, uniform, *self.pick[2:]))  # Pick() is slower
         if self.edited and (num_ahead := position - len(self.token_ids)):
-            edit = self.edited[num_ahead - 1].edit
-            return self.pick._replace(row=row, uniform=uniform, logits_edit=edit)
-        return tuple.__new__(Pick, (row, uniform, *self.pick[2:]))  # Pick() is slower
+            pick = pick._replace(logits_edit=self.edited[num_ahead - 1].edit)
+        return self._with_guesses(pick, position) if self.num_guesses else pick
+
+    def _uniform(self, position: int) -> float:
+        if self.uniforms:
+            return self.uniforms[position - self.num_prompt]
+        return (mix(self.seed, position) >> 40) / (1 << 24)
+
+    def _with_guesses(self, pick: Pick, position: int) -> Pick:
+        """A sequence's very last token is never a draft."""
+        guessed = range(position + 1, min(position + 1 + self.num_guesses, self.max_length - 1))
+        uniforms = [*map(self._uniform, guessed)] if pick.temperature else ()
+        return pick._replace(num_guesses=len(guessed), guess_uniforms=uniforms)
 
     def accept(self, sample: Sample) -> None:
         """Take the answer to the oldest pick that is outstanding."""
@@ -272,6 +279,9 @@ class Request:
             self.token_ids.append(sample.token_id)
             if self.is_edited:
                 self._take_edit(sample.token_id)
+            if sample.guesses:
+                guesses = [(token, sureness_of(p)) for token, p in sample.guesses]
+                self.guesses = Guesses(len(self.token_ids), guesses)
             if sample.token_id in self.stop_token_ids:
                 self.finish_reason = "stop"
         if len(self.token_ids) >= self.max_length and not (self.finish_reason or self.is_scoring):

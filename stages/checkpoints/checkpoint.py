@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stages.checkpoints.names import unread_tensor
 from stages.errors import StagelineError
-from stages.model.spec import ModelSpec
+from stages.model.spec import MTP, ModelSpec
 from stages.step import Addressing
 from stages.tensors.fp8 import FP8_TYPES
 from stages.tensors.tensor import Tensor
@@ -36,6 +36,21 @@ class Checkpoint:
         keys = next((self.tensors[name] for name in names if name in self.tensors), None)
         return F32 if keys and keys.type == F32 else F16
 
+    def with_mtp(self, head: "Checkpoint") -> "Checkpoint":
+        """Its embedding is listed again for the last stage, unless that has it as the head."""
+        shared = [name for name, t in head.tensors.items() if t == self.tensors["head"]]
+        own = {MTP + name: t for name, t in head.tensors.items() if name not in shared}
+        return replace(
+            self, spec=replace(self.spec, mtp=head.spec), tensors={**self.tensors, **own}
+        )
+
+    def without_mtp(self) -> "Checkpoint":
+        """All that the output depends on."""
+        if self.spec.mtp is None:
+            return self
+        tensors = {name: t for name, t in self.tensors.items() if not name.startswith(MTP)}
+        return replace(self, spec=replace(self.spec, mtp=None), tensors=tensors)
+
     def tensors_of(self, layers: range) -> dict[str, Tensor]:
         """What the stage with these layers reads."""
         layer_of = self.spec.reading_layer
@@ -48,7 +63,12 @@ class Checkpoint:
 
     def added_bytes(self, layer: int) -> int:
         """What loading adds to the size of a layer's tensors, on any device."""
-        return self.spec.mixers[layer].added_bytes(lambda name: self.tensors[f"{layer}.{name}"])
+        added = self.spec.mixers[layer].added_bytes(lambda name: self.tensors[f"{layer}.{name}"])
+        head = self.spec.mtp
+        if head and head.join and layer == self.spec.num_layers - 1:
+            for part in (head.join, head.mixers[0]):
+                added += part.added_bytes(lambda name: self.tensors[f"{MTP}0.{name}"])
+        return added
 
     def moved(self, paths: Mapping[str, str]) -> "Checkpoint":
         """The same checkpoint, where these files have other paths."""

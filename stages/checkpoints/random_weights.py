@@ -9,13 +9,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stages.checkpoints.checkpoint import CHOOSERS, Checkpoint
+from stages.checkpoints.config.mtp import is_mtp_named, read_mtp
 from stages.checkpoints.config.spec import find_family, read_spec
 from stages.checkpoints.hf.quantised.config import read_quantisation
 from stages.checkpoints.hf.quantised.modules import expected_types
+from stages.checkpoints.mtp import Mtp
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.files import Files, read_fields
 from stages.errors import StagelineError
-from stages.model.spec import ModelSpec
+from stages.model.spec import MTP, ModelSpec
 from stages.tensors.random_blocks import random_blocks
 from stages.tensors.tensor import MadeTensor, Tensor
 from stages.tensors.views import split_columns
@@ -108,10 +110,25 @@ def open_random(files: Files, config_name: str | None, type_name: str) -> ModelS
             f"random_weights={type_name!r} is no weight type; use auto, {', '.join(BY_SETTING)}."
         )
     spec, is_tied = read_spec(family, config), bool(config.get("tie_word_embeddings"))
+    head = read_mtp(family, config, spec) if is_mtp_named(config) else None
     if type_name != "auto":
-        return ModelSource(random_checkpoint(spec, BY_SETTING[type_name], is_tied), files)
+        return _source(random_checkpoint(spec, BY_SETTING[type_name], is_tied), head, files)
     stated = (str(own.get(key)) for own in (whole, config) for key in ("dtype", "torch_dtype"))
     dtype = next((BY_SETTING[name] for name in stated if name in BY_SETTING), BF16)
     types = expected_types(read_quantisation(files, whole), family, spec, dtype)
     is_tied &= types["head"] in (types["embedding"], dtype)  # a quantised head is stored apart
-    return ModelSource(of_types(spec, types, is_tied), files)
+    return _source(of_types(spec, types, is_tied), head, files)
+
+
+def _source(model: Checkpoint, head: ModelSpec | None, files: Files) -> ModelSource:
+    """The head's tensors have the types of the last layer that has the like."""
+    if head is None:
+        return ModelSource(model, files)
+    by_name = {name.partition(".")[2]: tensor.type for name, tensor in model.tensors.items()}
+    tensors = {name: model.tensors[name] for name in ("embedding", "head")}
+    for name, shape in head.shapes():
+        usual = F32 if len(shape) == 1 else tensors["embedding"].type
+        own = by_name.get(name[2:], usual)
+        own = F16 if shape[-1] % own.block_size else own
+        tensors.setdefault(name, RandomTensor(MTP + name, 0, shape, own))
+    return ModelSource(model, files, mtp=Mtp(model.with_mtp(Checkpoint(head, tensors)), ""))

@@ -5,6 +5,7 @@ from typing import Any
 
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.config.generation import GenerationConfig
+from stages.checkpoints.mtp import Mtp
 from stages.checkpoints.storage.files import Files
 
 
@@ -15,3 +16,4 @@ class ModelSource:
     stop_token_ids: frozenset[int] = frozenset()  # those that the model's settings name
     gguf_metadata: dict[str, Any] | None = None  # holds a GGUF file's own tokenizer
     generation: GenerationConfig = field(default_factory=GenerationConfig)
+    mtp: Mtp = field(default_factory=Mtp)  # `checkpoint` is always without the head

@@ -1,12 +1,15 @@
 """The one decoder: a range of layers, and perhaps the embedding or the head."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import numpy.typing as npt
 
 from stages.kernels.interface import Kernels
+from stages.model.logits import Logits
+from stages.model.mtp.head import MtpHead
 from stages.model.shard import Shard
 from stages.model.spec import ModelSpec
 from stages.model.weights import Weights
@@ -27,6 +30,7 @@ class Decoder:
         capacity: Capacity,
         max_rows: int,
     ) -> None:
+        mtp, spec = spec.mtp, replace(spec, mtp=None)
         self._spec, self._weights, self._kernels = spec, weights, kernels
         layers = list(weights.layers)
         self._num_passed_on = spec.carried_width(layers[-1] + 1)  # the last of the carried columns
@@ -45,17 +49,19 @@ class Decoder:
         self._run_layers = kernels.record(self._layers)
         self._places: dict[int, int] | None = None  # of the picked rows, if others were dropped
         needs_ids = spec.layer_input_size or spec.mlps[-1].is_hashed
-        self._can_drop_rows = weights.head is not None and kernels.is_synchronous and not needs_ids
+        is_cuttable = kernels.is_synchronous and not (needs_ids or mtp)
+        self._can_drop_rows = weights.head is not None and is_cuttable
         if self._can_drop_rows:
             self._run_up_to_last_mlp = kernels.record(partial(self._layers, skips_last_mlp=True))
             self._run_last_mlp = kernels.record(self._last_mlp)
 
         if weights.head is not None:
-            self._picked_batch = kernels.batch(kernels.head_rows)
-            self._picked = kernels.buffer(kernels.head_rows, spec.hidden_size)
-            self._logits = kernels.buffer(kernels.head_rows, spec.vocab_size)
-            self._run_head = kernels.record(self._head)
-            self._sample = kernels.sampler(self._logits)
+            self._logits = Logits(self._work, weights, kernels.head_rows)
+        self.mtp_head: MtpHead | None = None
+        if mtp and weights.mtp:
+            self.mtp_head = MtpHead(mtp, weights.mtp, kernels, kv_type, capacity, max_rows)
+            self._read_final_rows = self.mtp_head.hidden_reader(self._work, weights)
+            self.shard.pages |= enumerate(self.mtp_head.shard.pages.values(), len(spec.states))
 
     def forward(
         self,
@@ -67,6 +73,7 @@ class Decoder:
 
         Given all that will be sampled, the model's last MLP may skip the other rows.
         """
+        self._spans = spans
         self.shard.load(spans)
         if hidden is not None:
             rows, width = np.asarray(hidden), self._spec.stream_width
@@ -99,22 +106,20 @@ class Decoder:
         return _SideBySide(stream, self._kernels.read(self._work.carried, count), (count, width))
 
     def sample(self, picks: Sequence[Pick]) -> list[Sample]:
-        """Answer the picks from the last `forward`. Other rows never get logits."""
-        samples = []
-        for start in range(0, len(picks), self._kernels.head_rows):
-            some = picks[start : start + self._kernels.head_rows]
-            places = self._places
-            self._picked_batch.select([places[pick.row] if places else pick.row for pick in some])
-            self._run_head()
-            samples += self._sample(some)
-        return samples
+        """Answer the picks from the last `forward`. Other rows never get logits.
+
+        A multi-token head takes the Step's tokens here, so call it once, even with no picks.
+        """
+        samples = self._logits.sample(picks, self._places)
+        if self.mtp_head is None:
+            return samples
+        return self.mtp_head.follow(self._spans, self._read_final_rows(), picks, samples)
 
     def _layers(self, skips_last_mlp: bool = False) -> None:
         k, batch, spec, work = self._kernels, self._batch, self._spec, self._work
         if self._weights.embedding is not None:
             k.embed(batch, self._weights.embedding, spec.embedding_scale, out=work.x)
-        for rope in dict.fromkeys(r for layer in work.layers for r in spec.mixers[layer].ropes):
-            k.angles(batch, rope, out=work.angles(rope))
+        work.record_angles()
         for layer, weights in self._weights.layers.items():
             is_cut = skips_last_mlp and layer == spec.num_layers - 1
             for part in spec.mixing_parts(layer) if is_cut else spec.parts(layer):
@@ -124,15 +129,6 @@ class Decoder:
         layer = self._spec.num_layers - 1
         for part in self._spec.later_parts(layer):
             part.record(self._work, self._weights.layers[layer], layer)
-
-    def _head(self) -> None:
-        k, batch, spec, picked = self._kernels, self._picked_batch, self._spec, self._picked
-        k.gather(batch, self._work.x, out=picked)
-        if spec.has_input_norms:
-            k.norm(batch, picked, self._weights.final_norm, spec.norm_eps, out=picked)
-        k.linear(batch, picked, self._weights.head, out=self._logits, scale=spec.logit_scale)
-        if spec.logit_cap is not None:
-            k.cap(batch, self._logits, spec.logit_cap)
 
 
 class _SideBySide:

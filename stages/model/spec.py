@@ -1,17 +1,20 @@
 """A model's shape and arithmetic, known from headers alone."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from stages.model.layer_extras import LayerInput, LayerScale, MakeLayerInputs
 from stages.model.mixers.mixer import Mixer
 from stages.model.mlp import NO_MLP, Mlp
+from stages.model.mtp.join import Join
 from stages.model.ngrams.part import NgramInput
 from stages.model.part import Cost, Part, Shape
 from stages.model.streams.parts import Spread, Streams
 from stages.state import LayerState, StateSpec
 from stages.step import Addressing
+
+MTP = "mtp."  # begins the names of a multi-token head's tensors and states
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,10 @@ class ModelSpec:
     has_layer_scales: bool = False  # on the residual stream, at the end of each layer
     streams: Streams | None = None  # hyper-connections, in place of one residual stream
     ngrams: tuple[NgramInput, ...] = ()
+    # A multi-token head is a model of one layer, which begins with a join. Its tensors and states
+    # count as the last layer's.
+    mtp: "ModelSpec | None" = None
+    join: Join | None = None
 
     @property
     def num_layers(self) -> int:
@@ -92,7 +99,10 @@ class ModelSpec:
         return tuple(LayerState(layer, s) for layer in layers for s in self.states_of(layer))
 
     def states_of(self, layer: int) -> list[StateSpec]:
-        return [state for part in self.parts(layer) for state in part.states]
+        states = [state for part in self.parts(layer) for state in part.states]
+        if self.mtp and layer == self.num_layers - 1:
+            states += [replace(state, name=MTP + state.name) for state in self.mtp.states_of(0)]
+        return states
 
     @property
     def window(self) -> int | None:
@@ -124,7 +134,9 @@ class ModelSpec:
 
     def mixing_parts(self, layer: int) -> list[Part]:
         """Those up to the last that looks at other tokens."""
-        parts: list[Part] = [Spread()] if self.streams and layer == 0 else []
+        parts: list[Part] = []
+        if layer == 0 and (self.join or self.streams):
+            parts.append(self.join or Spread())
         if self.layer_input_size and layer == 0:
             parts.append(MakeLayerInputs(self.num_layers))
         parts += [ngrams for ngrams in self.ngrams if ngrams.layer == layer]

@@ -9,7 +9,7 @@ import numpy as np
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.kernels.interface import Kernels, Matrix, MatrixSource, Vector, WeightStorage
 from stages.model.part import LayerWeights
-from stages.model.spec import ModelSpec
+from stages.model.spec import MTP, ModelSpec
 from stages.tensors.table import Table
 from stages.tensors.tensor import Tensor
 from stages.tensors.views import join_columns
@@ -21,6 +21,7 @@ class Weights:
     layers: dict[int, LayerWeights]  # by their numbers in the whole model
     final_norm: Vector | None  # on the last stage, as the head is
     head: Matrix | None
+    mtp: "Weights | None" = None  # a multi-token head's, which shares the two outer matrices
 
     @property
     def tables(self) -> list[Table]:
@@ -29,8 +30,9 @@ class Weights:
     def within(self, layers: range, num_layers: int) -> "Weights":
         """The part that a stage with these layers can still use."""
         own = {i: weights for i, weights in self.layers.items() if i in layers}
-        end = (self.final_norm, self.head) if layers.stop == num_layers else (None, None)
-        return Weights(self.embedding if layers.start == 0 else None, own, *end)
+        last = self if layers.stop == num_layers else _NOTHING
+        embedding = self.embedding if layers.start == 0 else None
+        return Weights(embedding, own, last.final_norm, last.head, last.mtp)
 
 
 _NOTHING = Weights(None, {}, None, None)
@@ -50,16 +52,23 @@ def load_weights(
     def matrix(name: str) -> Matrix | None:
         if name not in tensors:
             return None
-        kernels.expert_storage.begin_unit("embedding" if is_tied else name)
+        kernels.expert_storage.begin_unit("embedding" if is_tied else name.removeprefix(MTP))
         return reader.matrix(name)
 
     is_tied = checkpoint.tensors["head"] == checkpoint.tensors["embedding"]
     is_shared = tensors.get("head") == tensors.get("embedding")
-    embedding = kept.embedding or (kept.head if is_shared else None) or matrix("embedding")
+    embedding = kept.embedding or (kept.head if is_shared else None)
+    if "embedding" in tensors:
+        embedding = embedding or (kept.mtp.embedding if kept.mtp else matrix("embedding"))
     loaded = {i: kept.layers.get(i) or reader.layer(spec, i) for i in layers}
     head = embedding if is_shared else kept.head or matrix("head")
     final_norm = reader.vector("final_norm") if "final_norm" in tensors else None
-    return Weights(embedding, loaded, final_norm, head)
+    mtp = kept.mtp
+    if spec.mtp and head and not mtp:
+        table = embedding or matrix(f"{MTP}embedding") or head
+        norm = reader.vector(f"{MTP}final_norm") if spec.mtp.has_input_norms else None
+        mtp = Weights(table, {0: reader.layer(spec.mtp, 0, MTP)}, norm, head)
+    return Weights(embedding, loaded, final_norm, head, mtp)
 
 
 class Reader:
@@ -77,9 +86,9 @@ class Reader:
         self._counted: set[str] = set()
         self._taken: set[str] = set()  # of the layer's tensors, those that a part has seen to
 
-    def layer(self, spec: ModelSpec, layer: int) -> LayerWeights:
-        self._prefix, self._taken = f"{layer}.", set()
-        self.kernels.expert_storage.begin_unit(str(layer))
+    def layer(self, spec: ModelSpec, layer: int, owner: str = "") -> LayerWeights:
+        self._prefix, self._taken = f"{owner}{layer}.", set()
+        self.kernels.expert_storage.begin_unit(f"{owner}{layer}")
         weights: dict[str, object] = {}
         for part in spec.parts(layer):
             weights |= part.load(self)

@@ -40,8 +40,13 @@ class Workspace:
         return self._buffers[purpose, width]
 
     def angles(self, rope: Rope) -> Buffer:
-        """The decoder fills this before the first layer, for each of a mixer's `ropes`."""
+        """`record_angles` fills this before the first layer, for each of a mixer's `ropes`."""
         return self.buffer(rope, rope.width)
+
+    def record_angles(self) -> None:
+        mixers = self.model.mixers
+        for rope in dict.fromkeys(rope for layer in self.layers for rope in mixers[layer].ropes):
+            self.kernels.angles(self.batch, rope, out=self.angles(rope))
 
     def norm(self, x: Buffer, weight: Vector, out: Buffer, add: bool = False) -> None:
         self.kernels.norm(self.batch, x, weight, self.model.norm_eps, out, add)

@@ -83,7 +83,7 @@ def _plan_fields(made: Plan) -> dict[str, object]:
     sizes = {"context": made.context, "kv_tokens": made.kv_tokens}
     nodes, stored = nodes_of(made.slots), made.store_memory().items()
     stores = [{"node": nodes[node].address, **own._asdict()} for node, own in stored]
-    return {"stages": stages, "stores": stores, **sizes, "notes": made.notes}
+    return {"stages": stages, "stores": stores, **sizes, "mtp": made.has_mtp, "notes": made.notes}
 
 
 @with_flags()
@@ -151,6 +151,8 @@ def _plan_text(made: Plan) -> str:
         for index in range(len(made.split))
         if (size := made.disk_bytes(index))
     ]
+    if made.has_mtp:
+        summary += " The last stage's figures include the multi-token head."
     lines = (summary, *on_disk, *_store_lines(made), *made.notes)
     return table(rows) + "".join(f"{line}\n" for line in lines)
 

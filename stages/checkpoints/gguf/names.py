@@ -1,13 +1,14 @@
 """What GGUF files call their tensors."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from stages.checkpoints.gguf.rope import ROPE_TENSORS
 from stages.checkpoints.names import Naming
 from stages.model.families.deepseek import NEMOTRON_H
 from stages.model.spec import ModelSpec
+from stages.tensors.tensor import Tensor
 
 _STREAMS = {"_fn": "_hc", "_base": "_hc_base", "_scale": "_hc_scale"}
 _STREAMS |= {f"_{name}": f"_hc_{name}" for name in ("norm", "down", "up", "inject", "down_inject")}
@@ -109,6 +110,9 @@ _NAMING = Naming(
         ]
     ),
 )
+_MTP = {"enorm": "embedding_norm", "hnorm": "hidden_norm", "eh_proj": "join"}
+_MTP_LAST_NORMS = ("nextn.shared_head_norm.weight", "layer_output_norm.weight")  # or MiMo's
+_MTP_COPIES = ("nextn.embed_tokens.", "nextn.shared_head_head.")  # of the model's own
 
 
 def naming_of(spec: ModelSpec, names: Container[str], num_blocks: int) -> Naming:
@@ -124,6 +128,26 @@ def naming_of(spec: ModelSpec, names: Container[str], num_blocks: int) -> Naming
         inner["post_attention_norm"] = "mlp_norm"
     heads = [rf"blk\.{block}\." for block in range(spec.num_layers, num_blocks)]
     return replace(_NAMING, outer=outer, inner=inner, skipped="|".join([_NAMING.skipped, *heads]))
+
+
+def mtp_tensors(tensors: Mapping[str, Tensor], num_layers: int) -> dict[str, Tensor]:
+    """Those of the first block after the model's layers, as if that were a model of its own."""
+    own, start = {}, f"blk.{num_layers}."
+    for name, tensor in tensors.items():
+        if name.startswith(start) and not (rest := name[len(start) :]).startswith(_MTP_COPIES):
+            is_last = rest in _MTP_LAST_NORMS
+            own["output_norm.weight" if is_last else f"blk.0.{rest.removeprefix('nextn.')}"] = (
+                tensor
+            )
+    return own
+
+
+def mtp_naming(model: Naming, names: Container[str]) -> Naming:
+    """For the names that `mtp_tensors` gives."""
+    inner = {**model.inner, **_MTP}
+    if "blk.0.ffn_gate.weight" in names:
+        inner["ffn_up"] = "up"
+    return replace(model, inner=inner, skipped=_NAMING.skipped)
 
 
 def expert_scale_names(spec: ModelSpec) -> set[str]:

@@ -1,21 +1,28 @@
 """Opens a model that is a config.json and safetensors files."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from stages.checkpoints.adapters import refuse_adapter_tensors
 from stages.checkpoints.checkpoint import assemble
 from stages.checkpoints.config.generation import read_hf_generation
+from stages.checkpoints.config.mtp import read_mtp
 from stages.checkpoints.config.spec import find_family, read_spec
+from stages.checkpoints.hf.mtp_names import mtp_name, mtp_naming
 from stages.checkpoints.hf.names import naming_of
 from stages.checkpoints.hf.ngram_tables import join_shards, share_out_scales, take_hashing
 from stages.checkpoints.hf.quantised.config import read_quantisation
 from stages.checkpoints.hf.quantised.joined_heads import join_heads
 from stages.checkpoints.hf.quantised.joining import join_parts
-from stages.checkpoints.hf.quantised.schemes import REMEDY
+from stages.checkpoints.hf.quantised.schemes import REMEDY, Quantisation
 from stages.checkpoints.hf.safetensors_file import read_header
+from stages.checkpoints.mtp import Found, find_mtp
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.files import Files, read_fields
 from stages.errors import StagelineError
+from stages.model.families import Family
+from stages.model.spec import ModelSpec
 from stages.tensors.tensor import Ensure, Tensor
 from stages.tensors.weight_types import NATIVE_TYPES
 
@@ -37,20 +44,13 @@ def open_safetensors(files: Files, named: str) -> ModelSource:
     stored, ensures = _read_headers(files, named)
     refuse_adapter_tensors(files, stored)
     num_mtp = config.count("num_nextn_predict_layers", config.get("num_mtp_layers", 0), 16, least=0)
-    found, naming = [], naming_of(family, range(spec.num_layers, spec.num_layers + num_mtp))
+    naming = naming_of(family, range(spec.num_layers, spec.num_layers + num_mtp))
+    skipped = {name: tensor for name, tensor in stored.items() if naming.skips(name)}
     # A tower may be quantised in a way that cannot be held.
-    stored = {name: tensor for name, tensor in stored.items() if not naming.skips(name)}
+    stored = {name: tensor for name, tensor in stored.items() if name not in skipped}
     spec, stored = take_hashing(spec, stored, ensures)
     tensors = join_shards(join_parts(quantisation, share_out_scales(join_heads(spec, stored))))
-    for name, file_name, tensor in naming.translate(files.label, spec, tensors):
-        if tensor.type not in NATIVE_TYPES.values():
-            raise StagelineError(
-                f"In {tensor.path}, {file_name} has the type {tensor.type.name:.40}, which is not "
-                f"supported. {REMEDY}"
-            )
-        if family.shifts_norms and name.endswith("norm") and not name.endswith("output_norm"):
-            tensor = replace(tensor, shift=1.0)
-        found.append((name, file_name, tensor))
+    found = _as_loaded(family, naming.translate(files.label, spec, tensors))
     checkpoint = assemble(files.label, spec, found, bool(config.get("tie_word_embeddings")))
     if checkpoint.tensors["embedding"].is_reordered:
         raise StagelineError(
@@ -60,7 +60,41 @@ def open_safetensors(files: Files, named: str) -> ModelSource:
     generation = read_fields(files, "generation_config.json")
     settings = (whole, config, generation)
     stop_ids = frozenset(i for fields in settings for i in fields.token_ids("eos_token_id"))
-    return ModelSource(checkpoint, files, stop_ids, generation=read_hf_generation(generation))
+    read = partial(_read_mtp, files.label, family, quantisation, spec.num_layers, skipped)
+    mtp = find_mtp(files.label, checkpoint, read_mtp(family, config, spec), read)
+    return ModelSource(checkpoint, files, stop_ids, None, read_hf_generation(generation), mtp)
+
+
+def _as_loaded(family: Family, translated: Iterable[tuple[str, str, Tensor]]) -> Found:
+    found = []
+    for name, file_name, tensor in translated:
+        if tensor.type not in NATIVE_TYPES.values():
+            raise StagelineError(
+                f"In {tensor.path}, {file_name} has the type {tensor.type.name:.40}, which is not "
+                f"supported. {REMEDY}"
+            )
+        if family.shifts_norms and name.endswith("norm") and not name.endswith("output_norm"):
+            tensor = replace(tensor, shift=1.0)
+        found.append((name, file_name, tensor))
+    return found
+
+
+def _read_mtp(
+    source: object,
+    family: Family,
+    quantisation: Quantisation,
+    num_layers: int,
+    stored: Mapping[str, Tensor],
+    head: ModelSpec,
+) -> Found:
+    """Parts are joined under the file's names, which the config's rules go by."""
+    rename = partial(mtp_name, family, num_layers)
+    own = {name: tensor for name, tensor in stored.items() if rename(name)}
+    joined = join_parts(quantisation, join_heads(head, own, "model.mtp.layers"))
+    file_names = {str(rename(name)): name for name in joined}
+    tensors = {name: joined[file_name] for name, file_name in file_names.items()}
+    translated = mtp_naming(family).translate(source, head, tensors)
+    return _as_loaded(family, ((name, file_names[key], t) for name, key, t in translated))
 
 
 def _read_headers(files: Files, named: str) -> tuple[dict[str, Tensor], dict[str, Ensure]]:

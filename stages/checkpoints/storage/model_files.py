@@ -28,12 +28,15 @@ _NOTICEABLE_BYTES = 4 << 30
 
 
 class ModelFiles:
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, loaded: Checkpoint | None = None) -> None:
+        """`loaded` may have a multi-token head. Files with nothing else do not identify it."""
         self._files = source.files
-        paths = pieces_by_path(source.checkpoint.tensors.values())
+        own = pieces_by_path(source.checkpoint.tensors.values())
+        paths = own | pieces_by_path(loaded.tensors.values()) if loaded and loaded.spec.mtp else own
+        self._num_own = sum(map(os.path.isabs, own))
         # A site holds this very list, and so sends each stage what is known by then.
         self.shared = [self._share(path) for path in paths if os.path.isabs(path)]  # not random
-        self._on_hub = [file.hub for file in self.shared if file.hub]
+        self._on_hub = [file.hub for file in self.shared[: self._num_own] if file.hub]
         self._downloads: dict[str, str] = {}
         self.model_name = self.shared[0].model_name if self.shared else source.files.label
 
@@ -43,7 +46,7 @@ class ModelFiles:
         From then on they are local files like any other.
         """
         for index, file in enumerate(self.shared):
-            if file.hub:
+            if file.hub and (index < self._num_own or checkpoint.spec.mtp):
                 self._downloads[file.path] = path = str(self._files.fetch(file.hub.name))
                 self.shared[index] = self._local(path)
         return checkpoint.moved(self._downloads)
@@ -82,9 +85,9 @@ class ModelFiles:
 
     def identities(self) -> dict[str, list[str]]:
         """For each way in which every file is known, what each one is. Call it after hashing."""
-        ways = {}
-        if all(file.stamp for file in self.shared):
-            ways["xxh3"] = [join_hashes(file.hashes) for file in self.shared]
+        ways, own = {}, self.shared[: self._num_own]
+        if all(file.stamp for file in own):
+            ways["xxh3"] = [join_hashes(file.hashes) for file in own]
         if self._on_hub and all(hub.sha256 for hub in self._on_hub):
             ways["sha256"] = [str(hub.sha256) for hub in self._on_hub]
         return ways or {"commit": [f"{hub.commit}/{hub.name}" for hub in self._on_hub]}

@@ -9,12 +9,14 @@ from stages.kernels.interface import LEAST_UNIFORM
 from stages.kernels.logits_edit import unpack_logits_edit
 from stages.step import MAX_TOP, Pick, Sample
 
+_NUM_FIELDS = Pick._fields.index("num_guesses")  # those before it are in csrc/sampler.h
+
 
 class CpuSampler:
     def __init__(self, pool: Pool, logits: np.ndarray) -> None:
         max_rows, self._vocab_size = logits.shape
         self._num_rows = np.zeros(1, np.int64)
-        self._picks = np.zeros((max_rows, len(Pick._fields) - 1), np.float64)
+        self._picks = np.zeros((max_rows, _NUM_FIELDS), np.float64)
         self._logits_edits = np.zeros((max_rows, 5), np.int64)  # a count and four pointers
         self._token_ids = np.zeros((max_rows, 1 + MAX_TOP), np.int32)
         self._logprobs = np.zeros((max_rows, 1 + MAX_TOP), np.float32)
@@ -31,7 +33,7 @@ class CpuSampler:
                 p.row,
                 max(p.uniform, LEAST_UNIFORM),
                 -1 if p.token_id is None else p.token_id,
-                *p[3:-1],
+                *p[3:_NUM_FIELDS],
             )
             for p in picks
         ]

@@ -36,6 +36,10 @@ class Mixer(Part):
         """What `load` adds to the size of its tensors, which are found by name."""
         return 0
 
+    def record_states(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
+        """As `record`, for rows whose output nothing reads. It may stop once states are kept."""
+        self.record(work, weights, layer)
+
 
 @dataclass(frozen=True)
 class NoMixer(Mixer):

@@ -30,6 +30,7 @@ from tests.stages.model.test_layers import (
 from tests.support import tiny
 from tests.support.checks import bits, close_to, greedy, seeded
 from tests.support.gguf_writer import write_gguf
+from tests.support.mtp import LAYOUTS, Headed, record_guesses
 from tests.support.stand_ins import start_with
 from tests.support.tiny import Oracle, token_ids
 from tests.support.variants import VARIANTS
@@ -291,3 +292,16 @@ def test_the_check_at_start_up_passes_these_kernels_and_catches_a_wrong_one(monk
     )
     with pytest.raises(opening.DisagreementError):
         opening.check(kernels)
+
+
+@pytest.mark.parametrize("name", on_a_card_but([*LAYOUTS], "llama-tied"))
+def test_a_multi_token_head_guesses_as_on_the_cpu(tmp_path, monkeypatch, name):
+    variant, seen = VARIANTS[name], record_guesses(monkeypatch)
+    settings = variant.settings | ({"num_hidden_layers": 1} if name == "llama-tied" else {})
+    plain = tiny.make_model(tmp_path / "plain", variant.model_type, **settings)
+    model = Headed(name, plain, tmp_path).folder
+    for own in ({"kernels": "cpu", "device": "cpu"}, {}):
+        with start(model, speculate="mtp", **own) as llm:
+            llm.generate(PROMPT[:3], greedy(4, stop_token_ids=[*range(tiny.VOCAB)]))
+    (ids, chances), (expected_ids, expected) = (zip(*guesses) for _, guesses in seen[::-1])
+    assert len(ids) == 2 and ids == expected_ids and chances == close_to(expected)

@@ -42,13 +42,15 @@ class _HeadsTensor(Fp8Tensor):
         return self._finite(self.scales, both)[cells]
 
 
-def join_heads(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def join_heads(
+    spec: ModelSpec, tensors: Mapping[str, Tensor], layers: str = "model.layers"
+) -> dict[str, Tensor]:
     """Only layers whose scales have that arrangement, and not the usual one, are changed."""
     joined = dict(tensors)
     for layer, mixer in enumerate(spec.mixers):
         if not isinstance(mixer, Attention) or mixer.head_size % _BLOCK == 0:
             continue
-        names = [f"model.layers.{layer}.self_attn.{name}_proj.weight" for name in "kv"]
+        names = [f"{layers}.{layer}.self_attn.{name}_proj.weight" for name in "kv"]
         parts = [tensors.get(name + end) for end in ("", "_scale_inv") for name in names]
         if not _is_by_head(mixer, spec.hidden_size, parts):
             continue

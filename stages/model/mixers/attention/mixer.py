@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from stages.coded_page import CodedPage, count_groups
-from stages.kernels.interface import Kernels, Pages
+from stages.kernels.interface import Buffer, Kernels, Pages
 from stages.model.mixers import projections
 from stages.model.mixers.attention.interface import Operations
 from stages.model.mixers.keys.indexer import Indexer
@@ -177,17 +177,29 @@ class Attention(Mixer):
         operations: Operations = self.operations(work.kernels)
         kv = work.shard.pages_of(layer if self.kv_source is None else self.kv_source)["kv"]
         rows, attended = work.shard.batch(self.addressing), work.buffer("mixed", self.output_width)
-        qkv = projections.project_in(work, weights, self.input_width)
-        for name, columns in self.columns.items():
-            if columns and (weight := weights.get(f"{name}_norm")) is not None:
-                eps = work.model.norm_eps
-                work.kernels.norm(work.batch, qkv, weight, eps, out=qkv, columns=columns)
-        operations.rotate_and_store(rows, qkv, work.angles(self.rope), self, kv)
+        qkv = self._store(work, weights, kv)
         chosen = self.indexer and self.indexer.record(work, weights, layer, work.normed, self.rope)
         operations.attend(rows, qkv, self, kv, attended, weights.get("sinks"), chosen)
         if self.value_scale != 1:
             work.kernels.scale(work.batch, attended, self.value_scale)
         projections.project_out(work, weights, attended, self.output_width, "sigmoid")
+
+    def record_states(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
+        self._store(work, weights, work.shard.pages_of(layer)["kv"])
+        if self.indexer:
+            self.indexer.record_keys(work, weights, layer, self.rope)
+
+    def _store(self, work: "Workspace", weights: LayerWeights, kv: Pages) -> Buffer:
+        """Returns the rows of queries, keys and values."""
+        operations: Operations = self.operations(work.kernels)
+        qkv = projections.project_in(work, weights, self.input_width)
+        for name, columns in self.columns.items():
+            if columns and (weight := weights.get(f"{name}_norm")) is not None:
+                eps = work.model.norm_eps
+                work.kernels.norm(work.batch, qkv, weight, eps, out=qkv, columns=columns)
+        rows = work.shard.batch(self.addressing)
+        operations.rotate_and_store(rows, qkv, work.angles(self.rope), self, kv)
+        return qkv
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stages.kernels.interface import Buffer
+from stages.kernels.interface import Buffer, Pages
 from stages.model.mixers.keys.compressor import Compressor, page_entries
 from stages.model.mixers.keys.interface import key_operations
 from stages.model.part import Cost, LayerWeights, Shape
@@ -127,18 +127,29 @@ class Indexer:
         q = work.product("index_q", q_input, weights["index_q"], self.q_width)
         if self.norms_queries:
             work.norm(q, weights["index_q_norm"], out=q)
-        key, shares = self._make_key(work, weights, layer), None
-        start = self.head_size - rope.width if self.turns_end else 0
-        for x, own in zip((q, key), self.ropes(rope)) if rope.width else ():
-            angles = work.angles(own)
-            operations.rotate(batch, x, angles, self.head_size, start, self.turns_neighbours)
-        keys = work.shard.pages_of(layer)["index"]
-        operations.store(batch, key, keys, self.rate, is_transposed=True)
+        self._rotate(work, q, rope)
+        keys, shares = self.record_keys(work, weights, layer, rope), None
         if self.weighs_heads:
             matrix = weights["index_weights"]
             shares = work.product("index_weights", work.normed, matrix, self.num_heads)
         operations.choose(batch, q, shares, self, keys, chosen)
         return chosen
+
+    def record_keys(
+        self, work: "Workspace", weights: LayerWeights, layer: int, rope: Rope
+    ) -> Pages:
+        """Make and store them. Returns where they are."""
+        key, keys = self._make_key(work, weights, layer), work.shard.pages_of(layer)["index"]
+        self._rotate(work, key, self.ropes(rope)[1])
+        operations = key_operations(work.kernels, self)
+        operations.store(work.batch, key, keys, self.rate, is_transposed=True)
+        return keys
+
+    def _rotate(self, work: "Workspace", x: Buffer, rope: Rope) -> None:
+        if rope.width:
+            start = self.head_size - rope.width if self.turns_end else 0
+            turning = (work.angles(rope), self.head_size, start, self.turns_neighbours)
+            key_operations(work.kernels, self).rotate(work.batch, x, *turning)
 
     def _make_key(self, work: "Workspace", weights: LayerWeights, layer: int) -> Buffer:
         key = work.product("index_k", work.normed, weights["index_k"], self._key_width)

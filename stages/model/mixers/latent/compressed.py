@@ -113,17 +113,14 @@ class CompressedAttention(Mixer):
         return {"o_a": groups, "q_norm": reader.kernels.vector(np.ones(self.head_size, np.float32))}
 
     def record(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
-        k, batch, rows = work.kernels, work.batch, work.shard.batch(Addressing.WINDOW)
+        k, batch = work.kernels, work.batch
         work.norm_input(weights.get("attn_norm"))
         q_input = work.product("q_a", work.normed, weights["q_a"], self.q_rank)
         work.norm(q_input, weights["q_a_norm"], out=q_input)
         q = work.product("q", q_input, weights["q"], self.q_width)
-        kv = work.product("kv_a", work.normed, weights["kv_a"], self.head_size)
-        for x, norm in ((q, "q_norm"), (kv, "kv_a_norm")):
-            work.norm(x, weights[norm], out=x)
-            self._rotate(work, x, self.rope)
-        sources = [Keys(rows, work.shard.pages_of(layer)["latent"], window=self.window)]
-        key_operations(k, self).store(rows, kv, sources[0].pages)
+        work.norm(q, weights["q_norm"], out=q)
+        self._rotate(work, q, self.rope)
+        sources = [self._store(work, weights, layer)]
         if self.compressor:
             sources.append(self._compress(work, weights, layer, self.compressor, q_input))
         operations: Operations = self.operations(k)
@@ -132,6 +129,22 @@ class CompressedAttention(Mixer):
         mixed = work.buffer("mixed", self.output_width)
         k.grouped_linear(batch, q, weights["o_a"], out=mixed)
         work.add_product(mixed, weights["o"], weights.get("attn_post_norm"))
+
+    def record_states(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
+        if self.compressor:
+            super().record_states(work, weights, layer)
+        else:
+            work.norm_input(weights.get("attn_norm"))
+            self._store(work, weights, layer)
+
+    def _store(self, work: "Workspace", weights: LayerWeights, layer: int) -> Keys:
+        """The tokens of the window."""
+        rows, pages = work.shard.batch(Addressing.WINDOW), work.shard.pages_of(layer)["latent"]
+        kv = work.product("kv_a", work.normed, weights["kv_a"], self.head_size)
+        work.norm(kv, weights["kv_a_norm"], out=kv)
+        self._rotate(work, kv, self.rope)
+        key_operations(work.kernels, self).store(rows, kv, pages)
+        return Keys(rows, pages, window=self.window)
 
     def _compress(
         self,

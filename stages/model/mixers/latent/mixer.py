@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from stages.kernels.interface import Buffer, Pages
 from stages.model.mixers import projections
 from stages.model.mixers.keys.indexer import Indexer
 from stages.model.mixers.keys.interface import key_operations
@@ -142,20 +143,12 @@ class LatentAttention(Mixer):
 
     def record(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
         k, batch, heads = work.kernels, work.batch, self.num_heads
-        keys, latents = key_operations(k, self), work.shard.pages_of(layer)["latent"]
-        work.norm_input(weights.get("attn_norm"))
-        kv = work.product("kv_a", work.normed, weights["kv_a"], self.cached_width)
-        k.norm(batch, kv, weights["kv_a_norm"], self.norm_eps, out=kv, columns=range(self.rank))
-        q_input = work.normed
+        latents, q_input, width = self._store(work, weights, layer), work.normed, self.rope.width
         if self.q_rank:
             q_input = work.product("q_a", work.normed, weights["q_a"], self.q_rank)
             k.norm(batch, q_input, weights["q_a_norm"], self.norm_eps, out=q_input)
         q = work.product("q", q_input, weights["q"], heads * self.q_size)
-        if width := self.rope.width:
-            angles = work.angles(self.rope)
-            for x, size in ((q, self.q_size), (kv, self.cached_width)):
-                keys.rotate(batch, x, angles, size, size - width, self.turns_neighbours)
-        keys.store(batch, kv, latents)
+        self._rotate(work, q, self.q_size)
         chosen = self.indexer and self.indexer.record(work, weights, layer, q_input, self.rope)
         seen = Keys(batch, latents, indexer=self.indexer, chosen=chosen)
         absorbed = work.buffer("absorbed", heads * self.rank)
@@ -165,3 +158,23 @@ class LatentAttention(Mixer):
         operations.attend(batch, absorbed, q if width else None, heads, self.scale, [seen])
         k.grouped_linear(batch, absorbed, weights["v_b"], out=mixed)
         work.add_product(mixed, weights["o"], weights.get("attn_post_norm"))
+
+    def record_states(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
+        self._store(work, weights, layer)
+        if self.indexer:
+            self.indexer.record_keys(work, weights, layer, self.rope)
+
+    def _store(self, work: "Workspace", weights: LayerWeights, layer: int) -> Pages:
+        k, batch, latents = work.kernels, work.batch, work.shard.pages_of(layer)["latent"]
+        work.norm_input(weights.get("attn_norm"))
+        kv = work.product("kv_a", work.normed, weights["kv_a"], self.cached_width)
+        k.norm(batch, kv, weights["kv_a_norm"], self.norm_eps, out=kv, columns=range(self.rank))
+        self._rotate(work, kv, self.cached_width)
+        key_operations(k, self).store(batch, kv, latents)
+        return latents
+
+    def _rotate(self, work: "Workspace", x: Buffer, size: int) -> None:
+        """The end of each head of this size."""
+        if width := self.rope.width:
+            turning = (work.angles(self.rope), size, size - width, self.turns_neighbours)
+            key_operations(work.kernels, self).rotate(work.batch, x, *turning)

@@ -1,0 +1,1 @@
+"""A multi-token head: one more layer, with which the last stage guesses the tokens to come."""
