@@ -13,6 +13,7 @@ import psutil
 
 from benchmarks.gpu import ROOT, machine
 from benchmarks.gpu.baselines import Peer, copy_bandwidth, product_rate
+from benchmarks.gpu.interpreter import hasten
 from benchmarks.gpu.jobs import Job, Outcome, run_alone, run_jobs
 from benchmarks.gpu.parts import ABOUT, CARD, TESTS, TIMED, Timed
 from benchmarks.gpu.report import figure_row, part_row
@@ -136,7 +137,7 @@ def _time_card(results: Results, work: Workload) -> None:
 
 
 def _time_model(results: Results, name: str, timed: Timed, model: Model, work: Workload) -> None:
-    _log_causes()
+    _prepare(work)
     with results.editing(name) as part:
         part |= {"layers": model.checkpoint().spec.num_layers, "is_cut": model.is_cut}
     timer = Peer(model, work) if timed.is_peer else Timer(timed, model, work)
@@ -146,11 +147,13 @@ def _time_model(results: Results, name: str, timed: Timed, model: Model, work: W
 
 
 def _run_once(timed: Timed, model: Model, work: Workload) -> None:
-    _log_causes()
+    _prepare(work)
     list(Timer(timed, model, work).rates())
 
 
-def _log_causes() -> None:
-    """The traceback of a failed kernel is a debug message."""
+def _prepare(work: Workload) -> None:
+    """A job's process. The traceback of a failed kernel is a debug message."""
     logging.basicConfig()
     logging.getLogger("stageline").setLevel(logging.DEBUG)
+    if work.device == "cpu":
+        hasten()

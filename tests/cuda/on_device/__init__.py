@@ -9,6 +9,6 @@ import os
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
 
 if DEVICE == "cpu":
-    from tests.cuda.on_device._interpreter import hasten
+    from benchmarks.gpu.interpreter import hasten
 
     hasten()
