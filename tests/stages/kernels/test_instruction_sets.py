@@ -40,7 +40,7 @@ def products(folder, weight_type):
         kernels.embed(batch, matrix, 1.0, looked_up)
 
     replay = kernels.record(operations)
-    for count in (1, 2, 3, 4, 5, 6, 7, 13):
+    for count in (1, 2, 3, 4, 5, 6, 7, 8, 9, 13):
         batch.select(range(0, 3 * count, 3))
         replay()
     assert np.isfinite(out).all()

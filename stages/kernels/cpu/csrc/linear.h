@@ -73,18 +73,19 @@ static void write_sums(const Stretch *s, int64_t panel, const Floats *sums) {
     }
 }
 
-/* A few tokens wait on memory, so they read distant panels in turns. */
-static void apply_in_turns(const Stretch *s, TileFunction function) {
+/* A few tokens wait on memory, so they read distant panels in turns. If the function takes more
+ * tokens than there are, the last is repeated. */
+static void apply_in_turns(const Stretch *s, TileFunction function, int tokens) {
     int64_t size = panel_bytes(s->part->type, s->matrix->width), gap = CEIL_DIV(s->stop - s->start, STREAMS);
-    Sums sums[STREAMS * STREAM_TOKENS];
+    Sums sums[STREAMS * MOST_IN_TURNS];
     Tile tile = {.width = s->matrix->width, .codebook = s->part->codebook, .sums = sums};
-    for (int t = 0; t < s->run.count; t++) tile.inputs[t] = input_of_token(s, t);
+    for (int t = 0; t < tokens; t++) tile.inputs[t] = input_of_token(s, MIN(t, s->run.count - 1));
     for (int64_t first = s->start; first < s->start + gap; first++) {
         tile.num_panels = 0;
         for (int64_t i = first; i < s->stop; i += gap) tile.panels[tile.num_panels++] = s->part->panels + i * size;
-        memset(sums, 0, STREAMS * s->run.count * sizeof(Sums));
+        memset(sums, 0, STREAMS * tokens * sizeof(Sums));
         function(&tile);
-        for (int64_t p = 0; p < tile.num_panels; p++) write_sums(s, first + p * gap, sums[p * s->run.count]);
+        for (int64_t p = 0; p < tile.num_panels; p++) write_sums(s, first + p * gap, sums[p * tokens]);
     }
 }
 
@@ -101,7 +102,7 @@ static void write_panels(const Stretch *s, int64_t first, Sums *sums) {
 /* All tokens share each panel, or each widened chunk of it, and meanwhile fetch the next panel. */
 static void apply_floats(const Stretch *s) {
     int type = s->part->type, count = s->run.count, num_tiles = CEIL_DIV(count, TILE_TOKENS);
-    if (count <= STREAM_TOKENS) return apply_in_turns(s, float_functions[type].streams[count]);
+    if (count <= STREAM_TOKENS) return apply_in_turns(s, float_functions[type].streams[count], count);
     int64_t width = s->matrix->width, size = panel_bytes(type, width), span = is_fp8(type) ? WIDENED_COLUMNS : width;
     _Alignas(CACHE_LINE) float widened[TILE_PANELS][WIDENED_COLUMNS * PANEL];
     Sums sums[RUN_ROWS];
@@ -130,9 +131,9 @@ static void apply_floats(const Stretch *s) {
 
 /* All tokens share each unpacked chunk, and meanwhile fetch the next. */
 static void apply_quantised(const Stretch *s) {
-    int type = s->part->type;
-    TileFunction streams = s->run.count <= STREAM_TOKENS ? type_functions[type].streams[s->run.count] : NULL;
-    if (streams) return apply_in_turns(s, streams);
+    int type = s->part->type, in_turns = s->run.count + (s->run.count == 7);
+    TileFunction streams = in_turns <= MOST_IN_TURNS ? type_functions[type].streams[in_turns] : NULL;
+    if (streams) return apply_in_turns(s, streams, in_turns);
     const ChunkTiles *tiles = chunk_tiles_of(type);
     int64_t count = s->run.count, num_tiles = CEIL_DIV(count, tiles->most_tokens), num_pieces = s->matrix->width / PIECE;
     int64_t size = panel_bytes(type, s->matrix->width), chunk_bytes = panel_bytes(type, CHUNK_PIECES * PIECE);

@@ -32,7 +32,7 @@ INLINE Ints offset_of(Scaling s, int centre, const InputPiece *x, int which) {
     return code_shift(s.bits) ? (Ints){0} : s.bits == 8 ? offset : offset >> (7 - __builtin_ctz(centre));
 }
 
-typedef Ints Dots[TILE_TOKENS][TILE_VECTORS];
+typedef Ints Dots[MOST_IN_TURNS][TILE_VECTORS];
 
 /* The dot products of one group. Wide ones start from their offsets, which narrow ones still lack. */
 INLINE void group_dots(Scaling s, int centre, int tokens, int vectors, const Piece *w, const InputPiece **x, int g, Dots dots) {

@@ -46,7 +46,7 @@ INLINE void take_turns(int type, Unpack unpack, int tokens, const Tile *tile, in
 
 /* A few tokens, which meet the weights as they are unpacked. */
 INLINE void quantised_streams(int type, Unpack unpack, int tokens, Tile *tile) {
-    const InputPiece *x[STREAM_TOKENS];
+    const InputPiece *x[MOST_IN_TURNS];
     UNROLL for (int t = 0; t < tokens; t++) x[t] = tile->inputs[t];
     for (int64_t at = 0, size = panel_bytes(type, tile->width); at < size; at += block_bytes(type)) {
         ROLLED for (size_t p = 0; p < pieces_of(type); p++) {
@@ -58,16 +58,17 @@ INLINE void quantised_streams(int type, Unpack unpack, int tokens, Tile *tile) {
 
 typedef struct {
     void (*unpack)(Block block, int64_t num_pieces, Piece *out); /* into one vector of a run of Unpacked */
-    TileFunction streams[STREAM_TOKENS + 1];                     /* by number of tokens; null if they gain nothing */
+    TileFunction streams[MOST_IN_TURNS + 1];                     /* by number of tokens; null if they gain nothing */
 } TypeFunctions;
 
 #define STREAMS_FUNCTION(T, n) static void streams_##T##_##n(Tile *tile) { quantised_streams(T, unpack_##T, n, tile); }
-#define STREAMS_NAME(T, n) n <= (IS_PORTABLE ? 0 : HAS_CODEBOOK(T) ? 1 : STREAM_TOKENS) ? streams_##T##_##n : NULL
+#define MOST_OF(T) (IS_PORTABLE ? 0 : HAS_CODEBOOK(T) ? 1 : HAS_WIDE_TURNS ? MOST_IN_TURNS : STREAM_TOKENS)
+#define STREAMS_NAME(T, n) [n] = n <= MOST_OF(T) ? streams_##T##_##n : NULL,
+#define EACH_IN_TURNS(X, T) X(T, 1) X(T, 2) X(T, 3) X(T, 4) X(T, 5) X(T, 6) X(T, 8)
 #define TYPE_FUNCTIONS(T, ...)                                                                                  \
     static void blocks_##T(Block b, int64_t count, Piece *out) { unpack_blocks(T, unpack_##T, b, count, out); } \
-    STREAMS_FUNCTION(T, 1) STREAMS_FUNCTION(T, 2) STREAMS_FUNCTION(T, 3) STREAMS_FUNCTION(T, 4)
-#define TYPE_NAMES(T, ...) \
-    [T] = {blocks_##T, {NULL, STREAMS_NAME(T, 1), STREAMS_NAME(T, 2), STREAMS_NAME(T, 3), STREAMS_NAME(T, 4)}},
+    EACH_IN_TURNS(STREAMS_FUNCTION, T)
+#define TYPE_NAMES(T, ...) [T] = {blocks_##T, {EACH_IN_TURNS(STREAMS_NAME, T)}},
 EACH_QUANTISED_TYPE(TYPE_FUNCTIONS)
 static const TypeFunctions type_functions[] = {EACH_QUANTISED_TYPE(TYPE_NAMES)};
 

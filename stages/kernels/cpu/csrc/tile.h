@@ -9,6 +9,8 @@ enum { TILE_TOKENS = 6, TILE_PANELS = LANES == PANEL ? 2 : 1, TILE_VECTORS = TIL
 /* A core fetches several distant runs of memory faster than one. So a tile of few tokens reads
  * several panels in turns. */
 enum { STREAMS = 4, STREAM_TOKENS = 4 };
+/* With 16 lanes, quantised weights still wait on memory with the 5 to 8 tokens of a run of drafts. */
+enum { MOST_IN_TURNS = 8, HAS_WIDE_TURNS = LANES == 16 };
 
 /* Out of order, these would mislead the processor's own prefetcher. */
 INLINE void prefetch_in_order(const uint8_t *start, int bytes) {
@@ -40,7 +42,7 @@ typedef struct {
     const uint8_t *panels[STREAMS];
     int64_t num_panels, width;
     const Codebook *codebook;
-    const void *inputs[TILE_TOKENS];   /* each token's floats or InputPieces */
+    const void *inputs[MOST_IN_TURNS]; /* each token's floats or InputPieces */
     const void *const *chunk_inputs;   /* in their place for an unpacked chunk, followed by the next tiles' */
     Sums *sums;                        /* by token; in turns, by panel and then token */
     Ahead ahead;
