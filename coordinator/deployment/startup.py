@@ -30,7 +30,7 @@ from coordinator.frontend.draft_model import DraftModel
 from coordinator.frontend.input_processor import InputProcessor
 from coordinator.kv_transfer.prefixes import Prefixes
 from coordinator.kv_transfer.router import Router
-from coordinator.planning.needs import expert_share, guess_rates, tokens_per_read
+from coordinator.planning.needs import expert_share, guess_rates, head_share, tokens_per_read
 from coordinator.planning.planner import DoesNotFitError
 from coordinator.progress import Progress
 from coordinator.scheduler.budget import Budget
@@ -156,7 +156,9 @@ def make_core(
     drafting = None
     if drafter:
         guesser = EditedDrafter(Guesser(drafter, records := TrackRecords()))
-        drafting = Speculation(guesser, budget, spec.has_slots, records, draft_speed, clock)
+        drafting = Speculation(
+            guesser, budget, spec.has_slots, records, draft_speed, clock, head_share(spec)
+        )
     scheduler = Scheduler(kv, limits, budget, clock, drafting, has_disk=bool(settings.kv_store))
     policy, meter = FailurePolicy(settings.max_recoveries, clock), Meter(len(deployment.stages))
     num_rows = plan.chunk if deployment.is_padded else None

@@ -162,7 +162,6 @@ class InputProcessor:
             is_edited=processor is not None,
             cache_salt=sampling.cache_salt.encode(errors="surrogatepass"),
             priority=sampling.priority,
-            num_guesses=3 if self.plan.has_mtp else 0,
         )
         if self.tokenizer is None:
             output = OutputProcessor(request, sampling)

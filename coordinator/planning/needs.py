@@ -171,6 +171,15 @@ def guess_rates(spec: ModelSpec, tokens_per_read: float, cuts: Iterable[int] = (
     return StepSize(*(1e-11 * work for work in works))
 
 
+def head_share(spec: ModelSpec) -> float | None:
+    """The work of a multi-token head's guess, against that of one of the model's tokens."""
+    if spec.mtp is None:
+        return None
+    logits = spec.vocab_size * spec.hidden_size
+    guess, token = (sum(cost.work for cost in _costs(own)) + logits for own in (spec.mtp, spec))
+    return guess / token
+
+
 def expert_share(spec: ModelSpec) -> float:
     """Of a layer's experts, those that one token chooses. It is 1 in a dense model."""
     return min((m.experts.num_chosen / m.experts.count for m in spec.mlps if m.experts), default=1)

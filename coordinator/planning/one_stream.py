@@ -4,10 +4,10 @@ import math
 from typing import NamedTuple
 
 from coordinator.planning.drafter import DraftPlace
-from coordinator.planning.needs import expert_share, tokens_per_read
+from coordinator.planning.needs import expert_share, head_share, tokens_per_read
 from coordinator.planning.planner import Plan
 from coordinator.planning.slots import CPU_SLOWDOWN, Slot
-from coordinator.scheduler.draft_timing import DraftSpeed, Run
+from coordinator.scheduler.draft_timing import DraftSpeed, Run, best_depth
 from coordinator.scheduler.speculation import HORIZON
 from coordinator.scheduler.step_size import more_experts
 from stages.checkpoints.checkpoint import Checkpoint
@@ -47,6 +47,9 @@ def predict(
     links_s = is_timed * sum(node.link.delay_s for node in nodes if node.link)
     trip_s = stages_s(1) + links_s
     tokens_per_s = 1 / trip_s if is_timed else None
+    if plan.has_mtp and (share := head_share(spec)):
+        _, token_s = best_depth(USUAL_ACCEPTANCE, lambda rows: stages_s(rows) + links_s, share)
+        return OneStream(tokens_per_s, trip_s / token_s)
     if small is None or place is None:
         return OneStream(tokens_per_s)
     chances = [USUAL_ACCEPTANCE**n for n in range(HORIZON)]

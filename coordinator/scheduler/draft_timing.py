@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+_DEEPEST = 8
+
 
 class DraftSpeed(NamedTuple):
     """Of a draft model."""
@@ -51,3 +53,15 @@ class Run(NamedTuple):
         guesses_s = (rows - (self.num_groups == 1)) * self.speed.guess_s
         shared_s = guesses_s / self.num_groups if self.speed.is_sharing else 0
         return max(step_s + shared_s, guesses_s)
+
+
+def best_depth(
+    chance: float, trip_s: Callable[[int], float], head_share: float
+) -> tuple[int, float]:
+    """How many guesses a multi-token head should make, and the time for a token then.
+
+    Each is right with this chance, and holds the sample up by `head_share` of a one-row trip.
+    """
+    guess_s, gains = head_share * trip_s(1), accumulate(chance**n for n in range(_DEEPEST + 1))
+    token_s, depth = min(((trip_s(n + 1) + n * guess_s) / gain, n) for n, gain in enumerate(gains))
+    return depth, token_s

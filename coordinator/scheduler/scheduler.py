@@ -261,6 +261,7 @@ class Scheduler:
         grants = dict.fromkeys(filter(self._ready.__contains__, chosen), 1)  # not preempted
         for request in grants:
             del self._ready[request]
+            request.num_guesses = 0
         if grants:
             self._context = sum([request.num_sent for request in grants]) // len(grants)
         return grants

@@ -7,7 +7,7 @@ from itertools import islice, takewhile
 from weakref import WeakKeyDictionary
 
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.draft_timing import DraftSpeed, Run
+from coordinator.scheduler.draft_timing import DraftSpeed, Run, best_depth
 from coordinator.scheduler.request import Guess, Order, Request
 from coordinator.scheduler.track_record import ANY_OF_MODEL, MODEL, TrackRecord, TrackRecords
 
@@ -32,7 +32,10 @@ class _Stream:
 
 
 class Speculation:
-    """`speed` gives that of the draft model, while there is one at work."""
+    """`speed` gives that of the draft model, while there is one at work.
+
+    With a multi-token head, `head_share` is the work of its guess against that of a token.
+    """
 
     def __init__(
         self,
@@ -42,9 +45,11 @@ class Speculation:
         records: TrackRecords | None = None,
         speed: Callable[[], DraftSpeed | None] | None = None,
         clock: Callable[[], float] = float,
+        head_share: float | None = None,
     ) -> None:
         self._drafter, self._budget, self._has_slots = drafter, budget, has_slots
         self._records, self._speed, self._clock = records or TrackRecords(), speed, clock
+        self._head_share = head_share
         self._streams: WeakKeyDictionary[Request, _Stream] = WeakKeyDictionary()
         self._free_at_s = 0.0  # when the first stage will have done what has been sent
 
@@ -52,45 +57,63 @@ class Speculation:
         """The drafts for its next Step, or None if that should wait until `request.due_s`.
 
         `num_groups` Steps of this stream can be computed at once, and the ring has `num_out` now.
-        It also leaves in `request.order` what the draft model should do meanwhile.
+        It leaves in the request what the draft model and the multi-token head should do next.
         """
-        record, now_s = self._records.of(request), self._clock()
+        record = self._records.of(request)
         record.mark(request.token_ids)
-        spare_s = self._spare_s(request, now_s)
         speed = self._speed() if self._speed and not request.guesses.has_ended else None
         if speed and speed.guess_s >= num_groups * self._step_s(request, 1):
             speed = None  # it could never get ahead
         least = min(_NEGLIGIBLE, self._worth(num_groups))
         chain, chances = self._chain(request, record, speed, least)
         coming = self._coming(request, record, chain, chances[-1], least) if speed else []
-        num_known, is_free = request.num_unsent, self._is_free(speed, num_out)
-        row_chances = [*chances[1 - num_known :], *coming * is_free]
+        rows = chances[1 - request.num_unsent :] + coming * self._is_free(speed, num_out)
+        drafts = self._choose(request, chain, rows, speed, num_groups)
 
-        drafts: list[int] | None = []
-        if num_known or (row_chances and row_chances[0] >= self._worth(num_groups)):
-            num_ready = num_known + len(chain)
-            wait_s = self._reading_s(request, len(chain), speed, num_groups) - spare_s
-            run = Run(
-                row_chances, num_ready, num_groups, self._timer(request, row_chances), speed, wait_s
-            )
-            rows, _ = run.soonest()
-            # A Step that would only stand in line stays open for more, and leaves the cores idle.
-            is_early = bool(speed and len(row_chances) > num_ready and spare_s > speed.guess_s)
-            drafts = chain[: rows - num_known]
-            if (rows > num_ready or is_early) and self._may_wait(
-                request, now_s, spare_s, run, rows
-            ):
-                drafts = None
-        is_leaving = drafts is not None and bool(drafts or num_known)
-        request.order = None
-        if speed and coming and self._is_free(speed, num_out + is_leaving):
-            is_wanted = drafts is None or not speed.is_sharing or num_groups > 1
-            count = 1 if speed.is_sharing else len(coming)
-            tail = [*request.drafts, *chain]
-            request.order = Order(len(request.token_ids), tail, count) if is_wanted else None
+        is_leaving, request.order = drafts is not None and bool(drafts or request.num_unsent), None
+        is_sharing = speed is not None and speed.is_sharing
+        has_idle_stage = num_groups > is_leaving and self._is_free(speed, num_out + is_leaving)
+        if coming and (has_idle_stage or not is_sharing):
+            count = 1 if is_sharing else len(coming)
+            request.order = Order(len(request.token_ids), [*request.drafts, *chain], count)
         if drafts is not None:
             request.due_s = None
+            is_copying = len(chain) - len(drafts) > HORIZON // 2
+            request.num_guesses = 0 if is_copying else self._depth(request, record, num_groups)
         return drafts
+
+    def _choose(
+        self,
+        request: Request,
+        chain: list[int],
+        chances: list[float],
+        speed: DraftSpeed | None,
+        num_groups: int,
+    ) -> list[int] | None:
+        """`chances` are those of its unsent token, the chain, and the guesses that could come."""
+        num_known, now_s = request.num_unsent, self._clock()
+        spare_s, num_ready = self._spare_s(request, now_s), num_known + len(chain)
+        if not num_known and not (chances and chances[0] >= self._worth(num_groups)):
+            return []
+        wait_s = self._reading_s(request, len(chain), speed, num_groups) - spare_s
+        run = Run(
+            chances, num_ready, num_groups, self._timer(request, chances, num_known), speed, wait_s
+        )
+        rows, _ = run.soonest()
+        # A Step that would only stand in line stays open for more, and leaves the cores idle.
+        if speed and (rows > num_ready or (len(chances) > num_ready and spare_s > speed.guess_s)):
+            late_s = _LATE * (run.wait_s(rows) + speed.guess_s) if rows > num_ready else 0
+            request.due_s = request.due_s or now_s + spare_s + late_s
+            if now_s < request.due_s:
+                return None
+        return chain[: rows - num_known]
+
+    def _depth(self, request: Request, record: TrackRecord, num_groups: int) -> int:
+        if self._head_share is None:
+            return 0
+        each, links_s = record.chance(ANY_OF_MODEL), self._budget.links_s
+        step_s = self._timer(request, [each**n for n in range(HORIZON)], num_known=1)
+        return best_depth(each, lambda n: num_groups * step_s(n) + links_s, self._head_share)[0]
 
     def _chain(
         self, request: Request, record: TrackRecord, speed: DraftSpeed | None, least: float
@@ -128,16 +151,6 @@ class Speculation:
             record.chance(ANY_OF_MODEL),
         )
         return [*takewhile(least.__le__, (chance * each**n for n in range(1, count + 1)))]
-
-    def _may_wait(
-        self, request: Request, now_s: float, spare_s: float, run: Run, rows: int
-    ) -> bool:
-        """A guess that is late is not waited for."""
-        if request.due_s is None:
-            assert run.speed
-            wait_s = _LATE * (run.wait_s(rows) + run.speed.guess_s) if rows > run.num_ready else 0
-            request.due_s = now_s + spare_s + wait_s
-        return now_s < request.due_s
 
     def _reading_s(
         self, request: Request, num_chained: int, speed: DraftSpeed | None, num_groups: int
@@ -180,12 +193,14 @@ class Speculation:
     def _step_s(self, request: Request, rows: int) -> float:
         return self._budget.decode_s(1, rows, request.num_sent)
 
-    def _timer(self, request: Request, chances: list[float]) -> Callable[[int], float]:
+    def _timer(
+        self, request: Request, chances: list[float], num_known: int
+    ) -> Callable[[int], float]:
         """With slots, drafts take a snapshot, and if one is wrong the right rows are read again."""
 
         def step_s(rows: int) -> float:
             own_s = self._step_s(request, rows)
-            if self._has_slots and rows > request.num_unsent:
+            if self._has_slots and rows > num_known:
                 num_again = (sum(chances[:rows]) - rows * chances[rows - 1]) / chances[0]
                 own_s += self._budget.rewind_s(num_again, request.num_sent)
             return own_s

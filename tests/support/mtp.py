@@ -173,7 +173,7 @@ def _without_streams(layer, streams, **options):
 def record_guesses(monkeypatch):
     """Returns a list that gets the tokens so far and the head's guesses, from every engine.
 
-    A random head is never sure, so chains are let go on.
+    A random head is never sure, so chains are let go on, and asked for whether they pay or not.
     """
     seen, accept = [], Request.accept
 
@@ -183,5 +183,6 @@ def record_guesses(monkeypatch):
             seen.append((tuple(request.token_ids), [*map(tuple, sample.guesses)]))
 
     monkeypatch.setattr(Request, "accept", spy)
+    monkeypatch.setattr(Request, "num_guesses", property(lambda _: 3, lambda *_: None))
     monkeypatch.setattr("stages.model.mtp.chain._LEAST_CHANCE", 0)
     return seen

@@ -206,11 +206,15 @@ def test_a_step_of_a_moe_model_costs_the_experts_that_it_touches():
 class Stream:
     """One stream before Speculation, on a ring whose Steps take 1 s and 0.05 s for each row."""
 
-    def __init__(self, speed, num_stages, from_text=lambda request: (), prompt=(1, 2)):
+    def __init__(
+        self, speed, num_stages, from_text=lambda request: (), prompt=(1, 2), head_share=None
+    ):
         self.now_s, self.num_stages, records = 0, num_stages, TrackRecords()
         self.request = Request([*prompt], 9999, num_sent=len(prompt) - 1)
         parts = (Guesser(from_text, records), Budget(StepSize(1, 0.05, 0, 0, 0), num_stages))
-        self._speculation = Speculation(*parts, False, records, lambda: speed, lambda: self.now_s)
+        self._speculation = Speculation(
+            *parts, False, records, lambda: speed, lambda: self.now_s, head_share
+        )
 
     def drafts(self, guesses=None, num_out=0):
         if guesses is not None:
@@ -252,3 +256,15 @@ def test_each_guess_comes_from_the_drafter_that_has_done_better_in_this_request(
             stream.request.token_ids.append(right)
             stream.request.num_sent += 1
         assert stream.drafts([(6, 2)]) == [right] != [wrong]
+
+
+def test_a_head_is_asked_for_more_guesses_the_better_and_cheaper_they_are():
+    def depth(share, truth):
+        stream = Stream(None, 2, head_share=share)
+        for _ in range(6):
+            stream.drafts([(6, 2)])
+            stream.request.token_ids.append(truth)
+            stream.request.num_sent += 1
+        return stream.request.num_guesses
+
+    assert depth(0.02, truth=6) > depth(0.4, truth=6) > depth(0.4, truth=5) == 0 == depth(None, 6)
