@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.preview import preview_plans
 from coordinator.planning.needs import Needs
+from coordinator.planning.planner import DoesNotFitError
 from stageline import Coordinator, Settings
 from stages.checkpoints.formats import open_model
 from tests.coordinator.planning.test_planner import GIB, SHAPES, node, plan
@@ -206,3 +208,31 @@ def test_the_decode_side_has_a_head_only_if_the_prefill_side_has(moe_shape):
     for size, is_kept in (("80GiB", True), ("24GiB", False)):
         settings = Settings(memory="80GiB", device="cpu", prefill_stages=1, prefill_memory=size)
         assert [own.has_mtp for own in preview_plans(str(moe_shape), settings)[:2]] == [is_kept] * 2
+
+
+def test_the_default_starts_again_without_a_head_that_a_loaded_stage_has_no_room_for(
+    headed, monkeypatch
+):
+    load = Deployment.load
+
+    def crowded(deployment, progress):
+        if deployment.plan.has_mtp:
+            raise DoesNotFitError("context=1024 does not fit on stage 0.")
+        load(deployment, progress)
+
+    monkeypatch.setattr(Deployment, "load", crowded)
+    with Coordinator(headed("llama-tied").folder, **INLINE) as llm:
+        assert not has_head(llm) and len(llm.generate(*LONG).token_ids) == 24
+    with refused("does not fit"):
+        Coordinator(headed("llama-tied").folder, speculate="mtp", **INLINE)
+
+
+def test_scores_and_penalties_are_the_same_with_a_head(knowing):
+    requests = [(token_ids(40), greedy(20, frequency_penalty=0.5, prompt_logprobs=1))]
+    requests.append((token_ids(9), seeded(20, 1, logit_bias={7: 3})))
+    answers = []
+    for speculate in ("off", "mtp"):
+        with Coordinator(knowing, speculate=speculate, **INLINE) as llm:
+            done = [llm.generate(*request) for request in requests]
+            answers.append([(bits(own), own.prompt_logprobs) for own in done])
+    assert answers[0] == answers[1]

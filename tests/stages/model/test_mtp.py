@@ -146,3 +146,18 @@ def test_only_the_last_right_row_of_a_span_gets_a_chain(last_stage):
     samples = last_stage([drafted], [Pick(row, num_guesses=1) for row in range(45, 49)])
     assert np.flatnonzero([len(sample.guesses) for sample in samples]).tolist() == [1]
     assert samples[1] == second
+
+
+@pytest.mark.parametrize("name", ["llama-tied", "glm4-moe"])
+def test_a_stage_whose_layers_move_keeps_one_head_and_one_embedding(headed, name):
+    checkpoint, kernels = open_model(str(headed(name).folder)).mtp.checkpoint, CpuKernels(1)
+
+    def moved(weights, layers):
+        return load_weights(checkpoint, layers, kernels, lambda _: None, weights.within(layers, 7))
+
+    last = load_weights(checkpoint, range(4, 7), kernels, lambda _: None)
+    assert last.embedding is None and (last.mtp.embedding is last.head) == (name == "llama-tied")
+    whole = moved(last, range(7))
+    assert whole.mtp is last.mtp and whole.embedding is last.mtp.embedding
+    first = moved(whole, range(3))
+    assert first.mtp is None and moved(first, range(7)).mtp.embedding is first.embedding
