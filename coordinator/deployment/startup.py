@@ -35,13 +35,13 @@ from coordinator.planning.planner import DoesNotFitError
 from coordinator.progress import Progress
 from coordinator.scheduler.budget import Budget
 from coordinator.scheduler.chunks import Limits
-from coordinator.scheduler.draft_timing import DraftSpeed
-from coordinator.scheduler.drafters import Guesser, NgramDrafter
-from coordinator.scheduler.edited_drafts import EditedDrafter
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.scheduler import Scheduler
-from coordinator.scheduler.speculation import Drafter, Speculation
-from coordinator.scheduler.track_record import TrackRecords
+from coordinator.scheduler.speculation.drafters import Guesser, NgramDrafter
+from coordinator.scheduler.speculation.edited import EditedDrafter
+from coordinator.scheduler.speculation.policy import Drafter, Speculation
+from coordinator.scheduler.speculation.timing import DraftSpeed
+from coordinator.scheduler.speculation.track_record import TrackRecords
 from coordinator.settings import Settings
 from coordinator.text.tokenizers.loading import tokenizer_for
 from stages.checkpoints.checkpoint import Checkpoint

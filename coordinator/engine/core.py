@@ -16,9 +16,9 @@ from coordinator.engine.kv_ops import ControlOp, padded, shipments_of
 from coordinator.engine.meter import Meter
 from coordinator.results import StepRecord
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.edited_drafts import graft
 from coordinator.scheduler.request import EditedGuess, Guesses, Request
 from coordinator.scheduler.scheduler import Flight, News, Scheduler, Work
+from coordinator.scheduler.speculation.edited import graft
 from stages.errors import StagelineError
 from stages.step import Capacity, LogitsEdit, Pick, Step
 from stages.store.messages import Route, StoreOps

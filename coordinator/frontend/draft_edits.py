@@ -8,8 +8,8 @@ from typing import NamedTuple
 from coordinator.engine.core import EngineCore
 from coordinator.frontend.logits_processor import LogitsProcessor
 from coordinator.scheduler.request import EditedGuess, Guess, Request
-from coordinator.scheduler.speculation import HORIZON
-from coordinator.scheduler.track_record import FORCED
+from coordinator.scheduler.speculation.policy import HORIZON
+from coordinator.scheduler.speculation.track_record import FORCED
 from coordinator.text.constraints.scout import Move, Way
 
 _PATIENCE = 0.2  # of a trip round the ring: a Step waits so long for its drafts' masks

@@ -11,10 +11,10 @@ from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.repair import BeyondRepairError, repair
 from coordinator.engine.in_flight import InFlight
 from coordinator.engine.runner import Command
-from coordinator.scheduler.draft_timing import DraftSpeed
-from coordinator.scheduler.follower import Follower
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.request import Guesses, Order, Request, sureness_of
+from coordinator.scheduler.speculation.follower import Follower
+from coordinator.scheduler.speculation.timing import DraftSpeed
 from stages.errors import StagelineError, first_line
 from stages.step import Pick, Sample, Span
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from coordinator.frontend.bans import Bans
 from coordinator.sampling import Sampling
-from coordinator.scheduler.edited_drafts import allows
+from coordinator.scheduler.speculation.edited import allows
 from coordinator.text.constraints.launcher import GrammarError
 from coordinator.text.constraints.matcher import Matcher
 from coordinator.text.constraints.scout import Move, Way

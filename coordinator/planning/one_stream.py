@@ -7,8 +7,8 @@ from coordinator.planning.drafter import DraftPlace
 from coordinator.planning.needs import expert_share, head_share, tokens_per_read
 from coordinator.planning.planner import Plan
 from coordinator.planning.slots import CPU_SLOWDOWN, Slot
-from coordinator.scheduler.draft_timing import DraftSpeed, Run, best_depth
-from coordinator.scheduler.speculation import HORIZON
+from coordinator.scheduler.speculation.policy import HORIZON
+from coordinator.scheduler.speculation.timing import DraftSpeed, Run, best_depth
 from coordinator.scheduler.step_size import more_experts
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.speed import NUM_STREAMS

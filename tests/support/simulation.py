@@ -32,9 +32,9 @@ from coordinator.kv_transfer.router import Router
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.progress import Progress
 from coordinator.scheduler import deferral, restorer
-from coordinator.scheduler.draft_timing import DraftSpeed
-from coordinator.scheduler.drafters import NgramDrafter
 from coordinator.scheduler.request import Guesses, Request
+from coordinator.scheduler.speculation.drafters import NgramDrafter
+from coordinator.scheduler.speculation.timing import DraftSpeed
 from stageline import Sampling, Settings, StagelineError
 from stages.step import BLOCK_SIZE
 from stages.store.messages import Tier

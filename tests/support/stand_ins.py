@@ -39,7 +39,7 @@ def draft_from(monkeypatch, replies):
             first : first + 4
         ]
 
-    monkeypatch.setattr("coordinator.scheduler.speculation.Speculation.__call__", drafts)
+    monkeypatch.setattr("coordinator.scheduler.speculation.policy.Speculation.__call__", drafts)
 
 
 def scripted(script):

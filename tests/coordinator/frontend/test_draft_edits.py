@@ -12,7 +12,7 @@ from coordinator.engine.core import EngineCore
 from coordinator.frontend import draft_edits
 from coordinator.frontend.logits_processor import LogitsProcessor
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.drafters import NgramDrafter
+from coordinator.scheduler.speculation.drafters import NgramDrafter
 from coordinator.text.constraints.scout import Scout, Way
 from stageline import Coordinator, Sampling
 from tests.coordinator.frontend.test_logits_processor import Trip

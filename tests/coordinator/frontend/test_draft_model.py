@@ -8,10 +8,10 @@ import weakref
 import pytest
 
 from coordinator.deployment import drafting
-from coordinator.scheduler.drafters import NgramDrafter
-from coordinator.scheduler.follower import Follower
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.request import Request
+from coordinator.scheduler.speculation.drafters import NgramDrafter
+from coordinator.scheduler.speculation.follower import Follower
 from stageline import Coordinator, Sampling, Settings
 from stages.stage import Stage
 from stages.step import Capacity

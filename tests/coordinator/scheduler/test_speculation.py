@@ -11,12 +11,12 @@ import pytest
 from cluster.transport.inbox import Inbox
 from coordinator.planning.needs import expert_share, guess_rates
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.draft_timing import DraftSpeed
-from coordinator.scheduler.drafters import Guesser, NgramDrafter
 from coordinator.scheduler.request import Guesses, Order, Request
-from coordinator.scheduler.speculation import Speculation
+from coordinator.scheduler.speculation.drafters import Guesser, NgramDrafter
+from coordinator.scheduler.speculation.policy import Speculation
+from coordinator.scheduler.speculation.timing import DraftSpeed
+from coordinator.scheduler.speculation.track_record import TrackRecords
 from coordinator.scheduler.step_size import StepSize
-from coordinator.scheduler.track_record import TrackRecords
 from stageline import Coordinator
 from stages.checkpoints.formats import open_model
 from stages.step import Pick, Span, Step

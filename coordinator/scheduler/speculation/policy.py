@@ -7,9 +7,14 @@ from itertools import islice, takewhile
 from weakref import WeakKeyDictionary
 
 from coordinator.scheduler.budget import Budget
-from coordinator.scheduler.draft_timing import DraftSpeed, Run, best_depth
 from coordinator.scheduler.request import Guess, Order, Request
-from coordinator.scheduler.track_record import ANY_OF_MODEL, MODEL, TrackRecord, TrackRecords
+from coordinator.scheduler.speculation.timing import DraftSpeed, Run, best_depth
+from coordinator.scheduler.speculation.track_record import (
+    ANY_OF_MODEL,
+    MODEL,
+    TrackRecord,
+    TrackRecords,
+)
 
 Drafter = Callable[[Request], Iterable[Guess]]  # of what follows its tokens and its drafts
 

@@ -6,8 +6,8 @@ from itertools import cycle
 from weakref import WeakKeyDictionary
 
 from coordinator.scheduler.request import Guess, Request
-from coordinator.scheduler.speculation import HORIZON, Drafter
-from coordinator.scheduler.track_record import MODEL, TrackRecords
+from coordinator.scheduler.speculation.policy import HORIZON, Drafter
+from coordinator.scheduler.speculation.track_record import MODEL, TrackRecords
 
 _MATCHES = (2, 3, 4, 8)  # tokens that must match, for each level of sureness
 

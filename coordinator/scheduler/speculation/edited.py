@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
 from coordinator.scheduler.request import EditedGuess, Guess, Request
-from coordinator.scheduler.speculation import HORIZON, Drafter
-from coordinator.scheduler.track_record import FORCED
+from coordinator.scheduler.speculation.policy import HORIZON, Drafter
+from coordinator.scheduler.speculation.track_record import FORCED
 
 
 class EditedDrafter:

@@ -1,0 +1,1 @@
+"""Drafts: where guesses come from, how good they are, and which of them to send."""
