@@ -226,3 +226,8 @@ class Coordinator:
 def prefixes_of(llm: Coordinator) -> Prefixes:
     """For --prompt-cache, which needs more than the public methods."""
     return llm._started.prefixes
+
+
+def token_ids_of(llm: Coordinator, prompt: Prompt) -> list[int]:
+    """As a request would have them."""
+    return llm._inputs.process(prompt, Sampling(max_tokens=0)).request.token_ids

@@ -5,14 +5,14 @@ saved to is refused by `load`, and not after a reply.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from coordinator.coordinator import Coordinator, prefixes_of
+from coordinator.coordinator import Coordinator, prefixes_of, token_ids_of
 from coordinator.frontend.input_processor import Prompt
 from coordinator.kv_transfer import prefix_file
 from coordinator.kv_transfer.prefix_file import Messages, PrefixFile
@@ -35,6 +35,7 @@ class RunCache:
 
     def __init__(self, path: str | None, salt: str) -> None:
         self._path, self._salt = None if path is None else _prepare(path), salt
+        self._saved_ids: Sequence[int] = ()
         if self._path:
             _read_messages(self._path)  # refuses what is not a saved prefix
 
@@ -48,11 +49,15 @@ class RunCache:
         with prefix_file.opened(path) as saved, contextlib.closing(PrefixWriter(path)) as writer:
             if saved.messages:
                 self._path = None
+            self._saved_ids = saved.token_ids
             _load(llm, saved, writer if self._path else None, self._salt)
 
     def save(self, llm: Coordinator, prompt: Prompt, done: Completion) -> None:
-        adds_anything = done.prompt_tokens - done.cached_tokens > BLOCK_SIZE
-        if self._path and adds_anything:
+        """A hit may have come from the KV store, so it does not show that the file has it."""
+        if self._path is None:
+            return
+        num_shared = _count_shared(self._saved_ids, token_ids_of(llm, prompt))
+        if done.prompt_tokens - min(done.cached_tokens, num_shared) > BLOCK_SIZE:
             with _unless(TakenError):
                 count = llm.save_prefix(prompt, self._path, cache_salt=self._salt)
                 note(f"saved {plural(count, 'token')}")
@@ -95,14 +100,18 @@ class ChatCache:
         with contextlib.suppress(StagelineError):  # the next turn will say why
             soon = llm.chat_prompt([*messages, NEXT_MESSAGE])
             later = llm.chat_prompt([*messages, *_LATER_TURNS, NEXT_MESSAGE])
-        kept = takewhile(lambda ids: len({*ids}) == 1, zip(computed, soon, later))
-        if count := len([*kept]) // BLOCK_SIZE:
+        if count := _count_shared(computed, soon, later) // BLOCK_SIZE:
             prefixes.save_kv(self._writer, messages, soon, count, self._salt)
         note(f"saved {plural(count * BLOCK_SIZE, 'token')}")
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+
+
+def _count_shared(*sequences: Sequence[int]) -> int:
+    """The tokens that all of them begin with."""
+    return sum(1 for _ in takewhile(lambda ids: len({*ids}) == 1, zip(*sequences)))
 
 
 def _prepare(path: str) -> Path:

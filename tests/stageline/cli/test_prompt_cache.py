@@ -317,3 +317,12 @@ def test_a_file_that_cannot_be_renamed_over_gives_an_error_and_stays_whole(talk,
     with refused("Cannot write", talk, "busy"):
         resume(CHAT_MODEL, talk, ["/clear"])
     assert (talk.read_bytes(), [*talk.parent.iterdir()]) == (before, [talk])
+
+
+@pytest.mark.quick
+def test_run_saves_a_prompt_that_only_the_kv_store_has(path, tmp_path):
+    run = ("run", CHAT_MODEL, LONG, "--kv-store", tmp_path / "kv")
+    command(*run)
+    _, first = command(*run, "--prompt-cache", path)
+    assert "cached" in first and "saved" in first and len(saved_tokens(path)) >= 48
+    assert "saved" not in command(*run, "--prompt-cache", path)[1]
