@@ -34,7 +34,7 @@ def limit_bytes() -> int:
     if (share := _SHARE.fullmatch(text.strip())) and float(share[1]) <= 100:
         return int(float(share[1]) / 100 * _disk_bytes()[0])
     size = parse_size(text)
-    if size is None or (size and text.strip()[-1].isdigit()):  # a few bytes would evict everything
+    if size is None or (text.strip()[-1].isdigit() and float(text)):  # 500 or 0.5 would evict all
         raise StagelineError(
             f"{SIZE_VARIABLE}={text!r:.60} is not a size. Give one with a unit, such as 500GiB, or "
             "a share of the disk up to 100%."

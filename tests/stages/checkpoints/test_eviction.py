@@ -167,7 +167,7 @@ def test_a_size_means_the_same_in_a_setting(monkeypatch, text):
     assert Settings(memory=text).memory == (limit_bytes(),)
 
 
-@pytest.mark.parametrize("text", ["500", "-1GiB", "101%", "1,5GiB", "lots"])
+@pytest.mark.parametrize("text", ["500", "0.5", "-1GiB", "101%", "1,5GiB", "lots"])
 def test_a_limit_that_is_unclear_is_refused_and_evicts_nothing(monkeypatch, text):
     fill(A)
     monkeypatch.setenv(SIZE_VARIABLE, text)
