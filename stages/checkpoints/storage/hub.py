@@ -22,6 +22,7 @@ from stages.checkpoints.storage.hub_file import (
     key_of,
     repo_folder,
 )
+from stages.checkpoints.storage.hub_locks import waits_reported
 from stages.errors import StagelineError
 from stages.tensors.tensor import Ensure, already_there
 
@@ -47,9 +48,10 @@ class HubRepo:
         if self._failure and self._is_away:
             raise self._refusal(name, self._failure)
         try:
-            path = when_not_busy(
-                lambda: huggingface_hub.hf_hub_download(self.label, name, revision=self.commit)
-            )
+            with waits_reported(f"{name} of {self.label}"):
+                path = when_not_busy(
+                    lambda: huggingface_hub.hf_hub_download(self.label, name, revision=self.commit)
+                )
         except Exception as error:
             raise self._refusal(name, error) from None
         return Path(path).absolute()

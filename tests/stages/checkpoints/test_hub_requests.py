@@ -1,16 +1,18 @@
 """How many requests a model costs, and what comes of the Hub's refusals."""
 
+import fcntl
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from stages.checkpoints.formats import open_model
 from stages.checkpoints.storage import hub_file, range_cache
 from stages.checkpoints.storage.model_files import ModelFiles
 from stages.checkpoints.storage.range_cache import PIECE_BYTES, joined
-from tests.support.checks import refused
+from tests.support.checks import refused, wait_until
 from tests.support.fake_hub import TOKEN, hub_in_process, make_server, serving
 from tests.support.nodes import assert_same_values, load_on_node, share, values_of
 
@@ -181,3 +183,21 @@ def test_a_token_goes_to_the_hub_alone_and_only_if_it_may(hub, monkeypatch):
         cdn.tokens.clear()
         assert_same_values(load(name="org/gated"), hub.expected)
     assert f"Bearer {TOKEN}" in hub.tokens and cdn.tokens == {None}
+
+
+@pytest.mark.quick
+def test_a_wait_for_another_process_s_download_is_reported_once(hub, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(constants, "FILELOCK_LOG_EVERY_SECONDS", 0.02)
+    files = open_model("org/m").files
+    etag = get_hf_file_metadata(hf_hub_url("org/m", WEIGHTS)).etag
+    with (
+        ThreadPoolExecutor(1) as pool,
+        open(tmp_path / "hf" / ".locks" / "models--org--m" / f"{etag}.lock", "w") as held,
+    ):
+        fcntl.flock(held, fcntl.LOCK_EX)
+        fetching = pool.submit(files.fetch, WEIGHTS)
+        wait_until(lambda: caplog.messages)
+        assert not wait([fetching], 0.3).done
+    assert fetching.result().is_file()
+    (message,) = caplog.messages
+    assert f"another process to download {WEIGHTS} of org/m" in message
