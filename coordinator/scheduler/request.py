@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from coordinator.scheduler.block_pool import Missing, block_key, root_key
 from stages.step import BLOCK_SIZE, LogitsEdit, Pick, Sample, block_table
-from stages.store.messages import Route
+from stages.store.messages import Route, Tier
 
 Guess = tuple[int, int]  # a token, and its kind, which says who made it and how surely
 _SURE_FROM = (0.3, 0.6, 0.9)  # the probability for each level of sureness but the first
@@ -48,6 +48,14 @@ class EditedGuess(NamedTuple):
     edit: LogitsEdit  # for the position after it
 
 
+class Hit(NamedTuple):
+    """A sequence's leading tokens that were not computed again."""
+
+    num_tokens: int = 0
+    num_pooled: int = 0  # the first of those, which were in the prefix cache
+    tier: Tier = Tier.POOL  # where the others were
+
+
 @dataclass(eq=False)
 class Transfer:
     """KV that the prefill side computes for a prompt."""
@@ -57,6 +65,7 @@ class Transfer:
     indices: tuple[range, range, range]  # by pool, the blocks whose keys its pages have
     routes: tuple[Route, ...]
     has_arrived: bool = False  # a search has found all of it on every decode stage
+    hit: Hit = field(default_factory=Hit)  # the prefill side's, set before it computes the rest
 
 
 @dataclass

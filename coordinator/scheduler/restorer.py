@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from coordinator.scheduler.block_pool import BlockPool
 from coordinator.scheduler.kv_manager import KVManager, most_hits
-from coordinator.scheduler.request import Request, Transfer
+from coordinator.scheduler.request import Hit, Request, Transfer
 from coordinator.scheduler.window_manager import first_in_window
 from stages.step import BLOCK_SIZE, blocks_for
 from stages.store.messages import Entries, Job, Progress, StoreOps, Tier
@@ -181,8 +181,8 @@ class Restorer:
         request.num_stored = self._kv.count_usable(keys, pools)
 
     def _end_load(self, request: Request, found: Sequence[bytes], tier: Tier) -> bool:
-        held = request.held
-        if request.transfer:  # it counts as computed here, and is cached with its first Step
+        held, transfer = request.held, request.transfer
+        if transfer:  # it counts as computed here, and is cached with its first Step
             request.transfer, held.missing, tier = None, (), Tier.POOL
         for pool, missing, flags in zip(self._kv.pools, held.missing, found):
             for own in compress(missing, flags):
@@ -191,19 +191,27 @@ class Restorer:
         if not all(map(all, found)):
             request.num_failed_loads += 1
             return False
-        self._note_hit(request, tier)
+        self._note_hit(request, tier, transfer)
         return True
 
-    def _note_hit(self, request: Request, tier: Tier) -> None:
-        """It goes on from where it was admitted. A transfer is no hit."""
+    def _note_hit(self, request: Request, tier: Tier, transfer: Transfer | None = None) -> None:
+        """It goes on from where it was admitted. A transfer is a hit where the prefill side's was.
+
+        But not after it has yielded there, since that side then finds the request's own tokens.
+        """
         held = request.held
         num_cached = held.num_published * BLOCK_SIZE
         if tier is not Tier.POOL:
             self._kv.publish(request, request.num_sent // BLOCK_SIZE)
-        self.hit_tokens[Tier.POOL] += num_cached
-        self.hit_tokens[tier] += held.num_published * BLOCK_SIZE - num_cached
+        hit = Hit(held.num_published * BLOCK_SIZE, num_cached, tier)
+        if transfer and transfer.hit.num_tokens > num_cached and not request.num_yields:
+            hit = transfer.hit._replace(num_pooled=max(num_cached, transfer.hit.num_pooled))
+        self.hit_tokens[Tier.POOL] += hit.num_pooled
+        self.hit_tokens[hit.tier] += hit.num_tokens - hit.num_pooled
         if request.num_cached is None:
-            request.num_cached = held.num_published * BLOCK_SIZE
+            request.num_cached = hit.num_tokens
+            if request.export:
+                request.export.transfer.hit = hit
         self._owes_seals |= request.is_interrupted and held.num_published > 0
         request.num_failed_loads, request.num_broken_jobs, request.is_interrupted = 0, 0, False
 

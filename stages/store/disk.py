@@ -37,6 +37,7 @@ _OWN_PATH = re.compile(  # nothing else is ours to count or to delete
     re.ASCII | re.DOTALL,
 )
 _TRIM_TO, _SCANS_PER_LIMIT = 0.9, 16
+_RECOUNT_S, _RECOUNT_SHARE = 2.0, 0.01  # counts that are only for show: how often, and of the time
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -60,6 +61,7 @@ class Disk:
         self._root = self._folder / FORMAT
         self.held_bytes = 0
         self._unscanned_bytes = 0  # written since the last scan, as others' may have been
+        self.recount_due_s = 0.0  # from then on, `held_bytes` is too old to show
 
     def check(self) -> None:
         """A disk that is full passes, since it can still be read."""
@@ -125,7 +127,7 @@ class Disk:
         """Count what is there. If that is too much, remove a little more than it must."""
         self._check_root()
         most = self._limit_bytes if most_bytes is None else most_bytes
-        files, stale_ns = stored_files(self._folder), time.time_ns() - _DRAFT_LIFE_S * 10**9
+        files, stale_ns = self._scan(), time.time_ns() - _DRAFT_LIFE_S * 10**9
         held = sum(size for _, size, _ in files)
         goal = most * _TRIM_TO if held > most else most
         for changed_ns, size, path in files:
@@ -133,6 +135,17 @@ class Disk:
                 Path(path).unlink(missing_ok=True)
                 held -= size
         self.held_bytes, self._unscanned_bytes = held, 0
+
+    def recount(self) -> None:
+        """Other processes write to the folder and clear it, and so does a prefill side."""
+        self.held_bytes = sum(size for _, size, _ in self._scan())
+
+    def _scan(self) -> list[tuple[int, int, str]]:
+        began_s = time.monotonic()
+        files = stored_files(self._folder)
+        now_s = time.monotonic()
+        self.recount_due_s = now_s + max(_RECOUNT_S, (now_s - began_s) / _RECOUNT_SHARE)
+        return files
 
     def _read(self, path: str, query: Query, wanted: list[int], index: int, answer: Answer) -> bool:
         """A file that is damaged is removed, so that it can be written again."""

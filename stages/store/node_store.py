@@ -61,8 +61,7 @@ class NodeStore:
         self._reader, self._writer, self._copier = map(start, ("reader", "writer", "copier"))
         self._late: Future[Answer] | None = None  # a read that the disk has yet to answer
         self._num_written, self._has_warned = 0, False
-        if disk:
-            self._writer.submit(disk.trim)
+        self._counting = self._writer.submit(disk.trim) if disk else None
 
     @property
     def shelves(self) -> Sequence[Shelf]:
@@ -79,12 +78,16 @@ class NodeStore:
             self._copies = {key: shelf for key, shelf in self._copies.items() if key in copied}
 
     def usage(self) -> Usage:
+        """It never waits for the disk, so what others have changed there shows in a later call."""
+        disk, counting = self._disk, self._counting
+        if disk and counting and counting.done() and time.monotonic() >= disk.recount_due_s:
+            self._counting = self._writer.submit(disk.recount)
         with self._lock:
             shelves = [
                 *self._copies.values(),
                 *(s for s in self._shelves if s.layout.kind != "cpu"),
             ]
-        disk_bytes = self._disk.held_bytes if self._disk else 0
+        disk_bytes = disk.held_bytes if disk else 0
         return Usage(sum(shelf.sealed_bytes for shelf in shelves), disk_bytes)
 
     def ask(self, query: Query) -> Answer:

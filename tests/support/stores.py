@@ -108,7 +108,7 @@ class _Thread:
 class _Disk:
     """`files` has each file's pages by its key, and then by its range of states."""
 
-    held_bytes = 0
+    held_bytes, recount_due_s = 0, float("inf")
 
     def __init__(self, stores, files):
         self._stores, self._files = stores, files

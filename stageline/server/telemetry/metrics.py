@@ -31,7 +31,7 @@ _GAUGES = {
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens of finished replies.",
-    "cached_tokens": "Those of them that came from the prefix cache.",
+    "cached_tokens": "Those of them that came from the prefix cache or the KV store.",
     "generated_tokens": "Tokens sampled.",
     "drafted_tokens": "Tokens that speculation guessed.",
     "accepted_tokens": "Those of them that were right.",

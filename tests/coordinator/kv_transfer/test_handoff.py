@@ -383,3 +383,19 @@ def test_plan_shows_both_sides_and_bad_settings_are_refused(model):
         Settings(prefill_stages=3, prefill_layers="3,4")
     with refused("Cannot split 7 layers over 9"):
         Coordinator(model, prefill_stages=9)
+
+
+@pytest.mark.parametrize(("name", "found"), [("gemma3", 96), ("qwen3.5", 80)])  # at a snapshot
+def test_the_prefill_side_s_hits_count_once(variant_folder, tmp_path, name, found):
+    model, prompt = variant_folder(name), token_ids(200)
+    requests = [(prompt[:n], greedy(1)) for n in (100, 200)]
+    settings = {"prefill_stages": 1, "kv_store": tmp_path, **INLINE}
+    with Coordinator(model, **settings) as llm:
+        assert llm.generate(*requests[0]).cached_tokens == 0
+        assert not any(llm.status().hit_tokens.values())
+    with Coordinator(model, **settings) as llm:
+        results = [llm.generate(*request) for request in requests]
+        assert [*map(bits, results)] == alone(model, requests)
+        assert [done.cached_tokens for done in results] == [found, 96]
+        assert llm.status().handoffs == 2
+        assert llm.status().hit_tokens == {"pool": 96, "memory": 0, "disk": found, "network": 0}

@@ -8,7 +8,7 @@ import pytest
 
 from stages.store.disk import Disk, stored_files
 from stages.store.node_store import NodeStore
-from tests.support.checks import STORED, refused
+from tests.support.checks import STORED, refused, wait_until
 from tests.support.shelves import MODEL, found, key_of, write
 
 pytestmark = pytest.mark.quick
@@ -131,3 +131,15 @@ def test_a_folder_that_is_a_link_or_another_users_is_not_used(store, folder, tmp
     monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     write(store, [1])
     assert found(store, range(2)) == [] and not path_of(folder, 1).exists()
+
+
+def test_the_bytes_held_follow_what_others_write_and_clear(folder, monkeypatch):
+    monkeypatch.setattr("stages.store.disk._RECOUNT_S", 0)
+    store, other = (NodeStore(Disk(str(folder), 1 << 30)) for _ in range(2))
+    write(store, [0])
+    write(other, range(1, 4))
+    wait_until(lambda: store.usage().disk_bytes == 4 * FILE_BYTES)
+    shutil.rmtree(folder)
+    wait_until(lambda: store.usage().disk_bytes == 0)
+    store.close()
+    other.close()
