@@ -279,6 +279,7 @@ class Scheduler:
             if (drafts := self._choose_drafts(request)) is None:
                 self.due_s = min(filter(None, (self.due_s, request.due_s)), default=None)
                 continue
+            request.due_s = None
             if num_known := int(request in self._ready):
                 if request.num_sent % BLOCK_SIZE == 0:
                     self._grow(request)

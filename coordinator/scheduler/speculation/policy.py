@@ -62,6 +62,7 @@ class Speculation:
         """The drafts for its next Step, or None if that should wait until `request.due_s`.
 
         `num_groups` Steps of this stream can be computed at once, and the ring has `num_out` now.
+        Whoever acts on the drafts clears that time, so that asking twice cannot put it off.
         It leaves in the request what the draft model and the multi-token head should do next.
         """
         record = self._records.of(request)
@@ -82,7 +83,6 @@ class Speculation:
             count = 1 if is_sharing else len(coming)
             request.order = Order(len(request.token_ids), [*request.drafts, *chain], count)
         if drafts is not None:
-            request.due_s = None
             is_copying = len(chain) - len(drafts) > HORIZON // 2
             request.num_guesses = 0 if is_copying else self._depth(request, record, num_groups)
         return drafts
