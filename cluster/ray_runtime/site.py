@@ -42,9 +42,10 @@ class RaySite:
         files: Sequence[SharedFile],
         network: Network,
         uses_gpus: bool,
+        is_guest: bool = False,
     ) -> None:
         self._files, self._network = files, network
-        self._uses_gpus = uses_gpus
+        self._uses_gpus, self._is_guest = uses_gpus, is_guest
         self._lock, self._is_closed = threading.Lock(), False
         self._scouts: dict[str, Callee] = {}
         self._checks: dict[str, tuple[str, str | None]] = {}  # each scout's versions and problem
@@ -133,7 +134,9 @@ class RaySite:
         self, placements: Sequence[Placement], timeouts: Timeouts, title: str
     ) -> RayPipeline | None:
         self._dismiss_scouts()
-        workers = WorkerGroup(self.is_shared, self._files, self._environment, timeouts, title)
+        workers = WorkerGroup(
+            self.is_shared, self._files, self._environment, timeouts, title, self._is_guest
+        )
         pipeline = RayPipeline(workers, self._here, self._network, timeouts)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(pipeline.close)

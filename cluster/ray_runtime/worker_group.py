@@ -57,12 +57,14 @@ class WorkerGroup:
         environment: dict[str, str],
         timeouts: Timeouts,
         title: str,
+        is_guest: bool = False,
     ) -> None:
+        """A guest holds no cores, as it runs on those of another pipeline."""
         self.on_wait: Callable[[], None] = lambda: None
         self.files, self.environment, self._timeouts = files, environment, timeouts
         self.last_log: tuple[Node, str] | None = None  # of the stage that was lost last
         self.is_shared, self._title = is_shared, title
-        self._reservation = Reservation(is_shared)
+        self._reservation = Reservation(is_shared and not is_guest)
         self._workers: list[PlacedWorker] = []
         self._watchdog = Watchdog(timeouts)
 

@@ -1,9 +1,10 @@
 """Reads, places and loads the draft model that `speculate` names."""
 
 import contextlib
+from dataclasses import replace
 from typing import NamedTuple
 
-from cluster.pipeline import Site
+from cluster.pipeline import Node, Site
 from coordinator.deployment.bring_up import deploy, load
 from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.events import Events
@@ -11,6 +12,7 @@ from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.provisioning import Wanted, open_site, plan_on, read_model
 from coordinator.deployment.role import DRAFT
 from coordinator.planning.drafter import DraftPlace, place_drafter
+from coordinator.planning.planner import DoesNotFitError, Plan
 from coordinator.progress import Progress
 from coordinator.settings import Settings
 from coordinator.text.tokenizer import Tokenizer
@@ -19,6 +21,7 @@ from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.model_files import ModelFiles
 from stages.errors import StagelineError
+from stages.kernels.choice import check_device
 from stages.stage import Stage
 from stages.tensors.weight_types import Q8_0
 
@@ -31,10 +34,25 @@ class SmallModel(NamedTuple):
     checkpoint: Checkpoint
 
 
-def read_small_model(settings: Settings, tokenizer: Tokenizer | None = None) -> SmallModel | None:
+def has_small_model(settings: Settings) -> bool:
+    return settings.speculate not in (None, "off", "ngram", "mtp")
+
+
+def check_draft_device(settings: Settings) -> None:
+    """It is always one of this machine's."""
+    if not has_small_model(settings):
+        return
+    for device in set(settings.draft_device.split(",")) - {"auto", "cpu"}:
+        try:
+            check_device(device)
+        except StagelineError as error:
+            raise StagelineError(str(error).replace("device=", "draft_device=")) from None
+
+
+def read_small_model(settings: Settings, tokenizer: Tokenizer | None) -> SmallModel | None:
     """Float weights are rounded to 8 bits, which halves a guess's time and hardly changes it."""
     model = settings.speculate
-    if model is None or model in ("off", "ngram", "mtp"):
+    if model is None or not has_small_model(settings):
         return None
     try:
         source, checkpoint = read_model(model, Settings(speculate="off"))
@@ -56,15 +74,22 @@ def deploy_small_model(
     site: Site,
     small: SmallModel,
     main: Wanted,
+    prefill: Plan | None,
     events: Events,
 ) -> tuple[Deployment, DraftPlace]:
     """Before the main pipeline, which is then planned on what is left."""
-    nodes = site.survey(main.settings.nodes)
-    place = place_drafter(plan_on(site, *main), nodes, small.checkpoint, main.settings)
+    plan = plan_on(site, *main)  # first, since it may wait for the cluster to grow
+    nodes = [_beside(prefill, node) for node in site.survey(main.settings.nodes)]
+    place = place_drafter(plan, nodes, small.checkpoint, main.settings)
+    is_guest = any(place.node and slot.placement.node.id == place.node.id for slot in plan.slots)
     settings = _settings_for(place, main.settings, site.is_shared)
     files = ModelFiles(small.source)
     try:
-        own_site = cleanup.enter_context(open_site(files, settings))
+        own_site = cleanup.enter_context(open_site(files, settings, is_guest))
+        try:
+            plan_on(own_site, small.checkpoint, settings)
+        except DoesNotFitError:  # the coordinator's machine may not be among the nodes
+            settings = settings.replace(kv_tokens=None)
         wanted, exactness = Wanted(small.checkpoint, settings), Exactness(Events())
         deployment = deploy(cleanup, own_site, files, Stage, events, exactness, wanted, DRAFT)
         load(deployment, files, Progress())
@@ -73,6 +98,13 @@ def deploy_small_model(
     if not main.settings.nodes:  # if its node is lost, any other will do
         deployment.settings = settings.replace(nodes=None)
     return deployment, place
+
+
+def _beside(prefill: Plan | None, node: Node) -> Node:
+    """A local Ray reserves no cores, so its survey does not show those of the prefill side."""
+    own = (slot.placement for slot in prefill.slots) if prefill else ()
+    is_busy = any(placement.uses_cores and placement.node.id == node.id for placement in own)
+    return replace(node, is_busy=node.is_busy or is_busy)
 
 
 def _settings_for(place: DraftPlace, main: Settings, is_on_cluster: bool) -> Settings:

@@ -6,7 +6,12 @@ from itertools import cycle
 from typing import NamedTuple
 
 from cluster.pipeline import Node
-from coordinator.deployment.drafting import SmallModel, read_small_model
+from coordinator.deployment.drafting import (
+    SmallModel,
+    check_draft_device,
+    has_small_model,
+    read_small_model,
+)
 from coordinator.deployment.provisioning import (
     Wanted,
     open_site,
@@ -21,6 +26,7 @@ from coordinator.planning.one_stream import OneStream, predict
 from coordinator.planning.planner import Plan
 from coordinator.planning.stores import nodes_of
 from coordinator.settings import Settings
+from coordinator.text.tokenizers.loading import tokenizer_for
 from stages.cards import Card
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.storage.files import locate
@@ -40,7 +46,10 @@ def preview_plans(model: str, settings: Settings) -> Preview:
     """With a memory list and no address, each entry is an imagined device, all equally fast."""
     settings = _allow_bare_config(model, settings)
     source, checkpoint = read_model(model, settings)
-    small, second = read_small_model(settings), None
+    small, second = None, None
+    if has_small_model(settings):
+        tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
+        small = read_small_model(settings, tokenizer)
     if settings.memory and not settings.address:
         main, prefill = split_roles(False, source, checkpoint, settings)
         size = settings.prefill_memory or settings.memory[:1]
@@ -50,6 +59,7 @@ def preview_plans(model: str, settings: Settings) -> Preview:
         made = _imagine(main.checkpoint, main.settings, "machine")
         nodes = [*nodes_of(made.slots).values()]
         return Preview(made, second, _one_stream(made, nodes, main, small, "ray"))
+    check_draft_device(settings)
     with open_site(ModelFiles(source), settings) as site:
         main, prefill = split_roles(not site.is_shared, source, checkpoint, settings)
         if prefill is None:

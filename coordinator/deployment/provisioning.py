@@ -117,7 +117,8 @@ def _may_span_nodes(settings: Settings) -> bool:
 
 
 @contextlib.contextmanager
-def open_site(files: ModelFiles, settings: Settings) -> Iterator[Site]:
+def open_site(files: ModelFiles, settings: Settings, is_guest: bool = False) -> Iterator[Site]:
+    """A guest's stages leave a cluster's cores for another pipeline to reserve."""
     site: Site
     roles = [settings, settings.prefill_side()] if settings.prefill_stages else [settings]
     uses_gpus = any(map(_uses_gpus, roles))
@@ -133,7 +134,7 @@ def open_site(files: ModelFiles, settings: Settings) -> Iterator[Site]:
         ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
         network = Network(settings.link_security != "off", ports or None)
         count = sum(own.num_stages or 1 for own in roles)
-        site = RaySite(_address(settings), count, files.shared, network, uses_gpus)
+        site = RaySite(_address(settings), count, files.shared, network, uses_gpus, is_guest)
     elif settings.runtime == "auto" and settings.kernels in ("auto", "cpu"):
         site = ThreadedSite(uses_gpus)
     else:

@@ -10,7 +10,7 @@ from functools import partial
 from cluster.pipeline import CLOSED, StageFactory
 from coordinator.deployment.bring_up import deploy, load
 from coordinator.deployment.deployment import Deployment
-from coordinator.deployment.drafting import deploy_small_model, read_small_model
+from coordinator.deployment.drafting import check_draft_device, deploy_small_model, read_small_model
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.fingerprint import fingerprint
@@ -94,6 +94,7 @@ def _start(
     progress: Progress,
 ) -> Started:
     tokenizer = tokenizer_for(source, settings.tokenizer, settings.chat_template)
+    check_draft_device(settings)
     small = read_small_model(settings, tokenizer)
     with contextlib.ExitStack() as cleanup:
         files = ModelFiles(source, checkpoint)
@@ -107,7 +108,8 @@ def _start(
             load(prefill, files, Progress())
         draft_model = own = None
         if small:
-            own, where = deploy_small_model(cleanup, site, small, roles.main, events)
+            other = prefill.plan if prefill else None
+            own, where = deploy_small_model(cleanup, site, small, roles.main, other, events)
             draft_model = DraftModel(own, checkpoint.spec.vocab_size, where.is_sharing)
             draft_model.start()
             cleanup.callback(draft_model.close)

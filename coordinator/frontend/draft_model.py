@@ -22,7 +22,7 @@ Tell = Callable[[Command], None]
 
 _READ_ROWS = 16  # of a Step that reads on a stage's device, which that stage may soon want back
 _LEARNING = 0.1  # the weight of the latest Step, in its speed
-_MOST_FAILURES = 3  # in a row
+_MOST_FAILURES = 3  # in a row, after each of which it is started again
 _NAP_S = 0.05
 
 
@@ -83,6 +83,14 @@ class DraftModel:
     # On its own thread.
 
     def _run(self) -> None:
+        self._serve()
+        if not self._is_closing:  # it stays off, so others may have its memory and its cores
+            self.deployment.stages = ()
+            self.deployment.pipeline.close()
+        while not self._is_closing:  # so that no request is kept
+            self._inbox.get()
+
+    def _serve(self) -> None:
         while not self._is_closing:
             try:
                 while not (due := self._due()) or not self._inbox.empty():
@@ -92,9 +100,7 @@ class DraftModel:
                 self._advance(due)
             except Exception as error:
                 if not self._recover(error):
-                    break
-        while not self._is_closing:  # so that no request is kept
-            self._inbox.get()
+                    return
 
     def _due(self) -> list[Request]:
         return [r for r, own in self._streams.items() if own.follower.length < own.stop]

@@ -57,7 +57,7 @@ def _stream_lines(one_stream: OneStream) -> Iterator[str]:
         beside = ", while a stage there is idle" * place.is_sharing
         yield f"The draft model runs on {where}, with {device}{beside}."
     if rate:
-        yield f"One stream gets about {rate:.3g} tokens/s with no drafts."
+        yield f"One stream gets about {float(f'{rate:.3g}'):,g} tokens/s with no drafts."
     if gain:
         yield (
             f"Guesses that are right {USUAL_ACCEPTANCE:.0%} of the time would make one stream "

@@ -1,24 +1,32 @@
 """A small model guesses for a large one. Whatever becomes of it, the reply is the same."""
 
 import gc
+import os
 import random
 import threading
+import time
 import weakref
 
 import pytest
 
-from coordinator.deployment import drafting
+from cluster.ray_runtime.card_holds import RECOUNT_S
+from coordinator.deployment import bring_up, drafting
+from coordinator.deployment.preview import preview_plans
+from coordinator.frontend.draft_model import DraftModel
+from coordinator.planning.drafter import DraftPlace
+from coordinator.scheduler.budget import Budget
 from coordinator.scheduler.kv_manager import KVManager
 from coordinator.scheduler.request import Request
 from coordinator.scheduler.speculation.drafters import NgramDrafter
 from coordinator.scheduler.speculation.follower import Follower
+from coordinator.scheduler.speculation.timing import DraftSpeed
 from stageline import Coordinator, Sampling, Settings
 from stages.stage import Stage
 from stages.step import Capacity
 from tests.support.checks import bits, greedy, refused, seeded, wait_until
 from tests.support.pretend import VOCAB, PretendModel, alone, assert_all_free
 from tests.support.stand_ins import slow, start_with
-from tests.support.tiny import token_ids
+from tests.support.tiny import make_model, token_ids
 
 PROMPT = token_ids(30)
 
@@ -129,6 +137,7 @@ def test_replies_go_on_when_the_small_model_fails(model, plain, monkeypatch, no_
         assert ["by design" in event.message for event in status.events] == [True] * (
             fault == "always"
         )
+        wait_until(lambda: bool(llm.status().draft_stages) == (fault != "always"), timeout_s=5)
 
 
 def test_a_small_model_keeps_no_request_that_has_ended(model):
@@ -159,3 +168,64 @@ def test_what_cannot_draft_is_refused(model, real_model, tmp_path):
         Coordinator(model, speculate=tmp_path / "nowhere")
     with refused("another tokenizer"):
         Coordinator(real_model, speculate=model)
+    with refused("another tokenizer"):
+        preview_plans(real_model, Settings(speculate=model))
+
+
+@pytest.mark.quick
+def test_a_draft_device_that_is_not_there_is_refused_by_a_plan_too(model):
+    own = {"speculate": model, "draft_device": "cuda:99"}
+    with refused("draft_device='cuda:99'"):
+        Coordinator(model, **own)
+    with refused("draft_device='cuda:99'"):
+        preview_plans(str(model), Settings(**own))
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"vocab_size": 64}, {"vocab_size": 1024}, {"max_position_embeddings": 40}]
+)
+def test_a_small_model_may_have_another_vocabulary_size_or_less_context(
+    model, plain, tmp_path, sizes
+):
+    samplings = [greedy(20), seeded(20, 5, top_k=100), seeded(20, 6, presence_penalty=0.1)]
+    own = {"speculate": make_model(tmp_path, **sizes), "quantize": "q8_0"}
+    with start_with(slow(lambda index, step: 0.01), model, **own) as llm:
+        for prompt, sampling in zip((PROMPT, PROMPT, token_ids(50)), samplings):
+            assert bits(llm.generate(prompt, sampling)) == bits(plain.generate(prompt, sampling))
+        assert not llm.status().events
+
+
+@pytest.mark.quick
+def test_no_step_waits_past_its_time_for_guesses_that_never_come(model, plain, monkeypatch):
+    """With edits the policy is asked twice in a turn, which must not put the time off."""
+    monkeypatch.setattr(DraftModel, "follow", lambda *_: None)
+    monkeypatch.setattr(DraftModel, "speed", lambda _: DraftSpeed(0.001, 0, is_sharing=False))
+    monkeypatch.setattr(Budget, "decode_s", lambda *_: 1000)
+    sampling = seeded(4, 5, presence_penalty=0.1)
+    with Coordinator(model, speculate=model, quantize="q8_0") as llm:
+        output = llm._inputs.process(PROMPT, sampling)
+        llm._runner.submit([output])
+        assert bits(output.future.result(timeout=10)) == bits(plain.generate(PROMPT, sampling))
+
+
+def test_a_small_model_on_a_stages_node_holds_none_of_its_cores(model, shared_ray, monkeypatch):
+    seen, provision = [], bring_up.provision
+
+    def note(site, wanted, role):
+        time.sleep(RECOUNT_S)
+        seen.append([(node.cores, node.is_busy) for node in site.survey()])
+        return provision(site, wanted, role)
+
+    monkeypatch.setattr(bring_up, "provision", note)
+    with Coordinator(model, runtime="ray", speculate=model, draft_threads=1) as llm:
+        assert llm.status().draft_stages[0].pid != os.getpid()
+    for_small, for_main = seen
+    assert for_main == for_small
+
+
+@pytest.mark.quick
+def test_a_small_model_whose_kv_does_not_fit_takes_less(model, plain, monkeypatch):
+    place = DraftPlace(None, "cpu", 1, False, kv_tokens=1 << 40)
+    monkeypatch.setattr(drafting, "place_drafter", lambda *_: place)
+    with with_its_twin(model) as llm:
+        assert bits(llm.generate(PROMPT, greedy(10))) == bits(plain.generate(PROMPT, greedy(10)))

@@ -40,6 +40,23 @@ def test_otherwise_it_shares_with_the_last_stage_that_has_room():
     assert place(node(("Fast", 24), gib=64)) == ("a", "cpu", 7, False)
 
 
+def test_it_leaves_the_stages_the_kv_that_was_asked_for():
+    machine = node(("Fast", 40), gib=64)
+    assert place(machine)[1] == "cuda:0"
+    assert place(machine, context=131072)[1] == place(machine, kv_tokens=131072)[1] == "cpu"
+
+
+def test_where_memory_is_short_it_has_less_kv():
+    def kv_tokens(machine, **settings):
+        made = plan(machine, **settings)
+        return place_drafter(made, [machine], SMALL, Settings(**settings)).kv_tokens
+
+    assert kv_tokens(node(gib=64)) == 32768
+    assert 1024 < kv_tokens(node(gib=28)) < 32768
+    assert 1024 < kv_tokens(node(("Fast", 28), gib=64), draft_device="cuda") < 32768
+    assert 1024 <= kv_tokens(node(gib=18)) < 2048
+
+
 def test_the_settings_keep_it_in_the_coordinators_process():
     own = {"draft_device": "cpu", "draft_threads": 2}
     assert place(node(gib=64), **own) == (None, "cpu", 2, True)
