@@ -159,10 +159,10 @@ def count_guesses(llm: Coordinator, sampling: Sampling) -> tuple[Counter[int], C
 
     def watch(request: Request, sample: Sample) -> None:
         accept(request, sample)
-        request.num_guesses = _DEPTH  # whether or not they pay
         chains.append((request, len(request.token_ids), sample))
 
-    with patch.object(Request, "accept", watch):
+    always = property(lambda _: _DEPTH, lambda *_: None)  # whether or not the policy thinks so
+    with patch.object(Request, "accept", watch), patch.object(Request, "num_guesses", always):
         for task in chain(*PROMPTS.values()):
             llm.chat([{"role": "user", "content": task}], sampling)
     made, right = Counter[int](), Counter[int]()

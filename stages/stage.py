@@ -62,7 +62,7 @@ class Stage:
         """Take on these layers. What is no longer needed goes before anything is read."""
         self._config, self.index = config, config.index
         checkpoint, layers = config.checkpoint, config.layers
-        self._weights = self._weights.within(layers, checkpoint.spec.num_layers)
+        self._weights = self._weights.within(layers, checkpoint.spec)
         self._drop_decoder()
         self._weights = load_weights(checkpoint, layers, self._kernels, on_progress, self._weights)
         self.is_last = self._weights.head is not None

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Iterator
 from functools import cache, partial
 
 from cluster.pipeline import Site, StageFactory
@@ -15,9 +16,16 @@ from coordinator.deployment.provisioning import (
 )
 from coordinator.deployment.role import MAIN, Role
 from coordinator.progress import Progress
+from coordinator.settings import Settings
+from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.storage.model_files import ModelFiles
+from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")
+
+
+class HeadSuspectedError(StagelineError):
+    """Weights could not be fetched or loaded, with a multi-token head that nobody asked for."""
 
 
 def deploy(
@@ -40,7 +48,8 @@ def deploy(
     for line in plan.notes:
         logger.warning("%s", line if role is MAIN else f"{role.title}: {line}")
     if not site.is_shared:  # on a cluster, each node fetches its own part instead
-        checkpoint = files.download_whole(checkpoint)
+        with _suspecting_head(checkpoint, settings):
+            checkpoint = files.download_whole(checkpoint)
     parts = (plan, pipeline, make_stage, events, exactness, role, is_padded)
     known = cache(partial(fingerprint, files, checkpoint))
     return Deployment(
@@ -55,9 +64,21 @@ def deploy(
 
 
 def load(deployment: Deployment, files: ModelFiles, progress: Progress) -> None:
-    if deployment.site.is_shared:
-        files.hash_now()
-        deployment.load(progress)
-        return
-    with files.hashing():
-        deployment.load(progress)
+    with _suspecting_head(deployment.checkpoint, deployment.settings):
+        if deployment.site.is_shared:
+            files.hash_now()
+            deployment.load(progress)
+            return
+        with files.hashing():
+            deployment.load(progress)
+
+
+@contextlib.contextmanager
+def _suspecting_head(checkpoint: Checkpoint, settings: Settings) -> Iterator[None]:
+    """A stage that runs out of memory cannot say why, so only another try can tell."""
+    try:
+        yield
+    except StagelineError as error:
+        if checkpoint.spec.mtp is None or settings.speculate == "mtp":
+            raise
+        raise HeadSuspectedError(str(error)) from error

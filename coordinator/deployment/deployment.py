@@ -170,7 +170,9 @@ class Deployment:
             replace(node, free_bytes=max(0, node.free_bytes - promised.get(node.id, 0)))
             for node in self.site.spares(is_wanted)
         ]
-        return replan(plan, lost, spares, self.num_wanted, self.settings)
+        # The decode side can do without a head's KV that it is sent, but not the reverse.
+        may_drop_mtp = bool(lost) and self.role is MAIN and self.settings.speculate != "mtp"
+        return replan(plan, lost, spares, self.num_wanted, self.settings, may_drop_mtp)
 
     def prepare(self, move: Move) -> Move:
         """Start and load its new stages. Any thread may call it while the pipeline serves."""
@@ -189,12 +191,13 @@ class Deployment:
         old = {id(slot): index for index, slot in enumerate(self.plan.slots)}
         if plan is not self.plan:
             places = [f"{r[0]}-{r[-1]} on {slot.placement.node.address}" for slot, r in plan.split]
+            dropped = " There is no room for the multi-token head any more."
             self.events.add(
                 "move",
                 f"{self.role.stage_title}s move: layers {', '.join(places)}, with KV for "
-                f"{plan.kv_tokens:,} tokens.",
+                f"{plan.kv_tokens:,} tokens.{dropped * (self.plan.has_mtp > plan.has_mtp)}",
             )
-        self.plan = plan
+        self.plan, self.checkpoint = plan, self._checkpoint_for(plan)
         origins = [old.get(id(slot)) for slot in plan.slots]
         if not self.pipeline.place([slot.placement for slot in plan.slots], origins):
             raise StagelineError("Another job took a spare device first")
@@ -211,7 +214,11 @@ class Deployment:
         sizes = (self._with_scratch(capacity), plan.chunk, plan.max_rows)
         limits = [*map(plan.copy_limit, range(len(plan.split)))]
         ranges = enumerate(layers for _, layers in plan.split)
-        return [StageConfig(i, self.checkpoint, layers, *sizes, limits[i]) for i, layers in ranges]
+        checkpoint = self._checkpoint_for(plan)
+        return [StageConfig(i, checkpoint, layers, *sizes, limits[i]) for i, layers in ranges]
+
+    def _checkpoint_for(self, plan: Plan) -> Checkpoint:
+        return self.checkpoint if plan.has_mtp else self.checkpoint.without_mtp()
 
     def _with_scratch(self, capacity: Capacity) -> Capacity:
         """Padding writes to a block that is in no pool."""

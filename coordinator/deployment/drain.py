@@ -70,7 +70,8 @@ def plan_move(
             leaving = beside if plan.slots[index].placement.binding else [index]
             moved = deployment.replan(plan, leaving, avoided, promised_bytes=promised_bytes)
             new = [slot.placement.node for slot in moved.slots if slot not in plan.slots]
-            if 0 < len(new) <= len(leaving) and not any(node.is_busy for node in new):
+            is_better = moved.has_mtp == plan.has_mtp and not any(node.is_busy for node in new)
+            if 0 < len(new) <= len(leaving) and is_better:
                 return Move(plan, moved)
     return None
 

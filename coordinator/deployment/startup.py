@@ -1,6 +1,7 @@
 """From a model's name and the settings to running engines."""
 
 import contextlib
+import logging
 import sys
 import threading
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from cluster.pipeline import CLOSED, StageFactory
-from coordinator.deployment.bring_up import deploy, load
+from coordinator.deployment.bring_up import HeadSuspectedError, deploy, load
 from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.drafting import check_draft_device, deploy_small_model, read_small_model
 from coordinator.deployment.events import Events
@@ -49,6 +50,8 @@ from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.model_files import ModelFiles
 from stages.errors import StagelineError
 
+logger = logging.getLogger("stageline")
+
 
 @dataclass(frozen=True)
 class Started:
@@ -78,11 +81,14 @@ def start(model: str, settings: Settings, make_stage: StageFactory, progress: Pr
     source, checkpoint = read_model(model, settings)
     try:
         return _start(model, source, checkpoint, settings, make_stage, progress)
-    except DoesNotFitError:
+    except (DoesNotFitError, HeadSuspectedError) as error:
         if checkpoint.spec.mtp is None or settings.speculate:
             raise
-    # A head that a plan had room for can still crowd out the other side, or a card's KV.
-    return _start(model, source, checkpoint.without_mtp(), settings, make_stage, progress)
+        reason = str(error)
+    # A head that a plan had room for can still crowd out the other side, or fail to load.
+    started = _start(model, source, checkpoint.without_mtp(), settings, make_stage, progress)
+    logger.warning("The multi-token head is left out, as the start failed with it: %s", reason)
+    return started
 
 
 def _start(

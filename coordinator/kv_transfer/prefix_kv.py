@@ -80,6 +80,11 @@ class PrefixKV:
         block_bytes = sum(entry.stop for entry in self.shapes(1, 1, 0).values())
         self._slice_blocks = max(1, _SLICE_BYTES // max(1, block_bytes))
 
+    @property
+    def is_current(self) -> bool:
+        """False once a move has left out the multi-token head, whose KV is part of the form."""
+        return self._spec.mtp is None or self._runner.deployment.plan.has_mtp
+
     def shapes(self, count: int, num_window: int, num_snapshots: int) -> dict[str, Entry]:
         """Of so many blocks, of which a state with a window has only the last."""
         return self._shapes(self._kv_type, (count, num_window, num_snapshots))
@@ -159,6 +164,8 @@ class PrefixKV:
     def _hold(self, lease: Lease, hold: Callable[[KVManager], Holding]) -> Task:
         yield from _done(self._runner.when_serving())
         yield from _done(self._runner.ask(partial(lease.take, hold)))
+        if not self.is_current:
+            raise StagelineError("The multi-token head was left out meanwhile. Try again.")
 
     def _save(
         self,

@@ -29,10 +29,24 @@ class Prefixes:
         fingerprint: Callable[[], str],
         tokenizer: Tokenizer | None,
     ) -> None:
-        self._deployment, self._kv = runner.deployment, PrefixKV(runner)
+        self._runner, self._deployment = runner, runner.deployment
         self._spec, self._exactness = self._deployment.checkpoint.spec, self._deployment.exactness
-        sizes = (self._spec.vocab_size, self._kv.forms())
-        self._identity = Identity(model, fingerprint, tokenizer, *sizes, self._kv.notes)
+        self._identify = partial(Identity, model, fingerprint, tokenizer, self._spec.vocab_size)
+        self._form: tuple[PrefixKV, Identity] | None = None
+
+    @property
+    def _kv(self) -> PrefixKV:
+        return self._current_form()[0]
+
+    @property
+    def _identity(self) -> Identity:
+        return self._current_form()[1]
+
+    def _current_form(self) -> tuple[PrefixKV, Identity]:
+        if self._form is None or not self._form[0].is_current:
+            kv = PrefixKV(self._runner)
+            self._form = (kv, self._identify(kv.forms(), kv.notes))
+        return self._form
 
     def save(self, token_ids: list[int], path: object, note: str, salt: str) -> int:
         self.check_pipeline()

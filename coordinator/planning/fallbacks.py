@@ -58,7 +58,7 @@ def first_that_fits(
         return plain
     try:
         plan = _in_turn(partial(attempt, checkpoint), *options)
-        if settings.speculate == "mtp" or _costs_little(plan, plain):
+        if settings.speculate == "mtp" or head_costs_little(plan, plain):
             return plan
     except DoesNotFitError as error:
         if settings.speculate == "mtp":
@@ -66,7 +66,7 @@ def first_that_fits(
     return replace(plain, notes=(*plain.notes, _NO_MTP))
 
 
-def _costs_little(plan: Plan, plain: Plan) -> bool:
+def head_costs_little(plan: Plan, plain: Plan) -> bool:
     """It moves nothing off the GPUs, and takes no large part of a short context."""
 
     def places(own: Plan) -> set[tuple[str, bool]]:

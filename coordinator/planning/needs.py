@@ -57,7 +57,7 @@ class Needs:
         store: StoreNeeds | None = None,
     ) -> None:
         spec, self.store = checkpoint.spec, store or StoreNeeds()
-        self._sizes = (checkpoint, max_rows, kind)
+        self._sizes, self._lengths = (checkpoint, max_rows, kind), (chunk, context)
         self.num_layers, self.has_mtp = spec.num_layers, spec.mtp is not None
         self.cuts = spec.cuts  # the layers that a later stage may begin with
         layers = range(spec.num_layers)
@@ -86,6 +86,10 @@ class Needs:
     @cached_property
     def experts(self) -> "ExpertNeeds":
         return ExpertNeeds(*self._sizes)
+
+    def without_mtp(self) -> "Needs":
+        checkpoint, max_rows, kind = self._sizes
+        return Needs(checkpoint.without_mtp(), max_rows, kind, *self._lengths, self.store)
 
     def total_bytes(self, kv_tokens: int) -> np.ndarray:
         """At most, for that much KV."""

@@ -1,10 +1,12 @@
 """A new plan for a running pipeline that has lost some of its places, or has been offered more."""
 
+import contextlib
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from cluster.pipeline import Node
+from coordinator.planning.fallbacks import head_costs_little
 from coordinator.planning.host_experts import fewest_cards_first, with_host_experts
 from coordinator.planning.numa import usable_numa_nodes, wants_stage_on_each
 from coordinator.planning.planner import DoesNotFitError, Plan, usual_kv_tokens
@@ -27,12 +29,30 @@ from stages.step import BLOCK_SIZE, blocks_for
 
 
 def replan(
-    plan: Plan, lost: Collection[int], spares: Sequence[Node], count: int, settings: Settings
+    plan: Plan,
+    lost: Collection[int],
+    spares: Sequence[Node],
+    count: int,
+    settings: Settings,
+    may_drop_mtp: bool = False,
 ) -> Plan:
     """Aim for `count` stages. Those that stay keep their slots and their order.
 
-    KV may shrink, but still holds the longest request that has been promised.
+    KV may shrink, but still holds the longest request that has been promised. A multi-token head
+    that may be dropped gives way as it does at the start.
     """
+    if not (may_drop_mtp and plan.has_mtp):
+        return _replan(plan, lost, spares, count, settings)
+    plain = _replan(replace(plan, needs=plan.needs.without_mtp()), lost, spares, count, settings)
+    with contextlib.suppress(DoesNotFitError):
+        if head_costs_little(moved := _replan(plan, lost, spares, count, settings), plain):
+            return moved
+    return plain
+
+
+def _replan(
+    plan: Plan, lost: Collection[int], spares: Sequence[Node], count: int, settings: Settings
+) -> Plan:
     least = blocks_for(plan.longest_sequence) * BLOCK_SIZE
     row: list[Slot] = []
     for offered in _offers(plan, lost, spares, count, settings):

@@ -27,12 +27,13 @@ class Weights:
     def tables(self) -> list[Table]:
         return [w for own in self.layers.values() for w in own.values() if isinstance(w, Table)]
 
-    def within(self, layers: range, num_layers: int) -> "Weights":
+    def within(self, layers: range, spec: ModelSpec) -> "Weights":
         """The part that a stage with these layers can still use."""
         own = {i: weights for i, weights in self.layers.items() if i in layers}
-        last = self if layers.stop == num_layers else _NOTHING
-        embedding = self.embedding if layers.start == 0 else None
-        return Weights(embedding, own, last.final_norm, last.head, last.mtp)
+        last = self if layers.stop == spec.num_layers else _NOTHING
+        embedding = self.embedding or (self.mtp.embedding if self.mtp else None)
+        first, mtp = embedding if layers.start == 0 else None, last.mtp if spec.mtp else None
+        return Weights(first, own, last.final_norm, last.head, mtp)
 
 
 _NOTHING = Weights(None, {}, None, None)
@@ -57,9 +58,7 @@ def load_weights(
 
     is_tied = checkpoint.tensors["head"] == checkpoint.tensors["embedding"]
     is_shared = tensors.get("head") == tensors.get("embedding")
-    embedding = kept.embedding or (kept.head if is_shared else None)
-    if "embedding" in tensors:
-        embedding = embedding or (kept.mtp.embedding if kept.mtp else matrix("embedding"))
+    embedding = kept.embedding or (kept.head if is_shared else None) or matrix("embedding")
     loaded = {i: kept.layers.get(i) or reader.layer(spec, i) for i in layers}
     head = embedding if is_shared else kept.head or matrix("head")
     final_norm = reader.vector("final_norm") if "final_norm" in tensors else None

@@ -2,15 +2,19 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from coordinator.deployment.deployment import Deployment
+from benchmarks.mtp import count_guesses
+from coordinator.deployment.deployment import Deployment, Move
 from coordinator.deployment.preview import preview_plans
+from coordinator.deployment.provisioning import Wanted
 from coordinator.planning.needs import Needs
 from coordinator.planning.planner import DoesNotFitError
+from coordinator.scheduler.speculation.policy import Speculation
 from stageline import Coordinator, Settings
 from stages.checkpoints.formats import open_model
 from tests.coordinator.planning.test_planner import GIB, SHAPES, node, plan
@@ -18,6 +22,7 @@ from tests.coordinator.test_promises import batched, losing
 from tests.support import tiny
 from tests.support.checks import assert_idle, bits, greedy, refused, seeded
 from tests.support.mtp import record_guesses
+from tests.support.quantised_writer import fp8, write_model
 from tests.support.stand_ins import NanFilled, draft_from, start_with
 from tests.support.tiny import token_ids
 
@@ -225,6 +230,66 @@ def test_the_default_starts_again_without_a_head_that_a_loaded_stage_has_no_room
         assert not has_head(llm) and len(llm.generate(*LONG).token_ids) == 24
     with refused("does not fit"):
         Coordinator(headed("llama-tied").folder, speculate="mtp", **INLINE)
+
+
+def test_the_default_starts_again_without_a_head_that_cannot_be_loaded(headed, tmp_path, caplog):
+    folder, _ = write_model(headed("qwen3.5").folder, tmp_path, fp8([32, 32]), r"mtp\.fc\.weight")
+    for path in folder.glob("*.safetensors"):
+        tensors = load_file(path)
+        save_file({n: t * torch.nan if "_scale" in n else t for n, t in tensors.items()}, path)
+    with Coordinator(folder, **INLINE) as llm:
+        assert not has_head(llm) and len(llm.generate(*LONG).token_ids) == 24
+    assert "head is left out, as the start failed with it" in caplog.text
+    with refused("scale"):
+        Coordinator(folder, speculate="mtp", **INLINE)
+
+
+def test_a_head_that_computes_nothing_finite_changes_no_bit(headed, tmp_path, monkeypatch):
+    own, seen = headed("glm4-moe"), record_guesses(monkeypatch)
+    path = shutil.copytree(own.folder, tmp_path / "m") / "model.safetensors"
+    tensors = load_file(path)
+    save_file({n: t * torch.nan if "layers.7" in n else t for n, t in tensors.items()}, path)
+    with Coordinator(path.parent, **INLINE) as llm, Coordinator(own.plain, **INLINE) as plain:
+        assert has_head(llm) and batched(llm, REQUESTS) == batched(plain, REQUESTS) and not seen
+
+
+def test_a_move_that_drops_the_head_keeps_the_output_and_saved_prefixes(
+    shared_ray, headed, tmp_path
+):
+    model, before, after = headed("glm4-moe").folder, tmp_path / "before", tmp_path / "after"
+    with Coordinator(model, stages=2, threads=1, kv_tokens=512) as llm:
+        expected, runner = bits(llm.generate(*LONG)), llm._started.runner
+        llm.save_prefix(LONG[0], before)
+        old = runner.deployment.plan
+        runner.deployment.move = Move(old, replace(old, needs=old.needs.without_mtp()))
+        runner.renew()
+        assert not has_head(llm) and bits(llm.generate(*LONG)) == expected
+        assert llm.load_prefix(before) == llm.save_prefix(LONG[0], after) == 64
+    with Coordinator(model, speculate="off", **INLINE) as llm:
+        assert llm.load_prefix(after) == 64 and bits(llm.generate(*LONG)) == expected
+
+
+def test_a_decode_side_without_the_head_takes_kv_from_a_prefill_side_with_it(headed, monkeypatch):
+    def after(wanted, plan):
+        is_prefill = wanted.settings.speculate == "off"
+        return wanted if is_prefill else wanted._replace(checkpoint=wanted.checkpoint.without_mtp())
+
+    own = headed("qwen3.5")
+    with Coordinator(own.plain, **INLINE) as llm:
+        expected = bits(llm.generate(*LONG))
+    monkeypatch.setattr(Wanted, "after", after)
+    with Coordinator(own.folder, prefill_stages=2, handoff_tokens=20, **INLINE) as llm:
+        assert bits(llm.generate(*LONG)) == expected
+        assert not has_head(llm) and llm.status().handoffs == 1
+
+
+def test_the_benchmark_gets_its_three_guesses_whatever_the_policy_asks(headed, monkeypatch, model):
+    monkeypatch.setattr("benchmarks.mtp.PROMPTS", {"chat": ["Hello"]})
+    monkeypatch.setattr("stages.model.mtp.chain._LEAST_CHANCE", 0)
+    monkeypatch.setattr(Speculation, "_depth", lambda *_: 0)
+    with Coordinator(headed("llama-tied").folder, tokenizer=str(model), **INLINE) as llm:
+        made, _ = count_guesses(llm, greedy(12))
+    assert made[0] >= 8
 
 
 def test_scores_and_penalties_are_the_same_with_a_head(knowing):

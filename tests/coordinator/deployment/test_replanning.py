@@ -11,6 +11,7 @@ from cluster.pipeline import Node
 from coordinator.deployment.drain import plan_move
 from coordinator.deployment.role import MAIN, PREFILL
 from coordinator.engine.core import EngineCore
+from coordinator.planning.needs import Needs
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.planning.replanning import replan
 from stageline import Coordinator, Settings
@@ -20,8 +21,10 @@ from stages.kernels.cpu.kernels import CpuKernels
 from stages.stage import Stage, StageConfig
 from stages.step import Capacity, Pick, Span, Step
 from stages.tensors.tensor import Tensor
+from tests.coordinator.planning.test_planner import SHAPES
 from tests.support.checks import refused
 from tests.support.simulation import is_serving, start_in
+from tests.support.tiny import copy_with
 from tests.support.world import World
 
 pytestmark = pytest.mark.quick
@@ -65,6 +68,40 @@ def test_survivors_take_the_layers_and_kv_shrinks_to_what_fits(checkpoint):
     assert lose(world, runner, "id0") == ["move"]
     assert world.stages == [survivor] and survivor.config.layers == range(7)
     assert 256 <= runner.snapshot.kv_tokens < 2048
+
+
+@pytest.fixture(scope="module")
+def with_head(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shape") / "m"
+    copy_with(SHAPES / "glm-4.5", folder, num_hidden_layers=8, num_nextn_predict_layers=1)
+    return open_model(str(folder), random_weights="auto").mtp.checkpoint
+
+
+def between(with_head):
+    return int(sum(Needs(c).weight_bytes[0, -1] for c in (with_head, with_head.without_mtp())) / 2)
+
+
+@pytest.mark.parametrize(
+    ("role", "speculate", "may_drop"),
+    [(MAIN, None, True), (MAIN, "mtp", False), (PREFILL, "off", False)],
+    ids=["default", "asked for", "prefill"],
+)
+def test_survivors_without_room_for_a_head_go_on_without_it(with_head, role, speculate, may_drop):
+    world, runner = start(with_head, between(with_head), role, context=64, speculate=speculate)
+    join_after(world, runner, 30, Node("id2", "node2", 1, 1 << 40, instructions="AVX2"))
+    assert lose(world, runner, "id0") == (["move"] if may_drop else ["waiting", "move"])
+    assert (world.stages[-1].config.checkpoint.spec.mtp is None) == may_drop
+    assert ("multi-token head" in runner.deployment.events.latest[-1].message) == may_drop
+
+
+def test_a_head_is_dropped_before_cpus_must_help_and_kept_where_there_is_room(with_head):
+    settings = Settings(context=64, chunk=8, max_running=4, stages=2)
+    for size, is_kept in ((between(with_head), False), (1 << 40, True)):
+        gpus = [Node(f"id{i}", f"node{i}", 8, 1 << 40, (Card(0, size),), 1) for i in range(2)]
+        plan = make_plan(with_head, settings, gpus, "ray", shares_gpus=False)
+        spare = replace(gpus[0], gpus=(), total_gpus=0)
+        moved = replan(plan, [0], [spare], 2, settings, may_drop_mtp=True)
+        assert (moved.has_mtp, [slot.kind for slot in moved.slots]) == (is_kept, ["cuda"])
 
 
 def test_what_does_not_fit_waits_for_a_node_and_then_fails_with_the_reason(checkpoint):

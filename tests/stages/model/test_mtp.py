@@ -153,7 +153,8 @@ def test_a_stage_whose_layers_move_keeps_one_head_and_one_embedding(headed, name
     checkpoint, kernels = open_model(str(headed(name).folder)).mtp.checkpoint, CpuKernels(1)
 
     def moved(weights, layers):
-        return load_weights(checkpoint, layers, kernels, lambda _: None, weights.within(layers, 7))
+        kept = weights.within(layers, checkpoint.spec)
+        return load_weights(checkpoint, layers, kernels, lambda _: None, kept)
 
     last = load_weights(checkpoint, range(4, 7), kernels, lambda _: None)
     assert last.embedding is None and (last.mtp.embedding is last.head) == (name == "llama-tied")
@@ -161,3 +162,5 @@ def test_a_stage_whose_layers_move_keeps_one_head_and_one_embedding(headed, name
     assert whole.mtp is last.mtp and whole.embedding is last.mtp.embedding
     first = moved(whole, range(3))
     assert first.mtp is None and moved(first, range(7)).mtp.embedding is first.embedding
+    headless = last.within(range(7), checkpoint.without_mtp().spec)
+    assert headless.mtp is None and headless.embedding is last.mtp.embedding
