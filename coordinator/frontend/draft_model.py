@@ -22,7 +22,8 @@ Tell = Callable[[Command], None]
 
 _READ_ROWS = 16  # of a Step that reads on a stage's device, which that stage may soon want back
 _LEARNING = 0.1  # the weight of the latest Step, in its speed
-_MOST_FAILURES = 3  # in a row, after each of which it is started again
+_FADE_S = 30  # unused for so long, it is taken to be twice as fast, and so is timed again
+_MOST_FAILURES, _CALM_S = 3, 60  # it is started again after so many, with no such calm between
 _NAP_S = 0.05
 
 
@@ -47,6 +48,7 @@ class DraftModel:
         self._followed: set[Request] = set()  # the main runner's own list of them
         self._speed: DraftSpeed | None = None
         self._busy_since_s: float | None = None
+        self._timed_s = self._failed_s = time.monotonic()
         self._epoch, self._num_failures, self._is_closing = 0, 0, False
 
     def start(self) -> None:
@@ -62,8 +64,11 @@ class DraftModel:
     def speed(self) -> DraftSpeed | None:
         """For any thread. A Step that takes long counts before it has ended."""
         speed, since_s = self._speed, self._busy_since_s
-        if speed is None or since_s is None:
-            return speed
+        if speed is None:
+            return None
+        if since_s is None:
+            is_old = time.monotonic() > self._timed_s + _FADE_S
+            return speed._replace(guess_s=speed.guess_s / 2) if is_old else speed
         late_s = time.monotonic() - since_s - self._chunk * speed.token_s
         return speed._replace(guess_s=max(speed.guess_s, late_s))
 
@@ -168,7 +173,6 @@ class DraftModel:
             if self._is_sharing:  # the core says whether a stage is still idle
                 stream.stop = 0
             _tell(stream.tell, request, stream.follower.guesses)
-        self._num_failures = 0
 
     def _add_guess(self, follower: Follower, sample: Sample) -> bool:
         if sample.token_id is None or sample.logprob is None:
@@ -219,6 +223,7 @@ class DraftModel:
         guess_s, token_s, _ = speed
         if num_rows <= 2:  # one that was held up counts for little
             guess_s += _LEARNING * (min(seconds, 2 * guess_s) - guess_s)
+            guess_s, self._timed_s = min(guess_s, 1.5 * seconds), time.monotonic()
         elif num_rows >= _READ_ROWS:
             token_s += _LEARNING * (min(seconds / num_rows, 2 * token_s) - token_s)
         self._speed = DraftSpeed(guess_s, token_s, self._is_sharing)
@@ -245,6 +250,7 @@ class DraftModel:
         """Returns whether it works again. Meanwhile it has no speed, so no Step waits for it."""
         self._speed = self._busy_since_s = None
         self._streams.clear()
+        self._num_failures *= time.monotonic() < self._failed_s + _CALM_S
         while not self._is_closing:
             self._num_failures += 1
             can_mend = isinstance(error, StagelineError) and not isinstance(
@@ -258,6 +264,7 @@ class DraftModel:
                 repair(self.deployment, self._pause)
                 self._epoch += 1
                 self._begin_epoch()
+                self._failed_s = time.monotonic()
                 return True
             except Exception as later:
                 error = later

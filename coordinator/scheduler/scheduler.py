@@ -231,7 +231,7 @@ class Scheduler:
         A slot goes back to its snapshot, and the tokens since then are read again like a prompt.
         """
         request.drafts, request.num_sent = [], len(request.token_ids) - 1
-        request.generation += 1
+        request.generation, request.due_s = request.generation + 1, None
         self._recall(request, request.num_sent)
         if is_going_on and request.held.snapshots:
             request.num_sent = self.kv.slot_manager.rewind(request)
