@@ -14,10 +14,12 @@ parser.add_argument("model", metavar="MODEL")
 parser.add_argument("in_path", metavar="IN")
 parser.add_argument("out_path", metavar="OUT")
 parser.add_argument("--stages", type=int)
+parser.add_argument("--link-ports", help="A range that the firewall leaves open.")
 args = parser.parse_args()
 
 try:
-    with Coordinator(args.model, address="auto", stages=args.stages) as llm:
+    settings = {"stages": args.stages, "link_ports": args.link_ports}
+    with Coordinator(args.model, address="auto", **settings) as llm:
         sampling = Sampling(max_tokens=256, temperature=0)
         run_batch(llm, args.in_path, args.out_path, sampling).raise_if_all_failed()
 except StagelineError as error:

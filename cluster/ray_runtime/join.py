@@ -23,8 +23,8 @@ def join_ray(address: str) -> None:
             address = private_api.auto_address()
         except ConnectionError:
             raise StagelineError(
-                "address='auto' finds no Ray on this machine. Run `ray start --head` here, or "
-                "`ray start --address HEAD:6379` to join one."
+                "address='auto' finds no Ray on this machine. Run `stageline head` here, or "
+                "`stageline join HEAD` to join one. `ray start` does as well."
             ) from None
     _check_reachable(address)
     _check_membership(address)
@@ -44,6 +44,10 @@ def _check_membership(address: str) -> None:
     try:
         sockets = private_api.raylet_sockets(address, _CONNECT_S)
     except Exception as error:  # `ray.init` will meet any other fault, and say more about it
+        if _is_about_token(error) and "RAY_AUTH_MODE" not in os.environ:
+            os.environ["RAY_AUTH_MODE"] = "token"  # only newer Rays send theirs by default
+            private_api.reread_environment()
+            return _check_membership(address)
         _check_token(error, address)
         return
     if not any(map(os.path.exists, sockets)):
@@ -53,8 +57,12 @@ def _check_membership(address: str) -> None:
         )
 
 
+def _is_about_token(error: Exception) -> bool:
+    return "Authentication" in type(error).__name__ or "token" in str(error).lower()
+
+
 def _check_token(error: Exception, address: str) -> None:
-    if "Authentication" in type(error).__name__ or "token" in str(error).lower():
+    if _is_about_token(error):
         raise StagelineError(
             f"The Ray at {address} refused this machine's token. Copy ~/.ray/auth_token from "
             "its head or set RAY_AUTH_TOKEN to the same value, and set RAY_AUTH_MODE=token."
@@ -71,5 +79,6 @@ def _check_reachable(address: str) -> None:
     except (OSError, UnicodeError) as error:
         raise StagelineError(
             f"Cannot reach Ray's head at {address}: {getattr(error, 'strerror', None) or error}. "
-            "Check that `ray start --head` runs there and that the port is open."
+            "Check that `stageline head` or `ray start --head` runs there, and that the port is "
+            "open."
         ) from None

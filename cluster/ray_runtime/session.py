@@ -26,6 +26,7 @@ import ray
 from cluster.folders import PARENT, private_folder
 from cluster.ray_runtime import private_api
 from cluster.ray_runtime.join import join_ray
+from cluster.ray_runtime.node_process import is_alive
 from stages.errors import StagelineError, first_line
 
 # Of the longest socket that Ray makes in our folder.
@@ -213,18 +214,10 @@ def _end_local_ray(folder: str) -> None:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         deadline_s = time.monotonic() + _EXIT_S
-        while any(map(_is_alive, ours)) and time.monotonic() < deadline_s:
+        while any(map(is_alive, ours)) and time.monotonic() < deadline_s:
             time.sleep(0.01)
         psutil.wait_procs(ours, timeout=0)  # reaps those that are our own children
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    """In a container, an orphan may stay a zombie for good."""
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
 
 
 def _exit_cleanly_on_sigterm() -> None:

@@ -15,6 +15,7 @@ from stageline.cli.commands.bench import bench
 from stageline.cli.commands.cache import cache
 from stageline.cli.commands.chat import chat
 from stageline.cli.commands.llama2c import llama2c
+from stageline.cli.commands.machines import head, join
 from stageline.cli.commands.plan import doctor, plan
 from stageline.cli.commands.run import run
 from stageline.cli.commands.serve import serve
@@ -26,6 +27,8 @@ from stages.errors import StagelineError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (run, chat, serve, status, batch, plan, doctor, cache, verify, bench, llama2c):
     app.command()(command)
+app.command()(head)
+app.command()(join)
 
 
 def _show_version(is_asked: bool) -> None:

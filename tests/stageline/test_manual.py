@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,14 +10,14 @@ import urllib.request
 import pytest
 
 from tests.support.checks import CHECKOUT, wait_until
-from tests.support.hosts import joined_hosts, need_namespaces
+from tests.support.hosts import BOOTSTRAP_FILE, joined_hosts, need_namespaces
 
 MODELS = re.compile(r"Qwen/Qwen3-8B|HuggingFaceTB/[\w-]+")
 
 
 @pytest.fixture
 def hosts(tmp_path_factory):
-    need_namespaces()
+    need_namespaces("ps", "ss")
     with joined_hosts(tmp_path_factory.mktemp("manual"), 2) as hosts:
         for host in hosts:
             del host.environment["RAY_AUTH_MODE"], host.environment["RAY_AUTH_TOKEN"]
@@ -60,20 +59,74 @@ def completion_from(host, serve):
             host.end()
 
 
+class Foreground:
+    """A command that keeps running, with its output in a log. It ends with its host."""
+
+    def __init__(self, host, line, name):
+        self.host, self.log = host, host.home / f"{name}.log"
+        script = f"echo $$ >{name}.pid; exec env {line.strip()} >{self.log} 2>&1"
+        self.log.touch()
+        self.process = subprocess.Popen(host.command("sh", "-c", script), env=host.environment)
+
+    def wait_for(self, text, count=1):
+        def has_said():
+            assert self.process.poll() is None, self.log.read_text()
+            return self.log.read_text().count(text) >= count
+
+        wait_until(has_said, timeout_s=100)
+
+    def stop(self):
+        self.host.sh(f"kill $(cat {self.log.with_suffix('.pid')})")
+        return self.process.wait(60)
+
+
+def blocks_under(title, page):
+    section = page.split(f"# {title}\n")[1].split("\n#")[0]
+    return [*map(textwrap.dedent, re.findall(r"(?:^    .*\n)+", section, re.MULTILINE))]
+
+
+def listening_ports(host):
+    """Those that another machine could reach."""
+    places = (line.split()[3].rsplit(":", 1) for line in host.sh("ss -Hltn").splitlines())
+    return {int(port) for ip, port in places if "127.0.0.1" not in ip and ip != "[::1]"}
+
+
 def test_from_two_bare_machines(hosts, model):
     first, second = hosts
-    section = read_page("docs/cluster.md", model).split("\n## ")[1].replace("FIRST", first.address)
-    blocks = map(textwrap.dedent, re.findall(r"(?:^    .*\n)+", section, re.MULTILINE))
-    install, start, join, use = blocks
+    for host in hosts:
+        (host.home / BOOTSTRAP_FILE).unlink()
+        del host.environment["RAY_USAGE_STATS_ENABLED"]
+    page = read_page("docs/cluster.md", model).replace("FIRST", first.address)
+    install, start, join, serve, doctor = blocks_under("From two bare machines", page)
     assert "pip install" in install  # these hosts have no way to a registry
-    type_in(first, start)
-    shutil.copytree(first.home / ".ray", second.home / ".ray")
-    type_in(second, join)
-    exports = "".join(re.findall(r"^export .*\n", join, re.MULTILINE))
-    doctor, serve = use.splitlines()
-    report = type_in(second, exports + doctor)
+    head = Foreground(first, start, "head")
+    head.wait_for(join)
+    token = (first.home / ".ray" / "auth_token").read_text()
+
+    stranger = second.run("sh", "-c", join.replace("=TOKEN", "=wrong"))
+    assert stranger.returncode == 1 and "refused the token" in stranger.stderr, stranger.stderr
+    member = Foreground(second, join.replace("=TOKEN", f"={token}"), "join")
+    member.wait_for("Joined")
+
+    bystander = Foreground(first, "sleep 600", "bystander")
+    assert head.stop() == 143
+    assert first.sh("ps -eo args | grep -c '[r]ay[/:.]' || true") == "0\n"
+    assert bystander.process.poll() is None
+    member.wait_for("Waiting for the head")
+    head = Foreground(first, start, "head")
+    head.wait_for(join)
+    member.wait_for("Joined", count=2)
+
+    report = type_in(second, doctor)
     assert first.address in report and second.address in report and "Context" in report
-    assert completion_from(second, exports + serve)["usage"]["completion_tokens"] == 1
+    for host, command in ((first, head), (second, member)):
+        kept = host.home / ".ray" / "auth_token"
+        assert kept.read_text() == token and kept.stat().st_mode & 0o777 == 0o600
+        assert (host.home / BOOTSTRAP_FILE).exists()
+        assert token not in command.log.read_text() + host.sh("ps -ewwo args")
+        assert host.run("grep", "-rlD", "skip", token, "/tmp/ray").stdout == ""
+        assert {6380} <= listening_ports(host) <= set(range(6379, 7000))
+    assert completion_from(first, serve)["usage"]["completion_tokens"] == 1
 
 
 def test_the_readme_and_the_python_examples(hosts, model):

@@ -12,6 +12,7 @@ import typer
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
 from stageline.cli.options import Model, read_api_key, with_flags
+from stageline.cli.systemd import Systemd, show_server_unit
 from stageline.terminal import note
 from stages.errors import StagelineError
 
@@ -56,6 +57,7 @@ def serve(
     log_requests: Annotated[
         bool, typer.Option("--log-requests", help="Log each request's body, prompts included.")
     ] = False,
+    systemd: Systemd = False,
     settings: Settings,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, metrics, and a page that shows the pipeline."""
@@ -72,6 +74,8 @@ def serve(
         tls.check()
     keys = _given_keys(api_key or [], no_api_key)
     origins, hosts = (*map(read_origin, cors_origin or ()),), (*map(read_host, allow_host or ()),)
+    if systemd:
+        return show_server_unit(host, bool(api_key), no_api_key, drain_s)
     with contextlib.ExitStack() as cleanup:
         bound = cleanup.enter_context(bind(host, port))
         is_local = ipaddress.ip_address(bound.getsockname()[0]).is_loopback
