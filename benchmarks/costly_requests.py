@@ -203,6 +203,7 @@ def measure(server: Server, case: Case, context: int, patience_s: float) -> bool
 @contextlib.contextmanager
 def launched(model: str, stages: int) -> Iterator[Server]:
     flags = ["--port=0", f"--stages={stages}", "--runtime=ray", "--max-queue=1024", "--no-api-key"]
+    flags.append("--log-level=warning")  # nobody reads the pipe once it is ready
     command, printed = [sys.executable, "-m", "stageline", "serve", model, *flags], ""
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

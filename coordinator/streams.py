@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import queue
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -22,6 +23,7 @@ class _BaseStream:
     ) -> None:
         self._owner = owner  # a Coordinator closes when nothing refers to it
         self._output, self._is_over = output, False
+        self._submitted_s = time.monotonic()
         output.on_delta = put
         output.future.add_done_callback(lambda _: put(None))
         runner.submit([output])
@@ -36,6 +38,12 @@ class _BaseStream:
     def has_ended(self) -> bool:
         """Whether nothing more will be generated, though some of it may be unread."""
         return self._output.future.done()
+
+    @property
+    def queue_s(self) -> float | None:
+        """How long it waited before it first ran, once it has."""
+        started_s = self._output.request.started_s
+        return None if started_s is None else started_s - self._submitted_s
 
     @property
     def prompt_ids(self) -> list[int]:

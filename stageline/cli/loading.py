@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 
 import rich.console
 import rich.progress
@@ -14,37 +15,40 @@ from stageline.terminal import describe_numa_nodes, note, plural
 from stages.errors import describe_bytes
 
 
-def open_coordinator(model: str, settings: Settings, *, says_ready: bool = True) -> Coordinator:
+def open_coordinator(
+    model: str, settings: Settings, *, says_ready: bool = True, say: Callable[[str], None] = note
+) -> Coordinator:
     began_s = time.monotonic()
-    display = _Display()
+    display = _Display(say)
     try:
         llm = Coordinator(model, progress=display, **dict(settings))
     finally:
         display.stop()
     if says_ready:
-        note(f"ready in {time.monotonic() - began_s:.1f} s")
+        say(f"ready in {time.monotonic() - began_s:.1f} s")
     return llm
 
 
 class _Display(Progress):
     """Bars on a terminal; elsewhere a line as each stage finishes."""
 
-    def __init__(self) -> None:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self._say = say
         self._bars: rich.progress.Progress | None = None
         self._reported: set[str] = set()
 
     def placed(self, status: Status) -> None:
-        note(
+        self._say(
             f"{status.model}: {plural(len(status.stages), 'stage')} ({status.runtime}), "
             f"context {status.context:,}, {'exact' if status.exact else 'not exact'}"
         )
         if status.sampling:
             values = ", ".join(f"{name} {value:g}" for name, value in status.sampling.items())
-            note(f"  the model's own sampling, for requests that set none: {values}")
+            self._say(f"  the model's own sampling, for requests that set none: {values}")
         others = (("prefill stage", status.prefill_stages), ("draft stage", status.draft_stages))
         for title, stages in (*others, ("stage", status.stages)):
             for stage in stages:
-                note(_describe(title, stage))
+                self._say(_describe(title, stage))
         self._weight_bytes = [stage.weight_bytes for stage in status.stages]
         if sys.stderr.isatty():
             self._bars = rich.progress.Progress(
@@ -73,7 +77,7 @@ class _Display(Progress):
             self._bars.update(task, completed=done, total=total, description=label)
         elif done == total and label not in self._reported:
             self._reported.add(label)
-            note(f"  {label} {describe_bytes(total)}")
+            self._say(f"  {label} {describe_bytes(total)}")
 
     def stop(self) -> None:
         if self._bars is not None:

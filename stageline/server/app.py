@@ -17,7 +17,7 @@ from stageline.server.apis.messages import Messages
 from stageline.server.apis.responses.route import Responses
 from stageline.server.apis.tokens import count_tokens, detokenize, tokenize
 from stageline.server.errors import ApiError
-from stageline.server.middleware import Middleware, client_of
+from stageline.server.middleware import ID_HEADERS, Middleware, client_of
 from stageline.server.page import page_response
 from stageline.server.service import Service
 from stageline.server.transport import error_response, json_response
@@ -40,7 +40,7 @@ def make_app(service: Service) -> FastAPI:
             allow_methods=["GET", "HEAD", "POST"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["Retry-After"],
+            expose_headers=["Retry-After", *ID_HEADERS],
         )
     app.add_exception_handler(StagelineError, _refuse)
     app.add_exception_handler(HTTPException, _refuse)

@@ -23,7 +23,7 @@ from stageline.server.encoding import to_json
 from stageline.server.errors import ApiError
 from stageline.server.generation import Generation
 from stageline.server.heap import Heap
-from stageline.server.middleware import client_of
+from stageline.server.middleware import client_of, record_of
 from stageline.server.telemetry.ignored import IgnoredLog
 from stageline.server.telemetry.metrics import Metrics
 from stageline.server.transport import json_response, receive_body
@@ -60,7 +60,8 @@ class Service:
 
     async def generate(self, kind: type[Exchange], request: Request) -> Response:
         """Whatever is wrong with the request is raised here, before any header is sent."""
-        generation = Generation(self.llm, self.options.name, self.metrics, client_of(request))
+        client, record = client_of(request), record_of(request)
+        generation = Generation(self.llm, self.options.name, self.metrics, client, record)
         exchange, size = await self._read(request, kind.read)
         size += exchange.recall(Shelf(self._store, generation.salt))
         if size > MAX_BODY_BYTES:
@@ -116,7 +117,8 @@ class Service:
         def read() -> T:
             values = parse_body(data)
             if self.options.logs_requests:
-                logger.warning("%s %s", request.scope["route"].path, to_json(values))
+                route, own_id = request.scope["route"].path, record_of(request).id
+                logger.warning("request_id=%s %s %s", own_id, route, to_json(values))
             return make(values)
 
         return read() if size <= _SMALL_BYTES else await self._run(request, size, read), size

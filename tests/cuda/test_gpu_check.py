@@ -19,7 +19,7 @@ from tests.support.checks import CHECKOUT
 pytestmark = needs_triton
 
 ABSENT = {"ray", "zmq", "fastapi", "starlette", "uvicorn", "llguidance", "typer"}
-ABSENT |= {"prometheus_client", "pyarrow"}
+ABSENT |= {"prometheus_client", "pyarrow", "pythonjsonlogger"}
 HIDING = """
 import sys
 from importlib.machinery import PathFinder

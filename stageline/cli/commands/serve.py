@@ -2,10 +2,12 @@
 
 import contextlib
 import ipaddress
+import logging
 import os
 import secrets
 import signal
-from typing import Annotated
+from collections.abc import Iterator
+from typing import Annotated, Literal
 
 import typer
 
@@ -58,12 +60,20 @@ def serve(
         bool, typer.Option("--log-requests", help="Log each request's body, prompts included.")
     ] = False,
     systemd: Systemd = False,
+    log_format: Annotated[
+        Literal["text", "json"], typer.Option(help="The form of the log's lines.")
+    ] = "text",
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        typer.Option(help="From warning up, requests that succeed are not logged."),
+    ] = "info",
     settings: Settings,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, metrics, and a page that shows the pipeline."""
     from stageline.server.access import Access, read_host, read_origin
     from stageline.server.listening import Server, Tls, bind
     from stageline.server.service import Options
+    from stageline.server.telemetry.log import start_log, start_logger
     from stageline.server.telemetry.trace import open_trace
 
     if (tls_cert is None) != (tls_key is None):
@@ -77,13 +87,18 @@ def serve(
     if systemd:
         return show_server_unit(host, bool(api_key), no_api_key, drain_s)
     with contextlib.ExitStack() as cleanup:
+        start_log(log_level, as_json=log_format == "json")
+        if log_format == "json":
+            cleanup.enter_context(_logging_failure())
         bound = cleanup.enter_context(bind(host, port))
         is_local = ipaddress.ip_address(bound.getsockname()[0]).is_loopback
         made_key = None if keys or no_api_key or is_local else secrets.token_hex(24)
         access = Access((made_key,) if made_key else keys, origins, hosts)
         options = Options(name or model, access, max_queue, log_requests)
         watcher = None if trace is None else cleanup.enter_context(open_trace(trace))
-        llm = cleanup.enter_context(open_coordinator(model, settings, says_ready=False))
+        llm = cleanup.enter_context(
+            open_coordinator(model, settings, says_ready=False, say=start_logger.info)
+        )
         if watcher is not None:
             llm.watch_steps(watcher)
         server = Server(llm, options, bound, drain_s, tls)
@@ -91,13 +106,23 @@ def serve(
         def announce() -> None:
             # uvicorn raises the signal again after draining, and here that ends with status 0.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-            if made_key:
+            if made_key:  # no record of the log has a key
                 note("Other machines can reach this port, so clients need a key. Set your own")
                 note("with --api-key, or none with --no-api-key. Until the server stops, it is:")
                 note(f"STAGELINE_API_KEY={made_key}")
-            note(f"ready at {server.url} (pid {os.getpid()})")
+            start_logger.info("ready at %s (pid %d)", server.url, os.getpid())
 
         server.serve_until_stopped(announce)
+
+
+@contextlib.contextmanager
+def _logging_failure() -> Iterator[None]:
+    """In place of the plain line that ends any other command."""
+    try:
+        yield
+    except StagelineError as error:
+        logging.getLogger("stageline").error("%s", error)
+        raise typer.Exit(1) from None
 
 
 def _given_keys(flags: list[str], wants_none: bool) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +20,7 @@ _FROM_STATUS = (
     "error", "exact", "context", "running", "waiting", "kv_tokens", "generated_tokens",
     "drafted_tokens", "accepted_tokens", "handoffs", "preemptions", "recoveries", "sampling",
 )  # fmt: skip
+_FINISH_REASONS = ("stop", "length", "cancelled", "error")
 _BY_CLIENT = ("prompt_tokens", "cached_tokens")
 _GAUGES = {
     "ready": "1 while the pipeline can generate.",
@@ -64,7 +65,16 @@ class Metrics:
         self._registry = CollectorRegistry()
         common: dict[str, Any] = {"namespace": "stageline", "registry": self._registry}
         self._requests = Counter("requests", "HTTP responses.", ("route", "status"), **common)
+        self._finished = Counter("finished_replies", "Ended replies.", ("reason",), **common)
+        for reason in _FINISH_REASONS:  # or a rate would miss the first of each
+            self._finished.labels(reason)
         common["buckets"] = _BUCKETS_S
+        self._duration = Histogram(
+            "request_duration_seconds", "From a generating request's arrival to its end.", **common
+        )
+        self._queue = Histogram(
+            "queue_time_seconds", "How long a reply waited before it first ran.", **common
+        )
         self._first_token = Histogram(
             "time_to_first_token_seconds", "From a request's arrival to its first token.", **common
         )
@@ -74,6 +84,15 @@ class Metrics:
 
     def saw_response(self, route: str, status: int) -> None:
         self._requests.labels(route, status).inc()
+
+    def saw_request(
+        self, duration_s: float, queues_s: Iterable[float], finish_reasons: Iterable[str]
+    ) -> None:
+        self._duration.observe(duration_s)
+        for queue_s in queues_s:
+            self._queue.observe(queue_s)
+        for reason in finish_reasons:
+            self._finished.labels(reason).inc()
 
     def saw_first_token(self, wait_s: float) -> None:
         self._first_token.observe(wait_s)
@@ -109,7 +128,19 @@ class Metrics:
         }
 
     def exposition(self, client: Client) -> bytes:
-        return generate_latest(_Figures(self.overview(client))) + generate_latest(self._registry)
+        collectors = (_Figures(self.overview(client)), self._registry)
+        return generate_latest(_WithModel(self._model, collectors))
+
+
+class _WithModel(Collector):
+    def __init__(self, model: str, collectors: Iterable[Collector]) -> None:
+        self._label, self._collectors = {"model": model}, collectors
+
+    def collect(self) -> Iterator[Metric]:
+        for collector in self._collectors:
+            for family in collector.collect():
+                family.samples = [s._replace(labels=s.labels | self._label) for s in family.samples]
+                yield family
 
 
 class _Figures(Collector):

@@ -135,9 +135,12 @@ def test_only_the_first_key_sees_the_figures_of_other_clients_prompts(shared):
     shared.json(TEXT, ASK | {"prompt": [5] * 7}, "second")
     assert [seen(KEY), seen("second")] == [(first + 7, True), (second + 7, False)]
     assert seen("third") == (third, False)
-    tiers = [shared.call("/metrics", key=key).text.count("{tier=") for key in (KEY, "third")]
+    tiers = [shared.call("/metrics", key=key).text.count("tier=") for key in (KEY, "third")]
     assert tiers == [6, 0]
-    assert f"prompt_tokens_total {third}.0" in shared.call("/metrics", key="third").text
+    assert (
+        f'prompt_tokens_total{{model="tiny"}} {third}.0'
+        in shared.call("/metrics", key="third").text
+    )
 
 
 def test_only_the_first_key_can_go_ahead_of_other_clients(shared, monkeypatch, caplog):

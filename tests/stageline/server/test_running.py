@@ -135,6 +135,7 @@ def test_metrics_and_the_status_command_show_the_same(server):
         (sample.name.removeprefix("stageline_"), *sample.labels.values()): sample.value
         for family in text_string_to_metric_families(text)
         for sample in family.samples
+        if sample.labels.pop("model") == "tiny"
     }
     assert "secret" not in text and figures["requests_total", "/v1/chat/completions", "200"] == 2
     assert figures["time_to_first_token_seconds_count",] >= 2
@@ -174,7 +175,7 @@ def test_both_pipelines_are_shown_also_after_a_change_of_stages(server):
 
 def test_it_is_ready_only_once_a_prompt_has_crossed_the_prefill_side_too(model):
     with Coordinator(model, runtime="inline", prefill_stages=1) as llm, serving(llm) as server:
-        assert "stageline_handoffs_total 1.0" in server.call("/metrics").text
+        assert 'stageline_handoffs_total{model="tiny"} 1.0' in server.call("/metrics").text
         stages = [s for p in server.json("/status")["pipelines"] for s in p["stages"]]
         assert len(stages) == 2 and all(stage["step_s"] for stage in stages)
 
@@ -223,7 +224,11 @@ def test_sigterm_finishes_running_requests_and_the_trace(model, tmp_path):
             response = client.send(TEXT, body).getresponse()
             process.send_signal(signal.SIGTERM)
             assert response.read().count(b'"finish_reason":"length"') == 8
-            assert process.wait(60) == 0 and process.stderr.read() == ""
+            assert process.wait(60) == 0
+            refusal, reply = process.stderr.read().splitlines()
+            assert re.match(r"\d{4}-\S+Z INFO request_id=\w+ .* status=400 ", refusal)
+            assert "generated_tokens=8000 finish_reason=length " in reply
+            assert "secret" not in refusal + reply
         finally:
             process.kill()
     events = [e for e in json.loads((tmp_path / "t.json").read_text()) if e["ph"] == "X"]

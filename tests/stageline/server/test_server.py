@@ -267,7 +267,8 @@ def test_a_stage_killed_in_mid_stream_leaves_the_stream_whole(server):
     assert "".join(chunk.delta.content or "" for chunk in chunks) == expected.message.content
     entries = [entry for chunk in chunks if chunk.logprobs for entry in chunk.logprobs.content]
     assert (entries, chunks[-1].finish_reason) == (expected.logprobs.content, "length")
-    assert f"stageline_recoveries_total {before.recoveries + 1}.0" in server.call("/metrics").text
+    counted = f'stageline_recoveries_total{{model="tiny"}} {before.recoveries + 1}.0'
+    assert counted in server.call("/metrics").text
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])

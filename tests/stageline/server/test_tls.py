@@ -36,7 +36,7 @@ def folder(tmp_path):
 
 def test_clients_that_trust_the_certificate_are_served(model, folder):
     flags = ["--port", "0", "--tls-cert", folder / "cert", "--tls-key", folder / "key"]
-    command = [*STAGELINE, "serve", model, *flags]
+    command = [*STAGELINE, "serve", model, *flags, "--log-level", "warning"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             ready = next(line for line in process.stderr if "ready at" in line)
