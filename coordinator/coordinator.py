@@ -231,3 +231,14 @@ def prefixes_of(llm: Coordinator) -> Prefixes:
 def token_ids_of(llm: Coordinator, prompt: Prompt) -> list[int]:
     """As a request would have them."""
     return llm._inputs.process(prompt, Sampling(max_tokens=0)).request.token_ids
+
+
+def awaits_node(llm: Coordinator) -> bool:
+    """Whether the main pipeline waits for a node to join. Unlike `status`, this never blocks."""
+    return llm._runner.deployment.awaits_node
+
+
+def failure_of(llm: Coordinator) -> str | None:
+    """Why the main pipeline has given up, unless its owner closed it. This never blocks."""
+    error = llm._runner.error
+    return error if llm._close.alive else None

@@ -68,6 +68,7 @@ class Deployment:
     routes: tuple[Route, ...] = field(default=(), init=False)  # to its staging areas
     drained: set[str] = field(default_factory=set, init=False)  # addresses
     move: Move | None = field(default=None, init=False)  # for the next repair
+    awaits_node: bool = field(default=False, init=False)  # its layers fit on none that are left
     num_wanted: int = field(init=False)  # stages, as it began with
     _stores_exactly: bool = field(default=False, init=False)  # its disk tier is an exact run's
 

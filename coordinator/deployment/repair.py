@@ -18,7 +18,10 @@ class BeyondRepairError(StagelineError):
 
 def repair(deployment: Deployment, pause: Pause) -> None:
     """Have a loaded stage in every placement, on fresh links. After an error, call it again."""
-    _Placing(deployment, pause).run()
+    try:
+        _Placing(deployment, pause).run()
+    finally:
+        deployment.awaits_node = False
     try:
         deployment.reload()
     except WeightsChangedError as error:
@@ -85,6 +88,7 @@ class _Placing:
 
     def _wait_for_node(self, error: DoesNotFitError, waited_s: float) -> None:
         problem = f"Without {' and '.join(self._lost)}, {error}"
+        self._deployment.awaits_node = True
         if self._give_up_s is None:
             self._give_up_s = waited_s + self._wait_s
             how_long = f" up to {self._wait_s:g} s" * math.isfinite(self._wait_s)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import uvicorn
 
-from coordinator.coordinator import Coordinator
+from coordinator.coordinator import Coordinator, failure_of
 from coordinator.sampling import Sampling
 from stageline.server.app import make_app
 from stageline.server.service import Options, Service
@@ -19,6 +19,7 @@ from stages.errors import StagelineError
 
 _BACKLOG = 4096
 _UNREAD_S = 60  # after so long without taking a byte of what waits for it, a client is dropped
+_LAST_ANSWERS_S = 10  # for clients to take their errors, once the pipeline has given up
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -93,12 +94,13 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._llm, self._socket = llm, bound
+        self._failure: str | None = None
         host, port = bound.getsockname()[:2]
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         self.url = f"{'https' if tls else 'http'}://{place}"
 
     def serve_until_stopped(self, on_ready: Callable[[], None]) -> None:
-        """It is ready once a token has crossed every stage."""
+        """It is ready once a token has crossed every stage. Raises if the pipeline gives up."""
         _cross_every_stage(self._llm)
         _allow_many_connections()
         try:
@@ -110,6 +112,16 @@ class Server(uvicorn.Server):
         on_ready()
         with contextlib.closing(self._service):
             self.run([self._socket])
+        if self._failure is not None:
+            raise StagelineError(f"The pipeline has stopped. {self._failure}")
+
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn asks ten times a second whether to stop."""
+        self._failure = failure_of(self._llm)
+        if self._failure is not None:
+            self.config.timeout_graceful_shutdown = _LAST_ANSWERS_S
+            self.should_exit = True
+        return await super().on_tick(counter)
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from fastapi import Request, Response
 
-from coordinator.coordinator import Coordinator
+from coordinator.coordinator import Coordinator, awaits_node
 from coordinator.frontend.input_processor import Prompt
 from coordinator.sampling import Sampling
 from coordinator.text.constraints.pool import Grammars
@@ -133,6 +133,10 @@ class Service:
 
         A reply that has ended holds no place, whether or not its client has read it.
         """
+        if awaits_node(self.llm):
+            raise ApiError(
+                503, "The pipeline has lost a node, and waits for one to join. Try again later."
+            )
         num_held = sum(self._admitted.values())
         if num_held + count > self._capacity:
             num_held -= sum(own.has_ended for other in self._admitted for own in other.streams)

@@ -13,7 +13,11 @@ from stageline.server.errors import ApiError, describe_error
 from stages.errors import StagelineError
 
 _SILENCE_S = 60
-_HEADERS_OF = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS_OF = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    503: {"Retry-After": "5"},
+}
 
 
 async def receive_body(request: Request) -> bytes:

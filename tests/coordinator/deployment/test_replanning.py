@@ -111,6 +111,15 @@ def test_what_does_not_fit_waits_for_a_node_and_then_fails_with_the_reason(check
         runner.submit([])
 
 
+def test_a_deployment_says_that_it_awaits_a_node_until_one_joins(checkpoint):
+    world, runner = start(checkpoint, 201 * MIB, context=64)
+    join_after(world, runner, 30, Node("id2", "node2", 1, 1 << 30, instructions="AVX2"))
+    pause, seen = world.sleep, []
+    world.sleep = lambda seconds: (seen.append(runner.deployment.awaits_node), pause(seconds))
+    assert lose(world, runner, "id1") == ["waiting", "move"]
+    assert seen[-1] and not runner.deployment.awaits_node
+
+
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_move_to_a_node_without_the_kernels_ends_exactness_or_is_not_made(checkpoint, exact):
     world, runner = start(checkpoint, 201 * MIB, context=64, exact=exact)
