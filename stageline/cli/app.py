@@ -14,6 +14,7 @@ from stageline.cli.commands.batch import batch
 from stageline.cli.commands.bench import bench
 from stageline.cli.commands.cache import cache
 from stageline.cli.commands.chat import chat
+from stageline.cli.commands.drain import drain, restore
 from stageline.cli.commands.llama2c import llama2c
 from stageline.cli.commands.machines import head, join
 from stageline.cli.commands.plan import doctor, plan
@@ -25,7 +26,21 @@ from stageline.terminal import note
 from stages.errors import StagelineError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, chat, serve, status, batch, plan, doctor, cache, verify, bench, llama2c):
+for command in (
+    run,
+    chat,
+    serve,
+    status,
+    drain,
+    restore,
+    batch,
+    plan,
+    doctor,
+    cache,
+    verify,
+    bench,
+    llama2c,
+):
     app.command()(command)
 app.command()(head)
 app.command()(join)

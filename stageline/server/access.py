@@ -17,6 +17,7 @@ _OPEN_PATHS = ("/", "/health")
 # The page sends it, since behind a proxy its origin can look foreign. A browser lets another
 # site's page send it only if that site is among the CORS origins.
 _PAGE_HEADER = "x-stageline-page"
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip", "via")
 _DEFAULT_PORT_OF = {"http": ":80", "https": ":443"}
 
 
@@ -45,6 +46,25 @@ class Access:
                 401, "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             )
         return client or Client()
+
+    def check_operator(self, client: Client, headers: Headers, peer: str) -> None:
+        """For what changes the pipeline, after `admit`. A browser gives every POST an Origin."""
+        if "origin" in headers:
+            raise ApiError(
+                403,
+                f"No web page may drain or restore, and this came from {headers['origin']!r:.200}. "
+                "Use `stageline drain` or `stageline restore`.",
+            )
+        if not client.is_first:
+            raise ApiError(403, "Only the server's first API key may drain or restore. Give that.")
+        is_proxied = any(name in headers for name in _PROXY_HEADERS)
+        if not self.api_keys and (is_proxied or not _is_loopback(peer)):
+            raise ApiError(
+                403,
+                "A server with no key drains and restores only over loopback, and this came "
+                f"{'through a proxy' if is_proxied else f'from {peer}'}. Call 127.0.0.1 on its own "
+                "machine, or serve with --api-key.",
+            )
 
     def _find_client(self, headers: Headers) -> Client | None:
         scheme, _, token = headers.get("authorization", "").partition(" ")
@@ -104,6 +124,11 @@ def _name_in(host: str) -> str:
     """Without its port."""
     name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
     return name.lower().removesuffix(".")
+
+
+def _is_loopback(peer: str) -> bool:
+    address = peer.removeprefix("::ffff:")  # IPv4, on a socket that takes both
+    return _is_address(address) and ipaddress.ip_address(address).is_loopback
 
 
 def _is_address(name: str) -> bool:

@@ -52,6 +52,8 @@ def make_app(service: Service) -> FastAPI:
         "/v1/messages/count_tokens": partial(service.compute, count_tokens),
         "/tokenize": partial(service.compute, tokenize),
         "/detokenize": partial(service.compute, detokenize),
+        "/drain": partial(service.move, is_drained=True),
+        "/restore": partial(service.move, is_drained=False),
     }.items():
         app.post(path)(_endpoint(handler))
 

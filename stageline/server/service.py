@@ -23,6 +23,7 @@ from stageline.server.encoding import to_json
 from stageline.server.errors import ApiError
 from stageline.server.generation import Generation
 from stageline.server.heap import Heap
+from stageline.server.maintenance import Maintenance
 from stageline.server.middleware import client_of, record_of
 from stageline.server.telemetry.ignored import IgnoredLog
 from stageline.server.telemetry.metrics import Metrics
@@ -55,6 +56,7 @@ class Service:
         self.metrics = Metrics(llm, options.name, self._capacity)
         self._grammars = Grammars()  # those of custom tools
         self._store, self._ignored = Store(), IgnoredLog()
+        self._maintenance = Maintenance(llm)
         self._threads = {size: ThreadPoolExecutor(count) for size, count in _THREADS_UP_TO.items()}
         self.heap = Heap(self._threads[min(self._threads)])
 
@@ -104,6 +106,14 @@ class Service:
         body, response = await self._run(request, size, work)
         self._ignored.note(request.scope["route"].path, body)
         return response
+
+    async def move(self, request: Request, is_drained: bool) -> Response:
+        """A move that has begun goes on, even if its client leaves."""
+        peer = request.client.host if request.client else ""
+        self.options.access.check_operator(client_of(request), request.headers, peer)
+        body, _ = await self._read(request, dict)
+        work = partial(self._maintenance.move, body, is_drained)
+        return json_response(await self._run(request, 0, work))
 
     def close(self) -> None:
         for threads in self._threads.values():

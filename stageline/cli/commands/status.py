@@ -1,79 +1,34 @@
 """stageline status"""
 
-import http.client
 import json
-import ssl
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import typer
 
 from stageline.cli.options import ApiKey, read_api_key
+from stageline.cli.remote import DEFAULT_URL, Remote
 from stageline.terminal import describe_numa_nodes, show
-from stages.errors import StagelineError, describe_bytes, first_line
-
-_TIMEOUT_S = 10
-_MAX_BYTES = 1 << 22
+from stages.errors import describe_bytes
 
 
 def status(
-    url: Annotated[str, typer.Argument(help="The server.")] = "http://127.0.0.1:8000",
+    url: Annotated[str, typer.Argument(help="The server.")] = DEFAULT_URL,
     api_key: ApiKey = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Show a running server's figures. Exits 1 unless it can generate."""
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    data = _fetch(base, read_api_key(api_key))
+    server = Remote(url, read_api_key(api_key))
+    data = server.get("/status")
     try:
         overview = json.loads(data)
         lines = list(_describe(overview))
     except (ValueError, LookupError, TypeError):
-        raise _not_ours(base) from None
+        raise server.not_ours() from None
     show((json.dumps(overview) if as_json else "\n".join(lines)) + "\n")
     if not overview["ready"]:
         raise typer.Exit(1)
-
-
-def _fetch(base: str, api_key: str | None) -> bytes:
-    if not base.startswith(("http://", "https://")):
-        raise _not_ours(base)
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    try:
-        request = urllib.request.Request(f"{base}/status")
-        if api_key is not None:
-            request.add_unredirected_header("Authorization", f"Bearer {api_key}")
-        with opener.open(request, timeout=_TIMEOUT_S) as response:
-            return response.read(_MAX_BYTES)
-    except urllib.error.HTTPError as error:
-        if error.code == 401:
-            raise StagelineError(
-                f"{base} needs its API key. Give it with --api-key; if you set none, `stageline "
-                "serve` printed one."
-            ) from None
-        if error.code == 403:
-            raise StagelineError(
-                f"{base} refuses to be called by that name. Give its address instead, or serve "
-                "with --allow-host."
-            ) from None
-        raise _not_ours(base) from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        if isinstance(reason, ssl.SSLCertVerificationError):
-            raise StagelineError(
-                f"The certificate of {base} is not trusted: {reason.verify_message.rstrip('.')}. "
-                "Use the name that it is for, and set SSL_CERT_FILE to it if it is your own."
-            ) from None
-        raise StagelineError(
-            f"Cannot reach {base}: {getattr(reason, 'strerror', None) or first_line(error)}. "
-            "Start `stageline serve`, or give its URL."
-        ) from None
-
-
-def _not_ours(base: str) -> StagelineError:
-    return StagelineError(f"{base} is not a Stageline server. Give the URL that `serve` printed.")
 
 
 def _describe(o: dict[str, Any]) -> Iterator[str]:
