@@ -74,6 +74,30 @@ def cost(model: str, stages: int = 1, rounds: int = 8) -> None:
         compare(("kv_store", "none"), partial(run, storing), partial(run, plain), rounds)
 
 
+@app.command()
+def shared(
+    model: str, context: int = 4096, random_weights: str | None = None, rounds: int = 12
+) -> None:
+    """A Ray stage, whose memory is shared, against an inline one, by the stage's own clock."""
+    prompt, sampling = random_prompt(context), Sampling(max_tokens=33, ignore_eos=True)
+
+    def run(llm: Coordinator) -> Figures:
+        with llm.stream(prompt, sampling) as stream:
+            next(stream)
+            before = llm.status()
+            for _ in stream:
+                pass
+        after = llm.status()
+        busy_s = after.stages[0].busy_s - before.stages[0].busy_s
+        return {
+            f"decode at {context:,}": (after.generated_tokens - before.generated_tokens) / busy_s
+        }
+
+    start = partial(_start, model, stages=1, random_weights=random_weights, kv_tokens=2 * context)
+    with start(runtime="ray") as on_ray, start(runtime="inline") as inline:
+        compare(("shared", "private"), partial(run, on_ray), partial(run, inline), rounds)
+
+
 def _drop_from_page_cache(folder: str) -> None:
     for path in filter(Path.is_file, Path(folder).rglob("*")):
         with path.open("rb") as file:
