@@ -48,8 +48,7 @@ class ModelledStage(Stage):
     link_s = LINK_S
 
     def reload(self, config: StageConfig, on_progress: Callable[[int], None]) -> None:
-        self.index = config.index
-        self.is_last = config.layers.stop == config.checkpoint.spec.num_layers
+        super().reload(config, on_progress)
         if self.is_last:
             _delay_sends(2 * self.link_s)  # the links to the coordinator and on to the first stage
 

@@ -72,7 +72,12 @@ def new_text(
 
 @app.command()
 def workloads(
-    model: str, stages: int = 2, threads: int = 1, drafts: str = "ngram", rounds: int = 5
+    model: str,
+    stages: int = 2,
+    threads: int = 1,
+    drafts: str = "ngram",
+    rounds: int = 5,
+    only: str = "",
 ) -> None:
     """Work that drafts help most, and work that they cannot help. Times include the prompts."""
     story, texts = PROMPTS["chat"][1], [prompt for own in PROMPTS.values() for prompt in own]
@@ -97,7 +102,8 @@ def workloads(
 
     start = partial(Coordinator, model, stages=stages, threads=threads, device="cpu")
     with start(speculate=drafts) as ours, start(speculate="off") as plain:
-        for what in tasks:  # each by itself, so that a pair lies close together in time
+        # Each by itself, so that a pair lies close together in time.
+        for what in (name for name in tasks if only in name):
             drafted, undrafted = (partial(measure, llm, what) for llm in (ours, plain))
             compare(("drafts", "none"), drafted, undrafted, rounds)
         print(f"\n{_accepted(ours)}")

@@ -21,7 +21,7 @@ from stages.step import BLOCK_SIZE, Pick, Sample, Span, blocks_for
 from stages.store.messages import Progress
 
 # The tokens to send behind a stream's last one, given how many groups it has to itself and how
-# many are out. None means that its Step should wait for more, until its `due_s`.
+# many Steps are out. None means that its Step should wait for more, until its `due_s`.
 Drafting = Callable[[Request, int, int], list[int] | None]
 # One request's part in a Step: its generation, where its tokens start and stop, and its picks.
 Share = tuple[Request, int, int, int, int]
@@ -301,7 +301,7 @@ class Scheduler:
             return []
         self._drafted[request] = None
         num_groups = self.budget.num_groups // len(self.running)
-        drafts = self._drafting(request, num_groups, self._num_groups_out)
+        drafts = self._drafting(request, num_groups, len(self.flights) - self._num_stale)
         return drafts and drafts[:room]
 
     def _add_drafts(self, request: Request, drafts: list[int]) -> int:

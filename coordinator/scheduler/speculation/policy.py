@@ -19,10 +19,10 @@ from coordinator.scheduler.speculation.track_record import (
 Drafter = Callable[[Request], Iterable[Guess]]  # of what follows its tokens and its drafts
 
 HORIZON = 24  # guesses that are looked at
-_NEGLIGIBLE = 0.05
+_NEGLIGIBLE = 0.02
 # A stage that is idle is not quite free: it may share memory bandwidth, and a GPU cannot break off
 # a stale Step. The more stages there are, the longer a Step that was not sent has to wait.
-_WORTH_A_STEP = 0.35
+_WORTH_A_STEP = 0.25
 _LEAST_REST = 8  # tokens that a reply is expected to go on for, if it has not had more so far
 _LATE = 3  # a guess is waited for so many times as long as it should take
 
@@ -67,9 +67,7 @@ class Speculation:
         """
         record = self._records.of(request)
         record.mark(request.token_ids)
-        speed = self._speed() if self._speed and not request.guesses.has_ended else None
-        if speed and speed.guess_s >= num_groups * self._step_s(request, 1):
-            speed = None  # it could never get ahead
+        speed = self._useful_speed(request, num_groups)
         least = min(_NEGLIGIBLE, self._worth(num_groups))
         chain, chances = self._chain(request, record, speed, least)
         coming = self._coming(request, record, chain, chances[-1], least) if speed else []
@@ -86,6 +84,15 @@ class Speculation:
             is_copying = len(chain) - len(drafts) > HORIZON // 2
             request.num_guesses = 0 if is_copying else self._depth(request, record, num_groups)
         return drafts
+
+    def _useful_speed(self, request: Request, num_groups: int) -> DraftSpeed | None:
+        """None if the draft model could not get ahead of this stream in good time."""
+        if not (speed := self._speed and self._speed()) or request.guesses.has_ended:
+            return None
+        trip_s = num_groups * self._step_s(request, 1) + self._budget.links_s
+        rest_s = (request.max_length - len(request.token_ids)) * trip_s
+        reading_s = self._num_unread(request, 0) * speed.token_s
+        return speed if speed.guess_s < trip_s and reading_s < rest_s / 2 else None
 
     def _choose(
         self,

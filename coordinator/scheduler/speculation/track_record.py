@@ -55,8 +55,8 @@ class TrackRecord:
     def chance(self, kind: int) -> float:
         first = _FIRST_CHANCES[kind]
         usual = self._of_all.chance(kind, first)
-        # Whether a text repeats itself says little about the next one.
-        return self._own.chance(kind, usual if kind >= MODEL else first)
+        # Whether a text repeats itself says less about the next one.
+        return self._own.chance(kind, usual if kind >= MODEL else (usual + first) / 2)
 
 
 class TrackRecords:
