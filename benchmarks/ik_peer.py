@@ -62,10 +62,11 @@ class IkPeer:
                 "-npl",
                 "1",
             )
-            output = self._run(*sizes, "-ngl", "999", "--rpc", ",".join(addresses))
+            # With RPC it aborts as it frees its memory, after the table is whole.
+            output = self._run(*sizes, "-ngl", "999", "--rpc", ",".join(addresses), may_fail=True)
         return read_rates(output, 1, prompt_tokens)[1]
 
-    def _run(self, *options: str) -> str:
+    def _run(self, *options: str, may_fail: bool = False) -> str:
         with tempfile.TemporaryDirectory() as folder:  # it leaves a log where it runs
             done = subprocess.run(
                 [*self._command, *options],
@@ -76,7 +77,7 @@ class IkPeer:
                 text=True,
                 errors="replace",
             )
-        if done.returncode:
+        if done.returncode and not may_fail:
             raise RuntimeError(
                 f"{self._command[0]} ended with status {done.returncode}:\n{done.stdout[-2000:]}"
             )
