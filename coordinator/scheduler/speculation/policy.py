@@ -24,6 +24,7 @@ _NEGLIGIBLE = 0.02
 # a stale Step. The more stages there are, the longer a Step that was not sent has to wait.
 _WORTH_A_STEP = 0.25
 _LEAST_REST = 8  # tokens that a reply is expected to go on for, if it has not had more so far
+_IN_TURNS = 1.25  # what a guess really costs where it and the stream's Steps take turns on a device
 _LATE = 3  # a guess is waited for so many times as long as it should take
 
 
@@ -77,7 +78,8 @@ class Speculation:
         is_leaving, request.order = drafts is not None and bool(drafts or request.num_unsent), None
         is_sharing = speed is not None and speed.is_sharing
         has_idle_stage = num_groups > is_leaving and self._is_free(speed, num_out + is_leaving)
-        if coming and (has_idle_stage or not is_sharing):
+        is_wanted = drafts is None or any(own >= self._worth(num_groups) for own in coming[:1])
+        if coming and ((has_idle_stage and is_wanted) or not is_sharing):
             count = 1 if is_sharing else len(coming)
             request.order = Order(len(request.token_ids), [*request.drafts, *chain], count)
         if drafts is not None:
@@ -89,6 +91,8 @@ class Speculation:
         """None if the draft model could not get ahead of this stream in good time."""
         if not (speed := self._speed and self._speed()) or request.guesses.has_ended:
             return None
+        if speed.is_sharing and num_groups == 1:
+            speed = speed._replace(guess_s=_IN_TURNS * speed.guess_s)
         trip_s = num_groups * self._step_s(request, 1) + self._budget.links_s
         rest_s = (request.max_length - len(request.token_ids)) * trip_s
         reading_s = self._num_unread(request, 0) * speed.token_s
