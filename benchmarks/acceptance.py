@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -93,7 +93,8 @@ def replay(recording: Path, stages: int = 8, link_ms: float = 2, every: int = 1)
         ),
     ):
         with modelled(stages, link_s=link_ms / 1000) as llm:
-            plain_s = llm.generate([5] * 16, Sampling(max_tokens=31)).decode_s / 30
+            times_s = [time.perf_counter() for _ in llm.stream([5] * 16, Sampling(max_tokens=41))]
+            plain_s = statistics.median(b - a for a, b in pairwise(times_s))
         with modelled(stages, link_s=link_ms / 1000, speculate=folder) as llm:
             start, seconds = 0, 0.0
             for reply in replies:
@@ -103,6 +104,7 @@ def replay(recording: Path, stages: int = 8, link_ms: float = 2, every: int = 1)
                 start += len(reply)
     num_tokens = sum(len(reply) - 1 for reply in replies)
     print(f"{stages} stages, {link_ms:g} ms links: {plain_s * num_tokens / seconds:.2f}x")
+    print(f"With no drafts, a token takes {1000 * plain_s:.0f} ms.")
     for name, takes_second in (("one chain", False), ("with every second choice too", True)):
         num_trips = sum(_count_trips(reply[1:], takes_second) for reply in replies)
         print(f"The most that {name} allows: {num_tokens / num_trips:.2f}x")

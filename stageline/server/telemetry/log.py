@@ -1,6 +1,7 @@
 """The form of a server's log: a line for each record on stderr, as text or as JSON."""
 
 import logging
+import select
 from datetime import UTC, datetime
 
 from pythonjsonlogger.json import JsonFormatter
@@ -9,11 +10,13 @@ from stageline.terminal import escape_controls
 
 # The split and the address show at every level, since scripts wait for them.
 start_logger = logging.getLogger("stageline.start")
+_STDERR = 2
 
 
 def start_log(level: str, as_json: bool) -> None:
     """For the rest of the process. Libraries' warnings take the same form."""
     handler = logging.StreamHandler()
+    handler.addFilter(lambda record: _has_room())
     names = {"asctime": "time", "levelname": "level", "name": "logger"}
     handler.setFormatter(
         _Json([*names, "message"], rename_fields=names)
@@ -26,6 +29,11 @@ def start_log(level: str, as_json: bool) -> None:
     own.handlers, own.propagate = [], True
     own.setLevel(level.upper())
     start_logger.setLevel(logging.INFO)
+
+
+def _has_room() -> bool:
+    """A pipe that nobody reads costs lines, and must not stop the server."""
+    return bool(select.select([], [_STDERR], [], 0)[1])
 
 
 class _Timed(logging.Formatter):

@@ -3,6 +3,8 @@
 import json
 import logging
 import re
+import subprocess
+import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -135,3 +137,14 @@ def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist(server):
         used = re.findall(r"(\w+)[=!]~", query) + re.findall(r"(?:by \(|, )(\w+)\)", query)
         used += re.findall(r"{{(\w+)}}", legend)
         assert all({*used} <= labels_of[name] for name in names), query
+
+
+def test_a_log_that_nobody_reads_holds_nothing_up():
+    script = "from stageline.server.telemetry.log import *; start_log('info', False)\n"
+    script += "for _ in range(5000): start_logger.info('x' * 100)"
+    with subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE) as process:
+        try:
+            assert process.wait(60) == 0
+        finally:
+            process.kill()
+        assert process.stderr.readline().endswith(b"x" * 100 + b"\n")
