@@ -57,9 +57,9 @@ def launches(card, spec, type_name, sizes=SIZES, modes=(True, False), kv_type=No
         decoder = Decoder(spec, weights, kernels, checkpoint.kv_type, Capacity(1), max_rows)
         for num_rows in sizes:
             decoder.forward([Span.into(0, num_rows)], None)
-        decoder._picked_batch.select([0])
-        decoder._run_head()
-        decoder._sample.launch(EVERY_KIND_OF_PICK)
+        decoder._logits._batch.select([0])
+        decoder._logits._run()
+        decoder._logits._sample.launch(EVERY_KIND_OF_PICK)
     return found
 
 
