@@ -81,7 +81,8 @@ def test_a_dry_run_passes_every_part_without_ray_and_is_not_repeated(tmp_path):
 def test_each_dependency_is_among_the_wheels_or_hidden_from_the_dry_run():
     project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
     names = {re.split("[<>=~]", each)[0] for each in project["dependencies"]}
-    hidden = {name.replace("_", "-").replace("zmq", "pyzmq") for name in ABSENT}
+    renamed = {"zmq": "pyzmq", "pythonjsonlogger": "python-json-logger"}
+    hidden = {renamed.get(name, name.replace("_", "-")) for name in ABSENT}
     with_transformers = {"huggingface_hub", "pyyaml", "rich"}
     assert names - {*WHEELS.values()} - hidden == with_transformers
 

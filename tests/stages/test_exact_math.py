@@ -33,6 +33,7 @@ INEXACT = {
 }
 # These decide only when and where things run, or belong to the other kernels.
 EXEMPT = ("planning", "cost_model", "draft_model", "hub_errors", "cuda", "reference")
+EXEMPT += ("step_size", "speculation", "chain.py", "byte_sizes")  # no guess reaches a result
 SCORING = """
 import json, sys
 from stageline import Coordinator
