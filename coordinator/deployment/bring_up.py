@@ -44,7 +44,7 @@ def deploy(
         store_settings(settings).open_disk()
     plan, pipeline = provision(site, wanted, role)
     cleanup.callback(pipeline.close)
-    checkpoint = wanted.after(plan).checkpoint
+    checkpoint = plan.as_held(wanted.checkpoint)
     for line in plan.notes:
         logger.warning("%s", line if role is MAIN else f"{role.title}: {line}")
     if not site.is_shared:  # on a cluster, each node fetches its own part instead

@@ -198,7 +198,7 @@ class Deployment:
                 f"{self.role.stage_title}s move: layers {', '.join(places)}, with KV for "
                 f"{plan.kv_tokens:,} tokens.{dropped * (self.plan.has_mtp > plan.has_mtp)}",
             )
-        self.plan, self.checkpoint = plan, self._checkpoint_for(plan)
+        self.plan, self.checkpoint = plan, plan.as_held(self.checkpoint)
         origins = [old.get(id(slot)) for slot in plan.slots]
         if not self.pipeline.place([slot.placement for slot in plan.slots], origins):
             raise StagelineError("Another job took a spare device first")
@@ -215,11 +215,8 @@ class Deployment:
         sizes = (self._with_scratch(capacity), plan.chunk, plan.max_rows)
         limits = [*map(plan.copy_limit, range(len(plan.split)))]
         ranges = enumerate(layers for _, layers in plan.split)
-        checkpoint = self._checkpoint_for(plan)
+        checkpoint = plan.as_held(self.checkpoint)
         return [StageConfig(i, checkpoint, layers, *sizes, limits[i]) for i, layers in ranges]
-
-    def _checkpoint_for(self, plan: Plan) -> Checkpoint:
-        return self.checkpoint if plan.has_mtp else self.checkpoint.without_mtp()
 
     def _with_scratch(self, capacity: Capacity) -> Capacity:
         """Padding writes to a block that is in no pool."""

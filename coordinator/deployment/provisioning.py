@@ -70,7 +70,7 @@ class Wanted(NamedTuple):
 
     def after(self, plan: Plan) -> "Wanted":
         """Without a multi-token head, if this plan has left it out."""
-        return self if plan.has_mtp else self._replace(checkpoint=self.checkpoint.without_mtp())
+        return self._replace(checkpoint=plan.as_held(self.checkpoint))
 
 
 class Roles(NamedTuple):

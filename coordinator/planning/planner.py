@@ -74,6 +74,10 @@ class Plan:
         """Whether its last stage holds a multi-token head."""
         return self.needs.has_mtp
 
+    def as_held(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Without a multi-token head, if this plan has left it out."""
+        return checkpoint if self.has_mtp else checkpoint.without_mtp()
+
     @property
     def capacity(self) -> Capacity:
         return self.needs.capacity(self.num_blocks)

@@ -183,6 +183,11 @@ class Request:
         return max(0, min(len(self.token_ids), self.max_length - 1) - self.num_sent)
 
     @property
+    def drafted_length(self) -> int:
+        """Its tokens and its drafts."""
+        return len(self.token_ids) + len(self.drafts)
+
+    @property
     def is_held_up(self) -> bool:
         """It is passed over, although it may have tokens to send."""
         return self.awaits_edit or bool(self.held.missing)
@@ -239,7 +244,7 @@ class Request:
     def given_after(self, chain: Sequence[int]) -> list[Guess]:
         """The given guesses that follow its tokens, its drafts and these, with their sureness."""
         first, guesses, _ = self.guesses
-        end = len(self.token_ids) + len(self.drafts)
+        end = self.drafted_length
         if not 0 <= (count := end + len(chain) - first) < len(guesses):
             return []
         if [*self.tokens(first, end), *chain] != [token_id for token_id, _ in guesses[:count]]:

@@ -116,7 +116,7 @@ class Scheduler:
         self._admission.add(request)
 
     def remove(self, request: Request) -> None:
-        """Finish or cancel. The stages need no message: whatever comes back is dropped."""
+        """Finish or cancel. Its Steps of drafts are recalled, and what comes back is dropped."""
         if request.drafts:
             self._recall(request, len(request.token_ids))
         self._admission.remove(request)
@@ -293,7 +293,7 @@ class Scheduler:
 
     def _choose_drafts(self, request: Request) -> list[int] | None:
         assert self._drafting is not None
-        stop = len(request.token_ids) + len(request.drafts)
+        stop = request.drafted_length
         room = min(request.max_length - 1 - stop, self.limits.chunk)
         if request.held.slot is not None:
             room = min(room, self.kv.slot_manager.draft_limit(request) - stop)
@@ -305,7 +305,7 @@ class Scheduler:
         return drafts and drafts[:room]
 
     def _add_drafts(self, request: Request, drafts: list[int]) -> int:
-        stop = len(request.token_ids) + len(request.drafts)
+        stop = request.drafted_length
         if request.is_edited:
             drafts = request.with_edits(drafts)
         if not (drafts and self.kv.extend(request, stop + len(drafts))):

@@ -40,10 +40,10 @@ for command in (
     verify,
     bench,
     llama2c,
+    head,
+    join,
 ):
     app.command()(command)
-app.command()(head)
-app.command()(join)
 
 
 def _show_version(is_asked: bool) -> None:

@@ -17,7 +17,7 @@ class Follower:
 
     @property
     def length(self) -> int:
-        return len(self.own.token_ids) + len(self.own.drafts)
+        return self.own.drafted_length
 
     @property
     def guesses(self) -> Guesses:

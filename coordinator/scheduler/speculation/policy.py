@@ -161,7 +161,7 @@ class Speculation:
         """The chances of the guesses that the draft model could add, unless one was refused."""
         if request.given_after(chain):
             return []
-        end = len(request.token_ids) + len(request.drafts) + len(chain)
+        end = request.drafted_length + len(chain)
         count, each = (
             min(HORIZON - len(chain), request.max_length - 1 - end),
             record.chance(ANY_OF_MODEL),
@@ -186,7 +186,7 @@ class Speculation:
 
     def _num_unread(self, request: Request, num_chained: int) -> int:
         first, guesses, _ = request.guesses
-        end = len(request.token_ids) + len(request.drafts) + num_chained
+        end = request.drafted_length + num_chained
         return max(0, end - 1 - first - len(guesses))
 
     def _spare_s(self, request: Request, now_s: float) -> float:

@@ -5,7 +5,7 @@ from weakref import WeakKeyDictionary
 from coordinator.scheduler.request import Guess, Request
 
 # A guess's kind is its drafter's first kind plus its sureness, from 0 to 3.
-NGRAM, MODEL, FORCED = 0, 4, 8
+MODEL, FORCED = 4, 8  # those of n-grams begin at 0
 ANY_OF_MODEL = 9  # not a guess's own kind: it stands for one that has yet to be made
 _FIRST_CHANCES = (0.2, 0.4, 0.6, 0.85, 0.3, 0.55, 0.8, 0.95, 0.9, 0.7)
 _WEIGHT = 4  # of what was expected beforehand, in guesses
