@@ -84,6 +84,8 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             lifespan="off",
+            loop="asyncio",  # not whichever happens to be installed, whose limits would differ
+            http="h11",
             ws="none",
             server_header=False,
             backlog=_BACKLOG,
