@@ -61,8 +61,8 @@ class InlineSite:
     def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
         return []
 
-    def addresses(self) -> set[str]:
-        return {"local"}
+    def roster(self) -> list[Node]:
+        return [Node("local", "local", count_cores())]
 
     def open(
         self, placements: Sequence[Placement], timeouts: Timeouts, title: str

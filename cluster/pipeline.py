@@ -246,8 +246,11 @@ class Site(Protocol):
     def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
         """A survey of the wanted nodes that leaves out whichever fail. Any thread may call it."""
 
-    def addresses(self) -> set[str]:
-        """Of the live nodes."""
+    def roster(self) -> list[Node]:
+        """The live nodes, with no survey: counts alone, and any problem that is known.
+
+        Any thread may call it.
+        """
 
     def open(
         self, placements: Sequence[Placement], timeouts: Timeouts, title: str

@@ -10,7 +10,6 @@ from concurrent.futures import Future
 from typing import Any
 
 from cluster.pipeline import StageFactory
-from coordinator.deployment.drain import move
 from coordinator.deployment.startup import start
 from coordinator.deployment.status import report
 from coordinator.frontend.input_processor import Prompt
@@ -47,7 +46,7 @@ class Coordinator:
             raise StagelineError(f"The model is {model!r:.80}; give a Hub id, a folder or a file.")
         self.settings = Settings(**settings)
         make_stage = type(self)._make_stage
-        self._model, self._moving = os.fspath(model), threading.Lock()
+        self._model = os.fspath(model)
         started = start(self._model, self.settings, make_stage, progress or Progress())
         self._started, self._runner, self._inputs = started, started.runner, started.inputs
         self._close = weakref.finalize(self, started.close)
@@ -154,18 +153,19 @@ class Coordinator:
 
     def status(self) -> Status:
         started = self._started
-        return report(self._model, started.source, self._runner, started.router, started.drafter)
+        parts = (started.source, self._runner, started.router, started.drafter, started.upkeep)
+        return report(self._model, *parts)
 
     def drain(self, node: str) -> None:
         """Move every layer off the node at this address, and keep them off until `restore`.
 
         Requests pause, then go on. If the layers fit nowhere else, nothing changes.
         """
-        self._move(node, is_drained=True)
+        self._started.upkeep.drain(node)
 
     def restore(self, node: str) -> None:
         """Offer the pipeline a node that was drained or lost, or has just joined."""
-        self._move(node, is_drained=False)
+        self._started.upkeep.restore(node)
 
     def watch_steps(self, watcher: Callable[[StepRecord], None]) -> None:
         """Tell it of every Step from now on. Replies end on its thread, so keep it short."""
@@ -196,10 +196,6 @@ class Coordinator:
 
     async def __aexit__(self, *error: object) -> None:
         await self.aclose()
-
-    def _move(self, node: str, is_drained: bool) -> None:
-        with self._moving:
-            move(self._started.runners, node, is_drained)
 
     def _run(self, outputs: list[OutputProcessor]) -> list[Completion]:
         self._started.callbacks.check_may_wait()

@@ -102,3 +102,6 @@ class Status:
     hit_tokens: dict[str, int] = field(default_factory=dict)
     stored_bytes: dict[str, int] = field(default_factory=dict)  # in memory and on disk, in all
     draft_stages: tuple[StageStatus, ...] = ()  # the draft model's one, if there is any
+    is_below_plan: bool = False  # it has fewer stages or GPUs than were planned, or less KV
+    spares: tuple[str, ...] = ()  # the addresses of idle nodes that could take layers
+    drained: tuple[str, ...] = ()  # those that are kept free of layers until `restore`

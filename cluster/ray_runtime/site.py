@@ -96,9 +96,10 @@ class RaySite:
                 logger.warning("Node %s cannot be a spare: %s", node.address, node.problem)
         return [node for node in found if not node.problem]
 
-    def addresses(self) -> set[str]:
+    def roster(self) -> list[Node]:
         with self._open():
-            return {node.address for node in list_nodes()}
+            nodes = [*map(self._count, list_nodes())]
+        return [replace(n, problem=self._checks.get(n.id, ("", None))[1]) for n in nodes]
 
     def measure(
         self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
@@ -154,7 +155,7 @@ class RaySite:
     def _open(self) -> Iterator[None]:
         """A call to a Ray that has ended would start another."""
         with self._lock:
-            if self._is_closed:
+            if self._is_closed or not ray.is_initialized():
                 raise StagelineError(CLOSED)
             yield
 

@@ -69,14 +69,38 @@ class Deployment:
     drained: set[str] = field(default_factory=set, init=False)  # addresses
     move: Move | None = field(default=None, init=False)  # for the next repair
     awaits_node: bool = field(default=False, init=False)  # its layers fit on none that are left
-    num_wanted: int = field(init=False)  # stages, as it began with
+    home: Plan = field(init=False)  # the plan that it began with
     _stores_exactly: bool = field(default=False, init=False)  # its disk tier is an exact run's
 
     def __post_init__(self) -> None:
-        self.num_wanted = len(self.plan.split)
         if self.is_padded:
             self.plan = replace(self.plan, max_rows=self.plan.chunk)
+        self.home = self.plan
         self._describe()
+
+    @property
+    def num_wanted(self) -> int:
+        return len(self.home.split)
+
+    @property
+    def is_below_plan(self) -> bool:
+        """A spare that is like the lost node, and has taken its place whole, leaves it at plan."""
+        plan, home = self.plan, self.home
+
+        def count_cards(own: Plan) -> int:
+            return sum(slot.kind == "cuda" for slot in own.slots)
+
+        has_fewer = len(plan.split) < len(home.split) or count_cards(plan) < count_cards(home)
+        return has_fewer or plan.kv_tokens < home.kv_tokens
+
+    def uses(self, node: Node) -> bool:
+        return any(slot.placement.node.id == node.id for slot in self.plan.slots)
+
+    def may_take(self, node: Node) -> bool:
+        """Whether it may go there, and the node has a free device of its kind."""
+        is_allowed = node.address in (self.settings.nodes or [node.address])
+        has_device = node.gpus if self.home.has_gpus else node.cores
+        return is_allowed and node.address not in self.drained and bool(has_device)
 
     @property
     def staging_blocks(self) -> int:
@@ -138,6 +162,7 @@ class Deployment:
         for line in set(self.plan.notes).difference(plan.notes):
             logger.warning("%s", line)
         self.pipeline.resize(self._with_scratch(self.plan.capacity))
+        self.home = self.plan
         self._describe()
 
     def examine(self, on_wait: Callable[[], None]) -> list[Health]:

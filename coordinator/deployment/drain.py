@@ -34,7 +34,7 @@ def move(runners: Sequence[Runner], node: str, is_drained: bool) -> None:
     main = runners[0].deployment
     if runners[0].error is not None:
         raise StagelineError(runners[0].error)
-    known = main.site.addresses() | main.drained
+    known = {own.address for own in main.site.roster()} | main.drained
     if not isinstance(node, str) or node not in known:
         raise StagelineError(
             f"There is no node {node!r:.80}; name one of {', '.join(sorted(known))}."

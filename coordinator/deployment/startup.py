@@ -22,6 +22,7 @@ from coordinator.deployment.provisioning import (
 )
 from coordinator.deployment.role import MAIN, PREFILL
 from coordinator.deployment.status import describe
+from coordinator.deployment.upkeep import Upkeep
 from coordinator.engine.core import EngineCore
 from coordinator.engine.failure_policy import FailurePolicy
 from coordinator.engine.meter import Meter
@@ -62,6 +63,7 @@ class Started:
     inputs: InputProcessor
     prefixes: Prefixes
     callbacks: Callbacks
+    upkeep: Upkeep
     cleanup: contextlib.ExitStack
 
     @property
@@ -143,7 +145,12 @@ def _start(
             router = Router(core, main, reader)
         runner = _run(Runner(main, core, callbacks, router, draft_model), cleanup)
         prefixes = Prefixes(model, runner, partial(fingerprint, files, checkpoint), tokenizer)
-        return Started(source, runner, router, own, inputs, prefixes, callbacks, cleanup.pop_all())
+        upkeep = Upkeep([runner, router.prefill] if router else [runner])
+        if site.is_shared:
+            cleanup.callback(upkeep.close)
+            upkeep.start()
+        parts = (source, runner, router, own, inputs, prefixes, callbacks, upkeep)
+        return Started(*parts, cleanup.pop_all())
 
 
 def make_core(

@@ -3,6 +3,7 @@
 from dataclasses import fields, replace
 
 from coordinator.deployment.deployment import Deployment
+from coordinator.deployment.upkeep import Upkeep
 from coordinator.engine.core import State
 from coordinator.engine.runner import Runner
 from coordinator.engine.snapshot import Snapshot
@@ -40,6 +41,7 @@ def report(
     runner: Runner,
     router: Router | None,
     drafter: Deployment | None,
+    upkeep: Upkeep,
 ) -> Status:
     deployment, now = runner.deployment, runner.current()
     status = replace(
@@ -49,6 +51,9 @@ def report(
         events=tuple(deployment.events.latest.copy()),
         hit_tokens={tier.name.lower(): count for tier, count in zip(Tier, now.hit_tokens)},
         stored_bytes=_stored_bytes(deployment),
+        is_below_plan=deployment.is_below_plan,
+        spares=upkeep.spares,
+        drained=tuple(sorted(deployment.drained)),
         **{name: getattr(now, name) for name in _FROM_SNAPSHOT},
     )
     if router is None:
@@ -60,6 +65,7 @@ def report(
         recoveries=status.recoveries + other.recoveries,
         prefill_stages=_metered_stages(router.prefill.deployment, other) if is_up else (),
         handoffs=router.num_handed,
+        is_below_plan=status.is_below_plan or not is_up or router.prefill.deployment.is_below_plan,
     )
 
 

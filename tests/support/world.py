@@ -114,6 +114,9 @@ class World:
             self.nodes.append(self._new_node(len(self.nodes)))
         return [n for n in self.nodes if self._health(n) == Health.WELL and is_wanted(n)]
 
+    def roster(self):
+        return [node for node in self.nodes if self._health(node) != Health.NODE_GONE]
+
     def examine(self, on_wait):
         health = [self._health(stage.placement.node) for stage in self.stages]
         lost = [h == Health.WELL and stage.is_dead for stage, h in zip(self.stages, health)]

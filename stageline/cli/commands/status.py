@@ -33,7 +33,7 @@ def status(
 
 def _describe(o: dict[str, Any]) -> Iterator[str]:
     state = "ready" if o["ready"] else f"stopped: {o['error']}" if o["error"] else "recovering"
-    yield f"{o['model']}: {state}"
+    yield f"{o['model']}: {state}{', below its plan' * bool(o.get('below_plan'))}"
     rows = {
         "time to first token": _ms(o["first_token_s"]),
         "time per token": _ms(o["token_s"]),
@@ -47,6 +47,8 @@ def _describe(o: dict[str, Any]) -> Iterator[str]:
         "hand-offs": o["handoffs"],
         "recoveries": o["recoveries"],
         "preemptions": o["preemptions"],
+        "spare nodes": ", ".join(o.get("spares", ())) or "none",
+        "drained nodes": ", ".join(o.get("drained", ())),
     }
     yield from (f"  {name:<21}{value}" for name, value in rows.items() if value != "")
     for pipeline in o["pipelines"]:

@@ -1,5 +1,6 @@
 // Polls the server, and says at the top of the page what is wrong with it or with the pipeline.
 const [POLL_MS, LATE_MS, GIVE_UP_MS, NEWS_MS] = [500, 3000, 15000, 60000];
+const BELOW_PLAN = "The pipeline is below its plan. It grows again when a node is back or is restored.";
 const connection = { overview: null, heardAt: null, eventsSeenAt: new Map() };
 
 function showState(state, lines) {
@@ -38,7 +39,7 @@ function showOverview(overview) {
   const { ready, error, events } = overview, news = newsOf(events).map(eventLine);
   Object.assign(connection, { overview, heardAt: Date.now() });
   if (error) showState("stopped", ["The pipeline has stopped.", error]);
-  else if (ready) showState("ready", news);
+  else if (ready) showState("ready", overview.below_plan ? [BELOW_PLAN, ...news] : news);
   else showState("recovering", ["The pipeline is recovering. Replies go on when it is back.", ...news]);
   byId("view").classList.remove("old");
   byId("age").hidden = true;

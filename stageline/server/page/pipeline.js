@@ -54,7 +54,8 @@ function stageCard(stage, numLayers, condition) {
 }
 
 function showStages(o) {
-  byId("summary").textContent = `context ${count(o.context)} · ${o.exact ? "exact" : "not exact"}`;
+  const nodes = ["spares", "drained"].filter((key) => o[key].length).map((key) => `${key}: ${o[key].join(", ")}`);
+  byId("summary").textContent = [`context ${count(o.context)}`, o.exact ? "exact" : "not exact", ...nodes].join(" · ");
   byId("pipelines").replaceChildren(...o.pipelines.flatMap(({ name, stages }) => [
     ...(o.pipelines.length > 1 ? [make("h3", "", `${name} pipeline`)] : []),
     make("div", "pipeline", ...stages.map((stage) =>

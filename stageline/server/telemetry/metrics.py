@@ -19,16 +19,22 @@ _BUCKETS_S = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 
 _FROM_STATUS = (
     "error", "exact", "context", "running", "waiting", "kv_tokens", "generated_tokens",
     "drafted_tokens", "accepted_tokens", "handoffs", "preemptions", "recoveries", "sampling",
+    "spares", "drained",
 )  # fmt: skip
 _FINISH_REASONS = ("stop", "length", "cancelled", "error")
 _BY_CLIENT = ("prompt_tokens", "cached_tokens")
 _GAUGES = {
     "ready": "1 while the pipeline can generate.",
+    "below_plan": "1 while it has fewer stages or GPUs than were planned, or less KV.",
     "running": "Replies that are being generated.",
     "waiting": "Replies in the queue.",
     "capacity": "Replies that may run or wait before requests get a 429.",
     "kv_tokens": "The size of the KV cache.",
     "used_kv_tokens": "KV that running replies hold.",
+}
+_NODE_COUNTS = {
+    "spares": ("spare_nodes", "Idle nodes that could take layers."),
+    "drained": ("drained_nodes", "Nodes that are kept free of layers until they are restored."),
 }
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens of finished replies.",
@@ -117,6 +123,7 @@ class Metrics:
         return {
             "model": self._model,
             "ready": status.is_ready,
+            "below_plan": status.is_below_plan,
             **{name: getattr(status, name) for name in _FROM_STATUS},
             "capacity": self._capacity,
             "used_kv_tokens": status.kv_tokens - status.free_kv_tokens,
@@ -151,6 +158,8 @@ class _Figures(Collector):
         overview = self._overview
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"stageline_{name}", meaning, value=overview[name])
+        for key, (name, meaning) in _NODE_COUNTS.items():
+            yield GaugeMetricFamily(f"stageline_{name}", meaning, value=len(overview[key]))
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"stageline_{name}", meaning, value=overview[name])
         for name, (kind, meaning) in _BY_TIER.items():

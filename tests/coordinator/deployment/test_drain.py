@@ -26,7 +26,6 @@ class Runner:
         self.world = world = World(random.Random(0), 0)
         world.joining_rate = 0
         world.nodes = [Node(f"id{i}", f"node{i}", 1, 1 << 30) for i in nodes]
-        world.addresses = lambda: {node.address for node in world.nodes}
         settings, events = Settings(stages=2, chunk=8, max_running=4), Events()
         plan = make_plan(checkpoint, settings, world.nodes[:2], "ray", shares_gpus=False)
         world.place([slot.placement for slot in plan.slots], [None, None])

@@ -178,6 +178,16 @@ def test_a_dead_stage_is_marked_and_its_event_is_in_view(page, model, shared_ray
         wait_until(lambda: page.texts("#state") == ["ready"] and not page.texts(".lost, .waiting"))
 
 
+def test_a_pipeline_below_its_plan_says_so_and_lists_its_spares(page, llm, monkeypatch):
+    with serving(llm, api_keys=()) as server:
+        page.open(server.url)
+        assert not page.in_view("#notice") and "spares" not in page.in_view("#summary")
+        status = replace(llm.status(), is_below_plan=True, spares=("a", "b"), drained=("c",))
+        monkeypatch.setattr(llm, "status", lambda: status)
+        page.wait_for("#notice", "below its plan")
+        page.wait_for("#summary", "spares: a, b · drained: c")
+
+
 def test_a_second_click_on_send_leaves_the_question_running_and_stop_ends_it(page, model):
     stage = slow(lambda index, step: 0.05)
     with start_with(stage, model) as llm, serving(llm, api_keys=()) as server:

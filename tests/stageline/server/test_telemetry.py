@@ -5,10 +5,12 @@ import logging
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from stageline.cli.commands.status import status as show_status
 from tests.support.checks import CHECKOUT, greedy, wait_until
 from tests.support.serving import HELLO, KEY, serving
 from tests.support.stand_ins import failing_on, slow, start_with
@@ -121,6 +123,24 @@ def test_a_stream_that_fails_after_its_200_is_a_warning(model, line_of):
         line = line_of("bad")
         assert (line.levelname, line.status, line.finish_reason) == ("WARNING", 200, "error")
         assert figure(server, "finished_replies_total", reason="error") == 1
+
+
+def test_spares_and_being_below_plan_show_in_the_metrics_and_the_command(
+    server, monkeypatch, capsys
+):
+    def shown():
+        show_status(server.url, KEY)
+        names = ("below_plan", "spare_nodes", "drained_nodes")
+        return [figure(server, name) for name in names], capsys.readouterr().out
+
+    figures, text = shown()
+    assert figures == [0, 0, 0] and "below" not in text and re.search("spare nodes +none", text)
+    nodes = {"spares": ("10.0.0.3", "10.0.0.4"), "drained": ("10.0.0.2",)}
+    status = replace(server.llm.status(), is_below_plan=True, **nodes)
+    monkeypatch.setattr(server.llm, "status", lambda: status)
+    figures, text = shown()
+    assert figures == [1, 2, 1] and "ready, below its plan" in text
+    assert re.search(r"spare nodes +10.0.0.3, 10.0.0.4\n +drained nodes +10.0.0.2\n", text)
 
 
 def test_the_dashboard_asks_only_for_metrics_and_labels_that_exist(server):
