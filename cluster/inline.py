@@ -65,7 +65,11 @@ class InlineSite:
         return [Node("local", "local", count_cores())]
 
     def open(
-        self, placements: Sequence[Placement], timeouts: Timeouts, title: str
+        self,
+        placements: Sequence[Placement],
+        timeouts: Timeouts,
+        title: str,
+        must_have_cores: bool = False,
     ) -> "InlinePipeline":
         return InlinePipeline(placements, HangGuard(timeouts, title))
 

@@ -253,11 +253,16 @@ class Site(Protocol):
         """
 
     def open(
-        self, placements: Sequence[Placement], timeouts: Timeouts, title: str
+        self,
+        placements: Sequence[Placement],
+        timeouts: Timeouts,
+        title: str,
+        must_have_cores: bool = False,
     ) -> Pipeline | None:
         """Start the stages and check their links. None if another job took a device first.
 
-        Messages call a stage by the title and its index.
+        Cores that were free and no longer are count as that only with `must_have_cores`, and are
+        otherwise shared. Messages call a stage by the title and its index.
         """
 
     def close(self) -> None: ...

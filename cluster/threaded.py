@@ -30,7 +30,11 @@ class ThreadedSite(InlineSite):
     sees_numa_nodes = True
 
     def open(
-        self, placements: Sequence[Placement], timeouts: Timeouts, title: str
+        self,
+        placements: Sequence[Placement],
+        timeouts: Timeouts,
+        title: str,
+        must_have_cores: bool = False,
     ) -> InlinePipeline:
         if not any(placement.binding for placement in placements):
             return super().open(placements, timeouts, title)

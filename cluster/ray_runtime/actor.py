@@ -95,8 +95,12 @@ class Remote:
     loss: str | None = None  # why it is no longer trusted
 
     @classmethod
-    def launch(cls, name: str, node: Node, strategy: Any, num_gpus: float = 0) -> "Remote":
+    def launch(
+        cls, name: str, node: Node, strategy: Any, num_gpus: float = 0, label: str | None = None
+    ) -> "Remote":
+        """The label is its name in Ray."""
         options = {"num_cpus": 0, "num_gpus": num_gpus, "scheduling_strategy": strategy}
+        options["name"] = label
         actor: Any = ray.remote(actor_class()).options(max_concurrency=16, **options).remote()
         return cls(name, node, actor)
 

@@ -16,7 +16,7 @@ from cluster.keeper import Belongings
 from cluster.pipeline import CLOSED, Health, Node
 from cluster.ray_runtime.actor import START_S
 from cluster.ray_runtime.remote_keeper import RemoteKeeper
-from cluster.ray_runtime.reservation import node_health
+from cluster.ray_runtime.nodes import node_health
 from cluster.ray_runtime.worker_group import WorkerGroup
 from cluster.transport.ring import Network
 from stages.errors import StagelineError
@@ -138,7 +138,7 @@ class Keepers:
     def _launch(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if node.id not in self._by_node:
-                keeper = RemoteKeeper.launch(node, self._workers.environment)
+                keeper = RemoteKeeper.launch(node, self._workers.environment, self._workers.model)
                 self._by_node = self._by_node | {node.id: keeper}
 
     def _join(self, is_start: bool) -> None:

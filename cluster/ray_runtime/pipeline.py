@@ -27,7 +27,7 @@ from cluster.pipeline import (
 from cluster.ray_runtime.actor import Remote
 from cluster.ray_runtime.crash_log import crash_log
 from cluster.ray_runtime.keepers import Keepers
-from cluster.ray_runtime.reservation_reaper import is_owner_gone
+from cluster.ray_runtime.owner import is_owner_gone
 from cluster.ray_runtime.standby import RayStandby
 from cluster.ray_runtime.watchdog import CHECK_S, Watchdog
 from cluster.ray_runtime.worker_group import WorkerGroup

@@ -9,6 +9,7 @@ from cluster.keeper import Belongings
 from cluster.pipeline import Node
 from cluster.ray_runtime.actor import Remote
 from cluster.ray_runtime.handshake import last_on_path
+from cluster.ray_runtime.owner import actor_name
 from cluster.transport.links import LinkSetup
 from cluster.transport.ring import Network
 from cluster.transport.store_links import Endpoint
@@ -24,10 +25,11 @@ class RemoteKeeper:
         self._asked: Future[None] | None = None  # for its usage
 
     @classmethod
-    def launch(cls, node: Node, environment: dict[str, str]) -> "RemoteKeeper":
+    def launch(cls, node: Node, environment: dict[str, str], model: str) -> "RemoteKeeper":
         """It does not wait."""
         strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
-        remote = Remote.launch(f"The KV store on {node.address}", node, strategy)
+        label = actor_name(model, "KV store")
+        remote = Remote.launch(f"The KV store on {node.address}", node, strategy, label=label)
         return cls(remote, remote.actor.start_keeper.remote(environment, last_on_path()).future())
 
     def listen_far(self, network: Network) -> Future[Endpoint]:

@@ -1,9 +1,8 @@
-"""What Ray has free, and the placement groups that hold it for the stages."""
+"""The placement groups that hold cards and cores for the stages."""
 
 import contextlib
 import logging
 import math
-import socket
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,46 +11,15 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from cluster.pipeline import Health, Node, Placement
+from cluster.pipeline import Placement
 from cluster.ray_runtime import private_api
 from cluster.ray_runtime.card_holds import GROUP_WAIT_S, RECOUNT_S, hold_cards
+from cluster.ray_runtime.nodes import CLAIM
+from cluster.ray_runtime.owner import may_hold_cores
 from cluster.ray_runtime.reservation_reaper import start_reaper
-from stages.cards import Card
 
 logger = logging.getLogger("stageline")
-_CONNECT_S = 1.5
 _TOKEN = 0.0001  # of a node's own resource; Ray refuses an empty bundle
-_CLAIM = 0.51  # of the same, which only one pipeline can hold
-
-
-def list_nodes() -> list[Node]:
-    """The live nodes by address, with Ray's counts alone. Its free GPUs are blank for now."""
-    free = private_api.free_resources()
-    nodes = []
-    for entry in ray.nodes():
-        if entry["Alive"]:
-            total, own = entry["Resources"], free.get(entry["NodeID"], {})
-            cores = int(own.get("CPU", 0)) or math.ceil(total.get("CPU", 0))  # else they are shared
-            gpus = tuple(map(Card, range(int(own.get("GPU", 0)))))
-            address = entry["NodeManagerAddress"]
-            is_busy = own.get("CPU", 0) < 1 or own.get(f"node:{address}", 0) < _CLAIM
-            counts = (cores, 0, gpus, int(total.get("GPU", 0)))
-            nodes.append(Node(entry["NodeID"], address, *counts, is_busy=is_busy))
-    return sorted(nodes, key=lambda node: (len(node.address), node.address, node.id))
-
-
-def node_health(node: Node) -> Health:
-    """Ray takes up to a minute to call a node dead, so try its raylet's port too."""
-    entry = next((e for e in ray.nodes() if e["NodeID"] == node.id and e["Alive"]), None)
-    if entry is None:
-        return Health.NODE_GONE
-    try:
-        socket.create_connection((node.address, entry["NodeManagerPort"]), _CONNECT_S).close()
-    except ConnectionRefusedError:
-        return Health.NODE_GONE
-    except OSError:
-        return Health.NODE_SILENT
-    return Health.WELL
 
 
 class Reservation:
@@ -61,27 +29,25 @@ class Reservation:
     """
 
     def __init__(self, is_shared: bool) -> None:
+        """In a Ray that is not shared, there is no one to keep cores from."""
         self._is_shared = is_shared
         self._groups: list[Any] = []  # each as often as it has stages
         self._cores: list[tuple[Any, Any]] = []  # a card's group, and one for a stage's experts
         self._reaper: Any = None
 
-    def reserve(self, placements: Sequence[Placement]) -> list[tuple[Any, str]]:
-        """A group for each placement, with the device that it holds, or none at all."""
-        first = len(self._groups)
-        first_cores, places = len(self._cores), self._place(placements)
-        groups = [group for group, _ in places] + [own for _, own in self._cores[first_cores:]]
-        deadline_s = time.monotonic() + GROUP_WAIT_S
-        if not places or not all(
-            group.wait(max(0.1, deadline_s - time.monotonic())) for group in groups
-        ):
-            for group in self._groups[first:]:
-                self.release(group)
-            return []
-        self._renew_reaper()
-        if self._is_shared and any(
-            placement.uses_cores and placement.node.is_busy for placement in placements
-        ):
+    def reserve(
+        self, placements: Sequence[Placement], must_have_cores: bool = False
+    ) -> list[tuple[Any, str]]:
+        """A group for each placement, with the device that it holds, or none at all.
+
+        It asks only for cores that are free. If another job is quicker, the stages do without.
+        """
+        on_cores = [own for own in placements if own.uses_cores and self._is_shared]
+        is_sharing = any(placement.node.is_busy for placement in on_cores)
+        places = self._try(placements, takes_cores=bool(on_cores))
+        if on_cores and not (places or must_have_cores):
+            places, is_sharing = self._try(placements, takes_cores=False), True
+        if places and is_sharing:
             logger.warning("Ray has too few free cores, so stages share theirs with other work.")
         return places
 
@@ -105,7 +71,19 @@ class Reservation:
             self.release(self._groups[-1])
         self._end_reaper()
 
-    def _place(self, placements: Sequence[Placement]) -> list[tuple[Any, str]]:
+    def _try(self, placements: Sequence[Placement], takes_cores: bool) -> list[tuple[Any, str]]:
+        first = len(self._groups)
+        first_cores, places = len(self._cores), self._place(placements, takes_cores)
+        groups = [group for group, _ in places] + [own for _, own in self._cores[first_cores:]]
+        self._renew_reaper()
+        deadline_s = time.monotonic() + GROUP_WAIT_S
+        if places and all(group.wait(max(0.1, deadline_s - time.monotonic())) for group in groups):
+            return places
+        for group in self._groups[first:]:
+            self.release(group)
+        return []
+
+    def _place(self, placements: Sequence[Placement], takes_cores: bool) -> list[tuple[Any, str]]:
         places: dict[int, tuple[Any, str]] = {}
         for node in {p.node.id: p.node for p in placements if p.gpu_share}.values():
             cards = {i: p.card for i, p in enumerate(placements) if p.node.id == node.id and p.card}
@@ -116,7 +94,7 @@ class Reservation:
                 card, group = held[planned]
                 places[index] = group, card.device
                 self._groups.append(group)
-        for index, bundle in enumerate(_bundles(placements, self._is_shared)):
+        for index, bundle in enumerate(_bundles(placements, takes_cores)):
             where = [{"ray.io/node-id": placements[index].node.id}]
             if index not in places:
                 self._groups.append(placement_group([bundle], bundle_label_selector=where))
@@ -127,8 +105,10 @@ class Reservation:
         return [places[index] for index in range(len(placements))]
 
     def _renew_reaper(self) -> None:
+        """The new one comes first, so that there is no moment without."""
+        reaper = start_reaper(self._groups + [own for _, own in self._cores])
         self._end_reaper()
-        self._reaper = start_reaper(self._groups + [own for _, own in self._cores])
+        self._reaper = reaper
 
     def _end_reaper(self) -> None:
         if self._reaper is not None:
@@ -142,23 +122,18 @@ def _remove(group: Any) -> None:
             remove_placement_group(group)
 
 
-def _bundles(placements: Sequence[Placement], is_shared: bool) -> Iterator[dict[str, float]]:
-    """Fractions allow more stages than cores.
-
-    In a Ray of our own there is no one to keep cores from. Inside a task or an actor, holding
-    them could starve the job's other tasks for ever, so the node is only claimed.
-    """
-    free = private_api.free_resources()
-    is_in_worker = private_api.is_in_task_or_actor()
+def _bundles(placements: Sequence[Placement], takes_cores: bool) -> Iterator[dict[str, float]]:
+    """Fractions allow more stages than cores. Where none may be held, the node is only claimed."""
+    free, holds_cores = private_api.free_resources(), may_hold_cores()
     num_places = Counter(placement.node.id for placement in placements if placement.uses_cores)
     for placement in placements:
         cores, claim = 0.0, _TOKEN
-        if is_shared and placement.uses_cores:
-            if not is_in_worker:
+        if takes_cores and placement.uses_cores:
+            if holds_cores:
                 each = free.get(placement.node.id, {}).get("CPU", 0) / num_places[placement.node.id]
                 cores = _round_down(min(placement.threads, each))
             elif not placement.node.is_busy:
-                claim = _round_down(_CLAIM / num_places[placement.node.id])
+                claim = _round_down(CLAIM / num_places[placement.node.id])
         amounts = {"CPU": cores, f"node:{placement.node.address}": claim}
         yield {name: amount for name, amount in amounts.items() if amount}
 

@@ -11,6 +11,7 @@ from typing import Any
 import ray
 
 from cluster.ray_runtime import private_api
+from cluster.ray_runtime.owner import own_actor_id
 
 
 class _Reaper:
@@ -27,22 +28,15 @@ class _Reaper:
 
 
 def start_reaper(groups: Sequence[Any]) -> Any:
-    """The reaper's handle, or None where this process is not an actor."""
-    if (owner_id := _own_actor_id()) is None:
+    """The reaper's handle, or None where this process is not an actor.
+
+    If it is lost with its owner's node, Ray starts it again on another.
+    """
+    if (owner_id := own_actor_id()) is None:
         return None
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
         ray.get_runtime_context().get_node_id(), True
     )
     options = {"num_cpus": 0, "lifetime": "detached", "scheduling_strategy": here}
     reaper_class: Any = ray.remote(_Reaper)
-    return reaper_class.options(**options).remote(owner_id, list(groups))
-
-
-def is_owner_gone() -> bool:
-    """Ray calls an actor dead, and lets its process live on until its own calls have ended."""
-    return (owner_id := _own_actor_id()) is not None and private_api.has_actor_died(owner_id)
-
-
-def _own_actor_id() -> str | None:
-    is_worker = ray.is_initialized() and private_api.is_in_task_or_actor()
-    return ray.get_runtime_context().get_actor_id() if is_worker else None
+    return reaper_class.options(max_restarts=-1, **options).remote(owner_id, list(groups))

@@ -15,8 +15,9 @@ from cluster.pipeline import CLOSED, Health, LinkSpeed, Node, Placement, Timeout
 from cluster.ray_runtime.actor import START_S, Remote
 from cluster.ray_runtime.card_holds import free_cards, wait_for_surveys
 from cluster.ray_runtime.handshake import start_workers
+from cluster.ray_runtime.nodes import list_nodes, node_health
 from cluster.ray_runtime.pipeline import RayPipeline
-from cluster.ray_runtime.reservation import list_nodes, node_health, wait_for_devices
+from cluster.ray_runtime.reservation import wait_for_devices
 from cluster.ray_runtime.session import ray_session
 from cluster.ray_runtime.worker_group import WorkerGroup
 from cluster.transport.ring import Network, time_link
@@ -43,8 +44,9 @@ class RaySite:
         network: Network,
         uses_gpus: bool,
         is_guest: bool = False,
+        model: str = "",
     ) -> None:
-        self._files, self._network = files, network
+        self._files, self._network, self._model = files, network, model
         self._uses_gpus, self._is_guest = uses_gpus, is_guest
         self._lock, self._is_closed = threading.Lock(), False
         self._scouts: dict[str, Callee] = {}
@@ -132,17 +134,22 @@ class RaySite:
             wait_for_devices(count, device, timeout_s)
 
     def open(
-        self, placements: Sequence[Placement], timeouts: Timeouts, title: str
+        self,
+        placements: Sequence[Placement],
+        timeouts: Timeouts,
+        title: str,
+        must_have_cores: bool = False,
     ) -> RayPipeline | None:
         self._dismiss_scouts()
-        workers = WorkerGroup(
-            self.is_shared, self._files, self._environment, timeouts, title, self._is_guest
-        )
+        shared = (self.is_shared, self._files, self._environment, timeouts)
+        workers = WorkerGroup(*shared, title, self._model, self._is_guest)
+        workers.must_have_cores = must_have_cores
         pipeline = RayPipeline(workers, self._here, self._network, timeouts)
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(pipeline.close)
             if not pipeline.place(placements, [None] * len(placements)):
                 return None
+            workers.must_have_cores = False  # no recovery waits for them
             cleanup.pop_all()
             return pipeline
 

@@ -9,7 +9,7 @@ from typing import Any
 from cluster.calls import Callee, Local, gather
 from cluster.pipeline import Health, Node, Placement, StageFactory, Timeouts
 from cluster.ray_runtime.actor import Remote
-from cluster.ray_runtime.reservation import node_health
+from cluster.ray_runtime.nodes import node_health
 from cluster.ray_runtime.watchdog import Watchdog
 from cluster.ray_runtime.weight_delivery import delivery_rounds
 from cluster.ray_runtime.worker_group import WorkerGroup

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from cluster.activity import Pulse
 from cluster.pipeline import BrokenError, Health, Timeouts
 from cluster.ray_runtime.actor import Remote
-from cluster.ray_runtime.reservation import node_health
+from cluster.ray_runtime.nodes import node_health
 
 CHECK_S = 0.5
 _QUIET_S = 1.25  # probes come back sooner than this, so a healthy ring costs Ray nothing

@@ -23,7 +23,9 @@ from cluster.pipeline import (
 )
 from cluster.ray_runtime.actor import START_S, Remote
 from cluster.ray_runtime.handshake import start_workers
-from cluster.ray_runtime.reservation import Reservation, node_health
+from cluster.ray_runtime.nodes import node_health
+from cluster.ray_runtime.owner import actor_name
+from cluster.ray_runtime.reservation import Reservation
 from cluster.ray_runtime.watchdog import Watchdog
 from cluster.ray_runtime.weight_delivery import delivery_rounds
 from stages.checkpoints.storage.shared_file import SharedFile
@@ -57,9 +59,12 @@ class WorkerGroup:
         environment: dict[str, str],
         timeouts: Timeouts,
         title: str,
+        model: str = "",
         is_guest: bool = False,
     ) -> None:
         """A guest holds no cores, as it runs on those of another pipeline."""
+        self.must_have_cores = False  # if another job takes them first, `place` fails
+        self.model, self._is_guest, self._label = model, is_guest, title.lower()
         self.on_wait: Callable[[], None] = lambda: None
         self.files, self.environment, self._timeouts = files, environment, timeouts
         self.last_log: tuple[Node, str] | None = None  # of the stage that was lost last
@@ -87,8 +92,10 @@ class WorkerGroup:
 
     def make_sibling(self) -> "WorkerGroup":
         """An empty group, whose workers this one can `take_over`."""
-        title = f"New {self._title.lower()}"
-        return WorkerGroup(self.is_shared, self.files, self.environment, self._timeouts, title)
+        shared = (self.is_shared, self.files, self.environment, self._timeouts)
+        sibling = WorkerGroup(*shared, self._title, self.model, self._is_guest)
+        sibling._title = f"New {self._label}"
+        return sibling
 
     def take_over(self, sibling: "WorkerGroup") -> None:
         """Its workers come last, until `place` puts them in order."""
@@ -115,7 +122,8 @@ class WorkerGroup:
             ):
                 self._dismiss(worker, keeps_group=worker in self._workers)
         if unplaced := [worker for worker in self._workers if worker.group is None]:
-            places = self._reservation.reserve([worker.placement for worker in unplaced])
+            wanted = [worker.placement for worker in unplaced]
+            places = self._reservation.reserve(wanted, self.must_have_cores)
             for worker in unplaced:
                 worker.num_failed_starts = 0 if places else _MOST_FAILED_STARTS
             if not places:
@@ -125,9 +133,9 @@ class WorkerGroup:
         fresh = [worker for worker in self._workers if worker.remote is None]
         for worker in fresh:
             strategy = PlacementGroupSchedulingStrategy(worker.group, 0)
-            worker.remote = Remote.launch(
-                "", worker.placement.node, strategy, worker.placement.gpu_share
-            )
+            label = actor_name(self.model, f"{self._label} {indices[self._workers.index(worker)]}")
+            own = worker.placement
+            worker.remote = Remote.launch("", own.node, strategy, own.gpu_share, label)
         self._name_stages(indices)
         self._start(fresh)
         self._name_stages(indices)

@@ -134,7 +134,8 @@ def open_site(files: ModelFiles, settings: Settings, is_guest: bool = False) -> 
         ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
         network = Network(settings.link_security != "off", ports or None)
         count = sum(own.num_stages or 1 for own in roles)
-        site = RaySite(_address(settings), count, files.shared, network, uses_gpus, is_guest)
+        options = (network, uses_gpus, is_guest, files.model_name)
+        site = RaySite(_address(settings), count, files.shared, *options)
     elif settings.runtime == "auto" and settings.kernels in ("auto", "cpu"):
         site = ThreadedSite(uses_gpus)
     else:
@@ -179,17 +180,20 @@ def plan_for(
 
 
 def provision(site: Site, wanted: Wanted, role: Role) -> tuple[Plan, Pipeline]:
-    """Plan and take the devices. If another job gets one first, plan again on what is left."""
+    """Plan and take the devices. If another job gets one first, plan again on what is left.
+
+    The last try shares the cores that it cannot have.
+    """
     settings = wanted.settings
     deadline_s, timeouts = None, Timeouts(settings.stage_timeout_s, settings.step_timeout_s)
     while True:
         plan = plan_on(site, *wanted)
-        if pipeline := site.open(
-            [slot.placement for slot in plan.slots], timeouts, role.stage_title
-        ):
+        is_last = deadline_s is not None and time.monotonic() > deadline_s
+        placements = [slot.placement for slot in plan.slots]
+        if pipeline := site.open(placements, timeouts, role.stage_title, not is_last):
             return plan, pipeline
         deadline_s = deadline_s or time.monotonic() + _CONTENTION_S + settings.wait_s
-        if time.monotonic() > deadline_s:
+        if is_last:
             places = ", ".join(
                 f"{slot.kind} on {slot.placement.node.address}" for slot in plan.slots
             )

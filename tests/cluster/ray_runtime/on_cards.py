@@ -7,7 +7,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cluster.pipeline import Timeouts
-from cluster.ray_runtime.reservation import list_nodes
+from cluster.ray_runtime.nodes import list_nodes
 from cluster.ray_runtime.site import RaySite
 from cluster.transport.ring import Network
 from coordinator.deployment.provisioning import plan_for, read_model
