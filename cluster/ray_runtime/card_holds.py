@@ -74,6 +74,12 @@ def hold_cards(
     return held
 
 
+def placed_in_time(groups: Sequence[Any]) -> list[Any]:
+    """Ray drops the fraction of a timeout, and with 0 calls no group ready."""
+    deadline_s = time.monotonic() + GROUP_WAIT_S
+    return [own for own in groups if own.wait(max(1, round(deadline_s - time.monotonic())))]
+
+
 def _match(
     node: Node, wanted: Sequence[Card], planned: Collection[Card], offered: Collection[str]
 ) -> dict[Card, Card]:
@@ -97,8 +103,7 @@ def _identify(groups: Sequence[Any]) -> dict[str, Any]:
     """The groups that Ray places in time, by the selector of each one's card."""
     # Shipped by value. It starts no CUDA, so one worker may answer for every card in turn.
     ask: Any = ray.remote(num_cpus=0, num_gpus=1, max_calls=0)(lambda: ray.get_gpu_ids()[0])
-    deadline_s, found = time.monotonic() + GROUP_WAIT_S, {}
-    placed = [group for group in groups if group.wait(max(0.1, deadline_s - time.monotonic()))]
+    placed, found = placed_in_time(groups), {}
     with contextlib.suppress(ray.exceptions.RayError):  # the node is lost, or is silent
         for group in placed:
             answer = ask.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0))

@@ -15,8 +15,8 @@ from cluster.calls import gather
 from cluster.keeper import Belongings
 from cluster.pipeline import CLOSED, Health, Node
 from cluster.ray_runtime.actor import START_S
-from cluster.ray_runtime.remote_keeper import RemoteKeeper
 from cluster.ray_runtime.nodes import node_health
+from cluster.ray_runtime.remote_keeper import RemoteKeeper
 from cluster.ray_runtime.worker_group import WorkerGroup
 from cluster.transport.ring import Network
 from stages.errors import StagelineError

@@ -13,7 +13,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 
 from cluster.pipeline import Placement
 from cluster.ray_runtime import private_api
-from cluster.ray_runtime.card_holds import GROUP_WAIT_S, RECOUNT_S, hold_cards
+from cluster.ray_runtime.card_holds import RECOUNT_S, hold_cards, placed_in_time
 from cluster.ray_runtime.nodes import CLAIM
 from cluster.ray_runtime.owner import may_hold_cores
 from cluster.ray_runtime.reservation_reaper import start_reaper
@@ -76,8 +76,7 @@ class Reservation:
         first_cores, places = len(self._cores), self._place(placements, takes_cores)
         groups = [group for group, _ in places] + [own for _, own in self._cores[first_cores:]]
         self._renew_reaper()
-        deadline_s = time.monotonic() + GROUP_WAIT_S
-        if places and all(group.wait(max(0.1, deadline_s - time.monotonic())) for group in groups):
+        if places and len(placed_in_time(groups)) == len(groups):
             return places
         for group in self._groups[first:]:
             self.release(group)
@@ -146,7 +145,7 @@ def wait_for_devices(count: int, device: str, timeout_s: float) -> None:
         group = placement_group([{"GPU": 1.0} for _ in range(count)], "PACK")
     try:
         deadline_s = time.monotonic() + timeout_s
-        while not group.wait(0.5) and time.monotonic() < deadline_s:
+        while not group.wait(1) and time.monotonic() < deadline_s:
             pass
     finally:
         remove_placement_group(group)

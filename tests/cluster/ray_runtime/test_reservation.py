@@ -8,7 +8,7 @@ import pytest
 from ray.util.placement_group import placement_group
 
 from cluster.pipeline import Placement
-from cluster.ray_runtime import reservation
+from cluster.ray_runtime import card_holds, reservation
 from cluster.ray_runtime.nodes import list_nodes
 from stageline import Coordinator
 from stages.cards import Card
@@ -52,7 +52,7 @@ def test_cores_that_another_job_takes_first_are_shared(shared_ray, monkeypatch, 
     monkeypatch.setattr(reservation.private_api, "free_resources", lambda: seen)
     try:
         assert rival.reserve([Placement(node, "cpu", node.cores)])
-        monkeypatch.setattr(reservation, "GROUP_WAIT_S", 1)
+        monkeypatch.setattr(card_holds, "GROUP_WAIT_S", 1)
         assert bool(late.reserve([Placement(node, "cpu", 1)], must_have_cores)) != must_have_cores
         groups = shared_ray.util.placement_group_table
         wait_until(lambda: "PENDING" not in [group["state"] for group in groups().values()])
