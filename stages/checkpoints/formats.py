@@ -12,8 +12,7 @@ from stages.checkpoints.random_weights import open_random
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.files import Files, locate
 from stages.checkpoints.storage.small_files import refuse_lfs_pointer
-from stages.errors import StagelineError
-from stages.tensors.tensor import unreadable
+from stages.errors import StagelineError, unreadable
 
 _START_BY_SUFFIX = {".gguf": MAGIC, ".safetensors": b"", ".json": b""}  # empty means safetensors
 _PICKLE_NAME = re.compile(r".*\.(pt|pth|ckpt|pkl)|(.*/)?pytorch_model.*\.bin")

@@ -14,10 +14,10 @@ from stages.checkpoints.config.mixers import head_size_of
 from stages.checkpoints.config.spec import read_spec
 from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.files import Files
-from stages.errors import StagelineError
+from stages.errors import StagelineError, unreadable
 from stages.model.families.llama import LLAMA
 from stages.model.spec import ModelSpec
-from stages.tensors.tensor import Tensor, unreadable
+from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import F32, Q8_0
 
 _MAGIC = struct.pack("<I", 0x616B3432)

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stages.errors import StagelineError
-from stages.tensors.tensor import truncated, unreadable
+from stages.errors import StagelineError, truncated, unreadable
 
 # These calls keep the GIL. Winning it back after each of a chunk's thousands of rows would take
 # seconds, whenever another thread is busy.

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stages.errors import StagelineError
+from stages.errors import StagelineError, damaged
 from stages.tensors.blocks import join_fields, split_neighbours
 from stages.tensors.scaled import I8, PackedTensor, read_rows, runs_of
-from stages.tensors.tensor import Tensor, damaged
+from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import (
     BF16,
     F16,

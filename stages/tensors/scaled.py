@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from stages.errors import StagelineError
-from stages.tensors.tensor import SLAB_ROW_MULTIPLE, Extent, Tensor, damaged
+from stages.errors import StagelineError, damaged
+from stages.tensors.tensor import SLAB_ROW_MULTIPLE, Extent, Tensor
 from stages.tensors.weight_types import WeightType, decode
 
 # Types that only a safetensors header has.

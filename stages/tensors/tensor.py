@@ -1,22 +1,16 @@
 """Where one tensor is, and how to read it."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from stages.errors import StagelineError
+from stages.errors import StagelineError, truncated, unreadable
 from stages.tensors.weight_types import WeightType, decode, encode
 
 SLAB_ROW_MULTIPLE = 16  # kernels repack rows in groups of this many
-
-Ensure = Callable[[int, int], None]  # makes a file's bytes from start to stop readable
-
-
-def already_there(start: int, stop: int) -> None:
-    """The Ensure of a whole file."""
 
 
 class Extent(NamedTuple):
@@ -202,18 +196,3 @@ def pieces_by_path(tensors: Iterable[Tensor]) -> dict[str, list[tuple[int, int]]
 
 def _plain_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def truncated(path: object, needed: int) -> StagelineError:
-    return StagelineError(
-        f"{path} is truncated or damaged: it should hold at least {needed:,} bytes. "
-        "Download or copy it again."
-    )
-
-
-def damaged(path: object, reason: str) -> StagelineError:
-    return StagelineError(f"{path} is damaged: {reason}. Download or copy it again.")
-
-
-def unreadable(path: object, error: OSError) -> StagelineError:
-    return StagelineError(f"Cannot read {path}: {error.strerror}. Check the path and permissions.")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stages.errors import StagelineError
+from stages.errors import StagelineError, damaged
 from stages.exact_math import elementwise, log
-from stages.tensors.tensor import Tensor, damaged
+from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import F32
 
 

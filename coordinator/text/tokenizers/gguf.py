@@ -12,8 +12,7 @@ from coordinator.text.tokenizers.byte_level import build_byte_level, merges_by_r
 from coordinator.text.tokenizers.sentencepiece import build_from_merges, build_sentencepiece
 from coordinator.text.tokenizers.split_rules import SPLIT_RULES
 from stages.checkpoints.config.fields import Fields
-from stages.errors import StagelineError, first_line
-from stages.tensors.tensor import damaged
+from stages.errors import StagelineError, damaged, first_line
 
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 # The originals' generation configs stop on these, and a GGUF file has room for only some.

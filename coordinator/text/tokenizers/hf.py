@@ -15,8 +15,7 @@ from coordinator.text.tokenizers.tiktoken import read_tiktoken
 from stages.checkpoints.config.fields import Fields
 from stages.checkpoints.storage.files import Files, read_fields
 from stages.checkpoints.storage.small_files import read_json, read_text
-from stages.errors import StagelineError, first_line
-from stages.tensors.tensor import damaged
+from stages.errors import StagelineError, damaged, first_line
 
 # In the order in which transformers adds those that are new.
 _MARKERS = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))

@@ -9,7 +9,7 @@ import tokenizers
 from coordinator.text.tokenizer import Tokenizer
 from coordinator.text.tokenizers.sentencepiece import build_sentencepiece
 from stages.checkpoints.storage.small_files import read_bytes
-from stages.tensors.tensor import damaged
+from stages.errors import damaged
 
 BOS, EOS = 1, 2
 _ENTRY = struct.Struct("<fI")

@@ -9,8 +9,7 @@ import tokenizers
 from coordinator.text.tokenizers.byte_level import BYTE_OF, build_byte_level, merges_by_rank
 from coordinator.text.tokenizers.split_rules import SPLIT_RULES
 from stages.checkpoints.storage.small_files import read_text
-from stages.errors import StagelineError
-from stages.tensors.tensor import damaged
+from stages.errors import StagelineError, damaged
 
 _NUM_RESERVED = 256  # ids after the file's own, whether the config names them or not
 _CHAR_OF = {byte: char for char, byte in BYTE_OF.items()}

@@ -13,7 +13,7 @@ from stageline.batch.defaults import Defaults
 from stageline.batch.input.formats import Reading
 from stageline.batch.input.input_file import InputFile
 from stageline.batch.output.record import VERSION, Record
-from stages.tensors.tensor import unreadable
+from stages.errors import unreadable
 
 _MODEL_FILES = ("*.safetensors", "*.gguf", "*.bin", "*.jinja", "*config.json", "tokenizer.*")
 _NUM_SAMPLES, _SAMPLE_BYTES = 16, 1 << 16

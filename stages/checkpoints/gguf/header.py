@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from stages.checkpoints.config.fields import Fields
+from stages.checkpoints.storage.files import Ensure
 from stages.checkpoints.storage.small_files import refuse_lfs_pointer
-from stages.errors import StagelineError
+from stages.errors import StagelineError, damaged, truncated, unreadable
 from stages.tensors.scaled import E4M3, I32
-from stages.tensors.tensor import Ensure, Tensor, damaged, truncated, unreadable
+from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import GGUF_TYPES, Q1_0, Q2_0, WeightType
 
 MAGIC = b"GGUF"

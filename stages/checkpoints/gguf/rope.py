@@ -5,12 +5,13 @@ from typing import Any
 
 from stages.checkpoints.config.fields import MAX_HEAD_SIZE, Fields
 from stages.checkpoints.config.mixers import LATENT, SLIDING
+from stages.errors import damaged
 from stages.model.families import Family
 from stages.model.families.deepseek import DEEPSEEK_V4, GLM5_NEXT, NEMOTRON_H
 from stages.model.families.gemma import GEMMA3, GEMMA4
 from stages.model.families.llama import GPT_OSS, GRANITE, GRANITE_MOE, MINISTRAL3
 from stages.model.rope import yarn_scale
-from stages.tensors.tensor import Tensor, damaged
+from stages.tensors.tensor import Tensor
 
 ROPE_TENSORS = {
     "rope_freqs.weight": "divisors",

@@ -19,11 +19,11 @@ from stages.checkpoints.hf.quantised.schemes import REMEDY, Quantisation
 from stages.checkpoints.hf.safetensors_file import read_header
 from stages.checkpoints.mtp import Found, find_mtp
 from stages.checkpoints.source import ModelSource
-from stages.checkpoints.storage.files import Files, read_fields
+from stages.checkpoints.storage.files import Ensure, Files, read_fields
 from stages.errors import StagelineError
 from stages.model.families import Family
 from stages.model.spec import ModelSpec
-from stages.tensors.tensor import Ensure, Tensor
+from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import NATIVE_TYPES
 
 _INDEX = "model.safetensors.index.json"

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import accumulate
 
-from stages.errors import StagelineError
+from stages.checkpoints.storage.files import Ensure
+from stages.errors import StagelineError, damaged
 from stages.model.ngrams.part import NgramInput
 from stages.model.spec import ModelSpec
 from stages.tensors.fp8 import FP8_TYPES, Fp8Tensor
 from stages.tensors.scaled import I64, PackedTensor
 from stages.tensors.shards import Shards
-from stages.tensors.tensor import Ensure, Tensor, damaged
+from stages.tensors.tensor import Tensor
 
 _TABLE = re.compile(r"(.*\.ngram_embedding)(?:\.shard_(0|[1-9]\d{0,8}))?\.weight", re.ASCII)
 _HASHING = re.compile(

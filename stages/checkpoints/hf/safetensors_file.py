@@ -10,9 +10,11 @@ from stages.checkpoints.safetensors_header import (
     header_length,
     parse_header,
 )
+from stages.checkpoints.storage.files import Ensure
 from stages.checkpoints.storage.small_files import refuse_lfs_pointer
+from stages.errors import damaged, truncated, unreadable
 from stages.tensors.scaled import E4M3, E5M2, E8M0, I8, I32, I64, U8
-from stages.tensors.tensor import Ensure, Tensor, damaged, truncated, unreadable
+from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import BF16, F16, F32, WeightType
 
 _TYPES = {t.name: t for t in (F32, F16, BF16, E4M3, E5M2, E8M0, U8, I8, I32, I64)}

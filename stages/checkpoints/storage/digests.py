@@ -19,9 +19,8 @@ from typing import BinaryIO, NamedTuple
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from stages.caches import DIGESTS, recall, remember
-from stages.errors import StagelineError
+from stages.errors import StagelineError, unreadable
 from stages.machine import count_cores
-from stages.tensors.tensor import unreadable
 
 BLOCK_BYTES = 64 << 20  # users' files hold digests, so this must never change
 _READ_BYTES = 4 << 20

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -10,11 +11,16 @@ from stages.checkpoints.config.fields import Fields
 from stages.checkpoints.storage.digests import Stamp, settled_stamp
 from stages.checkpoints.storage.hub_file import HubFile
 from stages.checkpoints.storage.small_files import read_json
-from stages.errors import StagelineError
-from stages.tensors.tensor import Ensure, already_there, unreadable
+from stages.errors import StagelineError, unreadable
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".model")
+
+Ensure = Callable[[int, int], None]  # makes a file's bytes from start to stop readable
+
+
+def already_there(start: int, stop: int) -> None:
+    """The Ensure of a whole file."""
 
 
 class Files(Protocol):

@@ -13,6 +13,7 @@ from huggingface_hub.utils import build_hf_headers
 from stages.caches import HUB, recall, remember
 from stages.checkpoints.storage.claims import Claim
 from stages.checkpoints.storage.digests import Stamp
+from stages.checkpoints.storage.files import Ensure, already_there
 from stages.checkpoints.storage.hub_commit import TIMEOUT_S, find_commit, pinned_commit
 from stages.checkpoints.storage.hub_errors import explain, is_busy, when_not_busy
 from stages.checkpoints.storage.hub_file import (
@@ -24,7 +25,6 @@ from stages.checkpoints.storage.hub_file import (
 )
 from stages.checkpoints.storage.hub_locks import waits_reported
 from stages.errors import StagelineError
-from stages.tensors.tensor import Ensure, already_there
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 

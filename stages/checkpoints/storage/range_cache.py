@@ -10,9 +10,8 @@ from xxhash import xxh3_64_hexdigest
 
 from stages.caches import NAMES, WEIGHTS, cache_folder, make_private_folder, recall, remember
 from stages.checkpoints.storage.digests import Stamp, settled_stamp
-from stages.errors import StagelineError
+from stages.errors import StagelineError, unreadable
 from stages.file_locks import lock
-from stages.tensors.tensor import unreadable
 
 Piece = tuple[int, int]  # of a file: start and stop
 PIECE_BYTES = 8 << 20

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from stages.errors import StagelineError, first_line
-from stages.tensors.tensor import unreadable
+from stages.errors import StagelineError, first_line, unreadable
 
 _MAX_JSON_BYTES = 1 << 27
 

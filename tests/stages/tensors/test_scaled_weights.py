@@ -14,9 +14,9 @@ from stages.checkpoints.config.fields import Fields
 from stages.checkpoints.hf.quantised.config import read_quantisation
 from stages.checkpoints.hf.quantised.joining import join_parts
 from stages.checkpoints.hf.safetensors_file import read_header
+from stages.checkpoints.storage.files import already_there
 from stages.tensors.integers import AwqTensor, GptqTensor
 from stages.tensors.scaled import ScaledTensor
-from stages.tensors.tensor import already_there
 from stages.tensors.weight_types import MXFP4, Q4_0, Q8_0
 from tests.support.checks import refused
 from tests.support.quantised_writer import E4M3, awq, compressed, fp8, gptq, nvfp4, save, spread_out
