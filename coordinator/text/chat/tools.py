@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from coordinator.text.chat.schema_kinds import DEFINITIONS, is_plain_object
 from coordinator.text.constraints.lark import Rules
 from coordinator.text.constraints.schemas import Schema, schema_text
 from stages.errors import StagelineError
@@ -14,8 +15,6 @@ from stages.errors import StagelineError
 MAX_TOOLS = 1024
 _NAME = re.compile(r"[\w.:/-]{1,256}")
 _EXAMPLE = '{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}'
-_REMARKS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
-_DEFINITIONS = ("$defs", "definitions")
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
 
@@ -40,7 +39,7 @@ class Tool:
         if not isinstance(schema, dict):
             return {"allOf": [schema]}
         is_needed = '"$ref"' in json.dumps(schema)
-        return schema | {k: self.schema[k] for k in _DEFINITIONS if is_needed and k in self.schema}
+        return schema | {k: self.schema[k] for k in DEFINITIONS if is_needed and k in self.schema}
 
 
 @dataclass(frozen=True)
@@ -98,46 +97,3 @@ def _read_tool(given: Any) -> Tool:
     if is_plain_object(schema):  # the tool would not know what to do with further arguments
         schema["additionalProperties"] = False
     return Tool(name, schema, function.get("strict") is True)
-
-
-def keywords(schema: Any) -> set[str]:
-    """Those that restrict a value."""
-    return schema.keys() - _REMARKS - {*_DEFINITIONS} if isinstance(schema, dict) else {"unknown"}
-
-
-def types_of(schema: Any) -> set[str] | None:
-    """The names of the types that a schema allows, or None if it does not say."""
-    if not isinstance(schema, dict):
-        return None
-    if kind := schema.get("type"):
-        return set(map(str, kind if isinstance(kind, list) else [kind]))
-    options = schema.get("anyOf") or schema.get("oneOf")
-    found = [*map(types_of, options)] if isinstance(options, list) else [None]
-    return None if None in found else {name for names in found for name in names or ()}
-
-
-def is_plain_string(schema: Any) -> bool:
-    return keywords(schema) == {"type"} and schema["type"] == "string"
-
-
-def string_choices(schema: Any) -> list[str]:
-    """The values of a schema that only lists strings, or else none."""
-    if keywords(schema) - {"type"} != {"enum"} or schema.get("type", "string") != "string":
-        return []
-    values = schema["enum"]
-    return values if isinstance(values, list) and all(type(v) is str for v in values) else []
-
-
-def is_plain_object(schema: Any) -> bool:
-    """Whether it only lists its properties, and which of them are required."""
-    if keywords(schema) - {"required", "additionalProperties"} != {"type", "properties"}:
-        return False
-    properties, required = schema["properties"], schema.get("required", [])
-    return (
-        schema["type"] == "object"
-        and schema.get("additionalProperties", False) is False
-        and isinstance(properties, dict)
-        and isinstance(required, list)
-        and all(_NAME.fullmatch(name) and ":" not in name for name in properties)
-        and all(isinstance(name, str) and name in properties for name in required)
-    )

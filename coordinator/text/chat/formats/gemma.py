@@ -10,13 +10,13 @@ from coordinator.text.chat.formats.calls import Calls, Cursor, Reading, Write
 from coordinator.text.chat.formats.format import ChatFormat, History
 from coordinator.text.chat.formats.history import with_results, with_short_ids
 from coordinator.text.chat.formats.notation import Json, as_json, escaped
-from coordinator.text.chat.tools import (
-    Tool,
+from coordinator.text.chat.schema_kinds import (
     is_plain_object,
     is_plain_string,
     keywords,
     string_choices,
 )
+from coordinator.text.chat.tools import Tool
 from coordinator.text.constraints.lark import Rules
 
 _QUOTE = '<|"|>'

@@ -8,7 +8,8 @@ from coordinator.text.chat.formats.notation import as_json
 from coordinator.text.chat.formats.shape import Shape
 from coordinator.text.chat.formats.tags import bare_value_rule, copy_bare_value, read_tag
 from coordinator.text.chat.formats.xml_calls import MiniMax
-from coordinator.text.chat.tools import Tool, is_plain_object, is_plain_string, keywords
+from coordinator.text.chat.schema_kinds import is_plain_object, is_plain_string, keywords
+from coordinator.text.chat.tools import Tool
 from coordinator.text.constraints.lark import Rules
 from coordinator.text.constraints.schemas import MAX_SCHEMA_DEPTH, Schema
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from coordinator.text.chat.tools import keywords, types_of
+from coordinator.text.chat.schema_kinds import keywords, types_of
 from coordinator.text.constraints.schemas import Schema, definition
 
 _COMBINING = {"anyOf", "oneOf", "allOf", "not", "if", "$ref", "const"}
