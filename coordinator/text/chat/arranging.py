@@ -7,8 +7,8 @@ prompt of the turns before it does not change.
 from collections.abc import Iterator
 from itertools import groupby, takewhile
 
-from coordinator.text.chat.formats.format import History
-from coordinator.text.chat.formats.history import NO_RESULT, Message
+from coordinator.text.chat.formats.history import NO_RESULT
+from coordinator.text.chat.messages import History, Message
 from coordinator.text.chat.quirks import Quirks
 
 _INSTRUCTING = ("system", "developer")

@@ -9,7 +9,7 @@ from typing import Any
 
 from coordinator.text.chat.arranging import alternating, arranged
 from coordinator.text.chat.effort import apply_effort, efforts_of, switch_word
-from coordinator.text.chat.formats.format import ChatFormat, History, Turn
+from coordinator.text.chat.formats.format import ChatFormat, Turn
 from coordinator.text.chat.formats.gemma import Gemma4
 from coordinator.text.chat.formats.harmony import Harmony
 from coordinator.text.chat.formats.history import joined, with_hermes_calls
@@ -33,7 +33,7 @@ from coordinator.text.chat.formats.xml_calls import (
     MiniMax,
     QwenXml,
 )
-from coordinator.text.chat.messages import read_messages
+from coordinator.text.chat.messages import History, read_messages
 from coordinator.text.chat.prompt import ChatPrompt, Ending
 from coordinator.text.chat.quirks import Quirks
 from coordinator.text.chat.quoting import Quoting

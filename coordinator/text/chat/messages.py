@@ -9,6 +9,9 @@ from typing import Any
 from coordinator.text.constraints.schemas import MAX_SCHEMA_DEPTH, is_deeper
 from stages.errors import StagelineError
 
+Message = dict[str, Any]  # as `read_messages` gives them
+History = list[Message]
+
 _EXAMPLE = '[{"role": "user", "content": "Hello"}]'
 _TEXT_TYPES = (None, "text", "input_text", "output_text", "reasoning_text", "summary_text")
 _MEDIA = ("image", "audio", "video", "file", "document")
@@ -29,7 +32,7 @@ class _Arguments(dict[str, Any]):
         return text + str(self)
 
 
-def read_messages(messages: Any) -> list[dict[str, Any]]:
+def read_messages(messages: Any) -> History:
     """Copies in which content is one string, and a tool call's arguments are a dict.
 
     A user can change instructions and the newest question, but not an agent's history. So what
@@ -109,7 +112,7 @@ def _as_json(value: Any) -> str | None:
         return None
 
 
-def _read_message(given: Any, is_last: bool) -> dict[str, Any]:
+def _read_message(given: Any, is_last: bool) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise StagelineError(f"The message {given!r:.80} has no role; write it as in {_EXAMPLE}.")
     # Templates ask whether a key is there, so one with nothing in it must not be.

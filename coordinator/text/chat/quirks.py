@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from coordinator.text.chat.formats.format import History
+from coordinator.text.chat.messages import History
 from stages.errors import StagelineError
 
 Render = Callable[[History, bool], str]  # the flag asks for a reply

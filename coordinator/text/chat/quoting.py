@@ -4,7 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from coordinator.text.chat.formats.format import ChatFormat, History
+from coordinator.text.chat.formats.format import ChatFormat
+from coordinator.text.chat.messages import History
 from coordinator.text.tokenizer import Tokenizer
 from coordinator.text.tokenizers.control import Allowance, Quoter
 from stages.errors import StagelineError

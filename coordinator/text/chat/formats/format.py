@@ -7,13 +7,12 @@ from typing import Any
 
 from coordinator.text.chat.formats.calls import Calls, Cursor, Reading
 from coordinator.text.chat.formats.reader import Reader
+from coordinator.text.chat.messages import History
 from coordinator.text.chat.template import ChatTemplate
 from coordinator.text.chat.tools import Tool, Tools
 from coordinator.text.constraints.lark import SPACE, TEXT, Rules
 from coordinator.text.constraints.schemas import schema_text
 from stages.errors import StagelineError
-
-History = list[dict[str, Any]]  # as `read_messages` gives it
 
 
 @dataclass(frozen=True)

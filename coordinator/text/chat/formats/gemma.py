@@ -7,9 +7,10 @@ import re
 from typing import Any
 
 from coordinator.text.chat.formats.calls import Calls, Cursor, Reading, Write
-from coordinator.text.chat.formats.format import ChatFormat, History
+from coordinator.text.chat.formats.format import ChatFormat
 from coordinator.text.chat.formats.history import with_results, with_short_ids
 from coordinator.text.chat.formats.notation import Json, as_json, escaped
+from coordinator.text.chat.messages import History
 from coordinator.text.chat.schema_kinds import (
     is_plain_object,
     is_plain_string,

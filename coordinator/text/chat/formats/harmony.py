@@ -9,11 +9,12 @@ import re
 from typing import Any
 
 from coordinator.text.chat.formats.calls import Calls, Cursor, Reading
-from coordinator.text.chat.formats.format import ChatFormat, History, Turn
+from coordinator.text.chat.formats.format import ChatFormat, Turn
 from coordinator.text.chat.formats.history import one_call_at_a_time
 from coordinator.text.chat.formats.notation import JSON
 from coordinator.text.chat.formats.reader import Reader
 from coordinator.text.chat.formats.scanner import Scanner
+from coordinator.text.chat.messages import History
 from coordinator.text.chat.tools import Tool
 from coordinator.text.constraints.lark import TEXT, Rules
 

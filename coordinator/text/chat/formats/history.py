@@ -7,10 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import zip_longest
 from typing import Any
 
-from coordinator.text.chat.formats.format import History
-from coordinator.text.chat.messages import text_of
-
-Message = dict[str, Any]
+from coordinator.text.chat.messages import History, Message, text_of
 
 NO_RESULT = "[The call gave no result.]"
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from coordinator.text.chat.formats.calls import Calls, Cursor, Reading
-from coordinator.text.chat.formats.format import ChatFormat, History
+from coordinator.text.chat.formats.format import ChatFormat
 from coordinator.text.chat.formats.history import (
     in_order_of_calls,
     joined,
@@ -14,6 +14,7 @@ from coordinator.text.chat.formats.history import (
     with_short_ids,
 )
 from coordinator.text.chat.formats.notation import JSON, add_call
+from coordinator.text.chat.messages import History
 from coordinator.text.chat.tools import Tool, Tools
 from coordinator.text.constraints.lark import SPACE, Rules
 

@@ -5,9 +5,10 @@ import re
 from typing import Any
 
 from coordinator.text.chat.formats.calls import Calls, Cursor, Reading
-from coordinator.text.chat.formats.format import FramedCalls, History
-from coordinator.text.chat.formats.history import Message, in_order_of_calls, with_ids
+from coordinator.text.chat.formats.format import FramedCalls
+from coordinator.text.chat.formats.history import in_order_of_calls, with_ids
 from coordinator.text.chat.formats.notation import JSON, add_call, as_json
+from coordinator.text.chat.messages import History, Message
 from coordinator.text.chat.template import ChatTemplate
 from coordinator.text.chat.tools import Tool
 from coordinator.text.chat.typescript import declarations

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any, TypeVar
 
 from coordinator.text.chat.formats.calls import Calls, Cursor, Reading, Write
-from coordinator.text.chat.formats.format import FramedCalls, History
+from coordinator.text.chat.formats.format import FramedCalls
 from coordinator.text.chat.formats.history import in_order_of_calls
 from coordinator.text.chat.formats.notation import JSON, as_json, escaped, read_json
+from coordinator.text.chat.messages import History
 from coordinator.text.chat.schema_kinds import is_plain_string, keywords, string_choices, types_of
 from coordinator.text.chat.tools import Tool
 from coordinator.text.constraints.lark import Rules

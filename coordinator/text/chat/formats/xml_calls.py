@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from coordinator.text.chat.formats.calls import Cursor, Reading
-from coordinator.text.chat.formats.format import History
 from coordinator.text.chat.formats.history import joined
 from coordinator.text.chat.formats.notation import as_json
 from coordinator.text.chat.formats.tags import TaggedCalls, read_tag
+from coordinator.text.chat.messages import History
 from coordinator.text.chat.template import ChatTemplate
 from coordinator.text.chat.tools import Tool
 from coordinator.text.constraints.lark import Rules
