@@ -63,12 +63,15 @@ class Checkpoint:
 
     def added_bytes(self, layer: int) -> int:
         """What loading adds to the size of a layer's tensors, on any device."""
-        added = self.spec.mixers[layer].added_bytes(lambda name: self.tensors[f"{layer}.{name}"])
-        head = self.spec.mtp
-        if head and head.join and layer == self.spec.num_layers - 1:
-            for part in (head.join, head.mixers[0]):
-                added += part.added_bytes(lambda name: self.tensors[f"{MTP}0.{name}"])
-        return added
+
+        def of_parts(spec: ModelSpec, index: int, owner: str) -> int:
+            def tensor(name: str) -> Tensor:
+                return self.tensors[f"{owner}{index}.{name}"]
+
+            return sum(part.added_bytes(tensor) for part in spec.parts(index))
+
+        head = self.spec.mtp if layer == self.spec.num_layers - 1 else None
+        return of_parts(self.spec, layer, "") + (of_parts(head, 0, MTP) if head else 0)
 
     def moved(self, paths: Mapping[str, str]) -> "Checkpoint":
         """The same checkpoint, where these files have other paths."""

@@ -101,6 +101,10 @@ class Part(ABC):
         """Read the tensors that need stacking or other preparation. The rest load as they are."""
         return {}
 
+    def added_bytes(self, tensor: Callable[[str], Tensor]) -> int:
+        """What `load` adds to the size of its tensors, which are found by name."""
+        return 0
+
     @abstractmethod
     def record(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
         """Call its operations, while the kernels record. It must not branch on a Step."""

@@ -1,7 +1,6 @@
 """The part of a layer that looks at other tokens, and so has something to remember."""
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -31,10 +30,6 @@ class Mixer(Part):
     def ropes(self) -> tuple[Rope, ...]:
         """Their angles are computed once for all the layers of a stage."""
         return ()
-
-    def added_bytes(self, tensor: Callable[[str], Tensor]) -> int:
-        """What `load` adds to the size of its tensors, which are found by name."""
-        return 0
 
     def record_states(self, work: "Workspace", weights: LayerWeights, layer: int) -> None:
         """As `record`, for rows whose output nothing reads. It may stop once states are kept."""

@@ -41,10 +41,6 @@ class Join(Part):
         buffers = {("join", size): 3 * (size + self.width)}
         return Cost(size * (size + self.width), 0, buffers, (size + self.width,))
 
-    def added_bytes(self, tensor: Callable[[str], Tensor]) -> int:
-        """As `Mixer.added_bytes`."""
-        return 0
-
     def load(self, reader: "Reader") -> LayerWeights:
         norms = [reader.floats(name) for name in ("embedding_norm", "hidden_norm")]
         return {"pair_norm": reader.kernels.vector(np.concatenate(norms))}
