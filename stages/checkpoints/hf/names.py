@@ -92,7 +92,7 @@ _POST_NORMS = {  # where a branch has a norm at both ends, the names shift
 def naming_of(family: Family, mtp_layers: range = range(0)) -> Naming:
     """Those layers come after the model's own, and predict several tokens."""
     inner = {**_NAMING.inner, **(_POST_NORMS if family.has_post_norms else {})}
-    inner |= {**OWN_INNER.get(family.name, {}), **family.tensor_names}
+    inner |= OWN_INNER.get(family.name, {})
     heads = [rf"(model\.|language_model\.)*layers\.{layer}\." for layer in mtp_layers]
     return replace(
         _NAMING,

@@ -18,8 +18,6 @@ class Family:
     hybrid_with: str | None = None
     # In place of those three: the mixer for each name that layer_types may have.
     layer_kinds: Mapping[str, str] = field(default_factory=dict)
-    # In a layer of its safetensors, the modules that only it has, and their canonical names.
-    tensor_names: Mapping[str, str] = field(default_factory=dict)
     ends_with_full_attention: bool = False  # whatever the config says
     has_head_norms: bool = False  # unless use_qk_norm is false
     norms_across_heads: bool = False

@@ -1,4 +1,4 @@
-"""A new kind of layer is new files and a line in each registry: those of mixers and families."""
+"""A new kind of layer is new files and a line in each registry: mixers, families and names."""
 
 import re
 from types import SimpleNamespace
@@ -10,11 +10,12 @@ import transformers
 from stageline import Coordinator
 from stages.checkpoints.config import mixers, spec
 from stages.checkpoints.formats import open_model
+from stages.checkpoints.hf.own_names import OWN_INNER
 from tests.support import tiny
 from tests.support.checks import CHECKOUT, assert_idle, bits, close_to, greedy, refused, seeded
 from tests.support.stand_ins import NanFilled, draft_from, start_with
 from tests.support.tiny import token_ids
-from tests.support.toy_mixer.mixer import FADE, FAMILY, RATE, read_pooling
+from tests.support.toy_mixer.mixer import FADE, FAMILY, RATE, TENSOR_NAMES, read_pooling
 
 WIDTH, TOY_LAYERS, NUM_LAYERS = 5, (0, 1, 3), 4
 PROMPT = token_ids(70)
@@ -48,6 +49,7 @@ class WholeSequence(torch.nn.Module):
 def registered(monkeypatch):
     monkeypatch.setitem(mixers.MIXERS, "pooling", read_pooling)
     monkeypatch.setattr(spec, "FAMILIES", (*spec.FAMILIES, FAMILY))
+    monkeypatch.setitem(OWN_INNER, FAMILY.name, TENSOR_NAMES)
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["blocks", "slot"])

@@ -9,7 +9,8 @@ from stages.state import StateSpec
 from stages.step import BLOCK_SIZE, Addressing
 
 RATE, FADE = 4, 0.75
-FAMILY = LLAMA.variant("toy", None, hybrid_with="pooling", tensor_names={"self_attn.inward": "qkv"})
+FAMILY = LLAMA.variant("toy", None, hybrid_with="pooling")
+TENSOR_NAMES = {"self_attn.inward": "qkv"}
 
 
 def read_pooling(family, config):
