@@ -77,6 +77,7 @@ class Pick(NamedTuple):
     min_p: float = 0.0
     logprobs: bool = False
     num_top: int = 0  # how many of the likeliest tokens to report
+    # The cpu kernels' sampler takes the fields above, in their order.
     num_guesses: int = 0  # the most that a multi-token head should make, after the sampled token
     guess_uniforms: Sequence[float] = ()  # those of their positions, unless it is greedy
     logits_edit: LogitsEdit | None = None

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-KEY_BYTES = 16
-
 
 class Tier(IntEnum):
     """Where pages were found, from the nearest."""
@@ -21,7 +19,7 @@ class Entries(NamedTuple):
 
     pool: int
     pages: Sequence[int]
-    keys: Sequence[bytes]
+    keys: Sequence[bytes]  # of 16 bytes
 
 
 class Job(NamedTuple):

@@ -10,7 +10,7 @@ from stages.errors import StagelineError, damaged
 from stages.tensors.tensor import SLAB_ROW_MULTIPLE, Extent, Tensor
 from stages.tensors.weight_types import WeightType, decode
 
-# Types that only a safetensors header has.
+# Types that a file's header may name, and that no kernel reads.
 U8 = WeightType("U8", 1, 1)
 I8 = WeightType("I8", 1, 1)
 I32 = WeightType("I32", 1, 4)

@@ -135,10 +135,8 @@ def mtp_tensors(tensors: Mapping[str, Tensor], num_layers: int) -> dict[str, Ten
     own, start = {}, f"blk.{num_layers}."
     for name, tensor in tensors.items():
         if name.startswith(start) and not (rest := name[len(start) :]).startswith(_MTP_COPIES):
-            is_last = rest in _MTP_LAST_NORMS
-            own["output_norm.weight" if is_last else f"blk.0.{rest.removeprefix('nextn.')}"] = (
-                tensor
-            )
+            in_layer = f"blk.0.{rest.removeprefix('nextn.')}"
+            own["output_norm.weight" if rest in _MTP_LAST_NORMS else in_layer] = tensor
     return own
 
 

@@ -40,9 +40,8 @@ class CpuSampler:
         self._num_rows[0] = len(picks)
         self._logits_edits[: len(picks)] = 0
         for row, pick in enumerate(picks):
-            if (
-                pick.logits_edit is not None
-            ):  # the arrays are views of bytes that the pick keeps alive
+            if pick.logits_edit is not None:
+                # They are views of bytes that the pick keeps alive.
                 arrays = unpack_logits_edit(pick.logits_edit, self._vocab_size)
                 pointers = [address_of(array) if len(array) else 0 for array in arrays]
                 self._logits_edits[row] = (len(arrays[0]), *pointers)

@@ -1,1 +1,1 @@
-"""Latent attention, and the indexer that makes it sparse."""
+"""Latent attention, and DeepSeek V4's form of it with compressed entries."""
