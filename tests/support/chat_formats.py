@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import tokenizers
 
-from coordinator.text.chat.conversation import FORMATS
 from coordinator.text.chat.formats.format import Turn
+from coordinator.text.chat.formats.registry import FORMATS
 from coordinator.text.chat.tools import read_tools
 from stages.stage import Stage
 from stages.step import Sample

@@ -3,36 +3,15 @@
 import functools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import groupby
 from typing import Any
 
 from coordinator.text.chat.arranging import alternating, arranged
 from coordinator.text.chat.effort import apply_effort, efforts_of, switch_word
 from coordinator.text.chat.formats.format import ChatFormat, Turn
-from coordinator.text.chat.formats.gemma import Gemma4
-from coordinator.text.chat.formats.harmony import Harmony
 from coordinator.text.chat.formats.history import joined, with_hermes_calls
-from coordinator.text.chat.formats.json_calls import (
-    Granite,
-    Hermes,
-    Llama3,
-    Mistral,
-    MistralNamed,
-    Nemotron,
-    SmolLm3,
-)
-from coordinator.text.chat.formats.marked_calls import DeepSeekV3, DeepSeekV31, Kimi
-from coordinator.text.chat.formats.nested_calls import MiniMaxM3
-from coordinator.text.chat.formats.xml_calls import (
-    Dsml,
-    DsmlV4,
-    Glm45,
-    Glm47,
-    MiMo,
-    MiniMax,
-    QwenXml,
-)
+from coordinator.text.chat.formats.registry import format_of, formats_of
 from coordinator.text.chat.messages import History, read_messages
 from coordinator.text.chat.prompt import ChatPrompt, Ending
 from coordinator.text.chat.quirks import Quirks
@@ -43,12 +22,6 @@ from coordinator.text.tokenizer import Tokenizer, check_unicode
 from coordinator.text.tokenizers.control import unquoted
 from stages.errors import StagelineError
 
-# The first whose signs are all in the template is the model's. The last has none.
-FORMATS = (
-    Harmony(), Gemma4(), MiMo(), QwenXml(), Glm47(), Glm45(), MiniMaxM3(), MiniMax(), Dsml(),
-    DsmlV4(), DeepSeekV3(), DeepSeekV31(), Kimi(), Nemotron(), MistralNamed(), Mistral(), Granite(),
-    Llama3(), SmolLm3(), Hermes(),
-)  # fmt: skip
 CHAT_FIELDS = (
     "tools",
     "tool_choice",
@@ -200,17 +173,8 @@ def _continue_turn(
     return text, Turn(form, tools, is_reasoning=is_open, is_begun=True)
 
 
-def format_of(template: ChatTemplate, tokenizer: Tokenizer) -> ChatFormat:
-    forms = _formats_of(template)
-    return next(own for own in forms if len(tokenizer.marker_ids(own.tokens)) == len(own.tokens))
-
-
-def _formats_of(template: ChatTemplate) -> Iterator[ChatFormat]:
-    return (form for form in FORMATS if all(sign in template.source for sign in form.signs))
-
-
 def can_reason(template: ChatTemplate) -> bool:
-    return bool(efforts_of(template)) or next(_formats_of(template)).thought[1] in template.source
+    return bool(efforts_of(template)) or next(formats_of(template)).thought[1] in template.source
 
 
 def _take_beginning(messages: History) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from coordinator.frontend.chat_reader import ChatReply
 from coordinator.results import Delta
-from coordinator.text.chat.conversation import FORMATS
 from coordinator.text.chat.formats.format import Turn
+from coordinator.text.chat.formats.registry import FORMATS
 from coordinator.text.chat.tools import read_tools
 from stageline import Sampling
 from tests.support.chat_formats import ARGUMENTS, SPEAKERS, WEATHER, make_speaker, puppet, unlike

@@ -5,7 +5,8 @@ import json
 import pytest
 import tokenizers
 
-from coordinator.text.chat.conversation import encode_chat, format_of
+from coordinator.text.chat.conversation import encode_chat
+from coordinator.text.chat.formats.registry import format_of
 from coordinator.text.chat.template import ChatTemplate
 from coordinator.text.chat.typescript import declarations
 from coordinator.text.tokenizer import Tokenizer
