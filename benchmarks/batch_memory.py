@@ -13,6 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
+from benchmarks.tables import print_row
+
 CONFIG = {
     "model_type": "llama",
     "vocab_size": 256,
@@ -73,9 +75,9 @@ def peak_mib(case: str, num_rows: int) -> float:
 def main(few: int = 10_000, many: int = 100_000, only: str = "") -> None:
     """The target is a ratio of at most 1.1. ONLY is a part of an input's name."""
     peaks = {case: (peak_mib(case, few), peak_mib(case, many)) for case in CASES if only in case}
-    print(f"| input | {few:,} rows | {many:,} rows | ratio |\n|---|---|---|---|")
+    print_row("input", f"{few:,} rows", f"{many:,} rows", "ratio", is_heading=True)
     for case, (small, large) in peaks.items():
-        print(f"| {case} | {small:.1f} MiB | {large:.1f} MiB | {large / small:.3f}x |")
+        print_row(case, f"{small:.1f} MiB", f"{large:.1f} MiB", f"{large / small:.3f}x")
 
 
 if __name__ == "__main__":

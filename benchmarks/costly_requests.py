@@ -24,6 +24,7 @@ from typing import Annotated, Any, NamedTuple
 import psutil
 import typer
 
+from benchmarks.tables import print_row
 from coordinator.frontend.request_cost import MAX_COST
 from coordinator.text.constraints import worker
 from coordinator.text.size import MAX_TEXT_BYTES
@@ -191,11 +192,10 @@ def measure(server: Server, case: Case, context: int, patience_s: float) -> bool
         is_met &= outcome == "400" and seconds <= MOST_REFUSAL_S
     else:
         is_met &= outcome in ("200", "left early")
-    print(
-        f"| {case.name} | {outcome} | {seconds:.2f} s | {f'{early_s:.2f} s' if begun_s else ''} | "
-        f"{max(gap for _, gap in gaps):.2f} s | {num_bytes / 1e6:.0f} MB | "
-        f"{'met' if is_met else 'MISSED'} |",
-        flush=True,
+    print_row(
+        *(case.name, outcome, f"{seconds:.2f} s", f"{early_s:.2f} s" if begun_s else ""),
+        *(f"{max(gap for _, gap in gaps):.2f} s", f"{num_bytes / 1e6:.0f} MB"),
+        "met" if is_met else "MISSED",
     )
     return is_met
 
@@ -227,8 +227,8 @@ def main(
     with launched(model, stages) as server:
         context = server.json("/status")["context"]
         print(f"The idle server takes {server.process.memory_info().rss / 1e6:.0f} MB.\n")
-        print("| request | status | time | gap while preparing | any gap | memory | targets |")
-        print("|---" * 7 + "|")
+        gaps = ("gap while preparing", "any gap")
+        print_row("request", "status", "time", *gaps, "memory", "targets", is_heading=True)
         cases = itertools.chain(within_limits(server, context, num_ids), past_limits(num_ids))
         verdicts = [
             measure(server, c, context, patience_s) for c in cases if re.search(only, c.name)

@@ -28,6 +28,7 @@ def main(
 ) -> None:
     from benchmarks.against import rounds_in
     from benchmarks.rounds import take_turns
+    from benchmarks.tables import print_row
 
     settings = {"model": model, "stages": stages, "speculate": "off"}
     with _warm(settings) as llm:
@@ -35,21 +36,19 @@ def main(
     print(
         f"{len(waits_s)} short requests in turn, behind {length:,} tokens that take {long_s:.1f} s"
     )
-    print("| first token | s | of that prompt's time |\n|---|---|---|")
+    print_row("first token", "s", "of that prompt's time", is_heading=True)
     for name, wait_s in (("median", statistics.median(waits_s)), ("slowest", max(waits_s))):
-        print(f"| {name} | {wait_s:.2f} | {wait_s / long_s:.1%} |", flush=True)
+        print_row(name, f"{wait_s:.2f}", f"{wait_s / long_s:.1%}")
 
     work = (_SERVE, {"settings": settings, "length": length, "shorts": shorts})
     with rounds_in(Path(__file__).parents[1], *work) as ours, rounds_in(other, *work) as theirs:
         pairs = take_turns(ours, theirs, rounds)
     print(f"\nThat prompt, and {shorts} short requests from {_CLIENTS} clients")
-    print(f"| | this | {other.name} | ratio in each round |\n|---|---|---|---|")
+    print_row("", "this", other.name, "ratio in each round", is_heading=True)
     for what in pairs[0][0]:
         mine, others = ([figures[what] for figures in side] for side in zip(*pairs))
         ratios = ", ".join(f"{a / b:.2f}" if b else "-" for a, b in zip(mine, others))
-        print(
-            f"| {what} | {statistics.mean(mine):.1f} | {statistics.mean(others):.1f} | {ratios} |"
-        )
+        print_row(what, f"{statistics.mean(mine):.1f}", f"{statistics.mean(others):.1f}", ratios)
 
 
 def time_probes(llm: Coordinator, length: int) -> tuple[float, list[float]]:

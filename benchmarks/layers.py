@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.demand import demand_of
 from benchmarks.limits import measure_limits
-from benchmarks.speed import time_one_stream
 from stageline import Coordinator
+from stageline.cli.timers import time_one_stream
 from stages.checkpoints.checkpoint import Checkpoint
 from stages.checkpoints.formats import open_model
 from stages.kernels.cpu.kernels import CpuKernels

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import typer
 
+from benchmarks.tables import print_row
 from stageline import Coordinator, Progress, Sampling, Status
 from stageline.cli.workload import random_prompts
 
@@ -34,15 +35,16 @@ def main(model: str, stages: int = 2, kv_tokens: int = 1024) -> None:
         llm.score(random_prompts(llm, [kv_tokens - 16], seed=0)[0])
         prompts = random_prompts(llm, [4] * 32, seed=1)
         llm.generate_batch(prompts, Sampling(max_tokens=8, top_p=0.9, ignore_eos=True))
-        print("| stage | weights | KV | (peak - empty - KV) / weights | peak | planned / peak |")
-        print("|---|---|---|---|---|---|")
+        overhead = "(peak - empty - KV) / weights"
+        print_row("stage", "weights", "KV", overhead, "peak", "planned / peak", is_heading=True)
         for stage, baseline in zip(llm.status().stages, empty.resident):
             peak = read_bytes(stage.pid, "VmHWM")
             ratio = (peak - baseline - stage.kv_bytes) / stage.weight_bytes
             planned = stage.weight_bytes + stage.kv_bytes + stage.working_bytes
-            sizes = f"{stage.weight_bytes / MIB:.0f} MiB | {stage.kv_bytes / MIB:.0f} MiB"
-            peaks = f"{peak / MIB:.0f} MiB | {planned / peak:.2f}x"
-            print(f"| {stage.index} | {sizes} | {ratio:.2f}x | {peaks} |")
+            weights, kv, top = (
+                f"{n / MIB:.0f} MiB" for n in (stage.weight_bytes, stage.kv_bytes, peak)
+            )
+            print_row(str(stage.index), weights, kv, f"{ratio:.2f}x", top, f"{planned / peak:.2f}x")
     print(f"The coordinator's peak: {read_bytes(os.getpid(), 'VmHWM') / MIB:.0f} MiB")
 
 

@@ -23,6 +23,7 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 from benchmarks.prompts import PROMPTS
+from benchmarks.tables import print_row
 from coordinator.scheduler.request import Request
 from stageline import Coordinator, Sampling
 from stages.checkpoints.formats import open_model
@@ -179,17 +180,14 @@ def main(out: Path, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", cpu_s: f
     """The checkpoint goes in the folder `out`. One that is there already is only measured."""
     if not out.exists():
         make_checkpoint(model, out, cpu_s)
-    print(
-        "| a briefly trained head | " + " | ".join(f"guess {d + 1}" for d in range(_DEPTH)) + " |"
-    )
-    print("|---" * (_DEPTH + 1) + "|")
+    print_row("a briefly trained head", *(f"guess {d + 1}" for d in range(_DEPTH)), is_heading=True)
     with Coordinator(out, speculate="mtp", device="cpu", threads=1, quantize="q8_0") as llm:
         for temperature in (0, 0.7):
             sampling = Sampling(max_tokens=100, temperature=temperature, seed=1)
             made, right = count_guesses(llm, sampling)
             shares = [right[d] / (made[d] or math.nan) for d in range(_DEPTH)]
             cells = (f"{share:.0%} of {made[depth]}" for depth, share in enumerate(shares))
-            print(f"| temperature {temperature} | {' | '.join(cells)} |")
+            print_row(f"temperature {temperature}", *cells)
         status = llm.status()
     print(f"\n{status.accepted_tokens} of {status.drafted_tokens} drafts were right.")
 

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 import typer
 
+from benchmarks.tables import print_row
 from stageline import Coordinator
 from stageline.cli.timers import time_one_stream, time_streams
 
@@ -71,7 +72,7 @@ def main(model: str, rounds: int = 1, first_counts: str = "") -> None:
         stages = planned.status().stages
         nodes, total = [stage.node for stage in stages], stages[-1].layers.stop
         print("planned:", ", ".join(f"{len(s.layers)} layers on {s.node}" for s in stages))
-        print("| layers | prefill | decode of 32 streams |\n|---|---|---|")
+        print_row("layers", "prefill", "decode of 32 streams", is_heading=True)
         before = rates(planned)
         for first in map(int, first_counts.split(",")) if first_counts else range(1, total):
             options: dict[str, Any] = {
@@ -88,7 +89,7 @@ def main(model: str, rounds: int = 1, first_counts: str = "") -> None:
                     ratios.append([2 * x / (a + b) for x, a, b in zip(own, before, after)])
                     before = after
             prefill, decode = map(statistics.median, zip(*ratios))
-            print(f"| {first},{total - first} | {prefill:.2f}x | {decode:.2f}x |", flush=True)
+            print_row(f"{first},{total - first}", f"{prefill:.2f}x", f"{decode:.2f}x")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import typer
 
+from benchmarks.tables import print_row
+
 
 def written_bytes(model: str, path: Path, num_turns: int, flags: list[str]) -> int:
     """All that the process hands to the system, but for its own stdout and stderr."""
@@ -27,7 +29,7 @@ def written_bytes(model: str, path: Path, num_turns: int, flags: list[str]) -> i
 
 def main(model: str, few: int = 40, many: int = 400, reply: int = 2) -> None:
     flags = ["--runtime", "inline", "--temperature", "0", "--max-tokens", str(reply)]
-    print("| turns | file | written | for each turn | against the file |\n|---|---|---|---|---|")
+    print_row("turns", "file", "written", "for each turn", "against the file", is_heading=True)
     for count in (few, many):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "talk.kv")
@@ -35,8 +37,8 @@ def main(model: str, few: int = 40, many: int = 400, reply: int = 2) -> None:
                 written_bytes(model, path, count, flags) / 1e6,
                 path.stat().st_size / 1e6,
             )
-        figures = f"{size:,.2f} MB | {written:,.2f} MB | {1e3 * written / count:,.1f} kB"
-        print(f"| {count} | {figures} | {written / size:.2f}x |", flush=True)
+        figures = (f"{size:,.2f} MB", f"{written:,.2f} MB", f"{1e3 * written / count:,.1f} kB")
+        print_row(str(count), *figures, f"{written / size:.2f}x")
 
 
 if __name__ == "__main__":

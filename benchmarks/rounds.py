@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
+from benchmarks.tables import print_row
+
 Figures = Mapping[str, float]
 T = TypeVar("T")
 
@@ -30,13 +32,17 @@ def compare(
 ) -> None:
     """Print a table of medians, after one round to warm up."""
     pairs = take_turns(ours, baseline, rounds + 1)[1:]
-    print(
-        f"| tokens/s | {names[0]} | {names[1]} | ratio | range of ratios |\n|---|---|---|---|---|"
-    )
+    print_row("tokens/s", *names, "ratio", "range of ratios", is_heading=True)
     for what in pairs[0][0]:
         mine, theirs = ([figures[what] for figures in side] for side in zip(*pairs))
         ratios = [a / b for a, b in zip(mine, theirs)]
-        print(
-            f"| {what} | {statistics.median(mine):.1f} | {statistics.median(theirs):.1f} "
-            f"| {statistics.median(ratios):.2f}x | {min(ratios):.2f} to {max(ratios):.2f} |"
+        print_row(
+            what,
+            *(f"{statistics.median(rates):.1f}" for rates in (mine, theirs)),
+            f"{statistics.median(ratios):.2f}x",
+            f"{min(ratios):.2f} to {max(ratios):.2f}",
         )
+
+
+def describe_ratios(ratios: Sequence[float]) -> str:
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"

@@ -13,7 +13,8 @@ from pathlib import Path
 import typer
 
 from benchmarks import charts
-from benchmarks.rounds import take_turns
+from benchmarks.rounds import describe_ratios, take_turns
+from benchmarks.tables import print_row
 from stageline import Coordinator, Sampling
 from stageline.cli.timers import time_one_stream, time_streams
 from stageline.cli.workload import random_prompts
@@ -54,7 +55,7 @@ def main(
             pairs = take_turns(first, second, rounds * repeats)
             alone[what] += [rate for rate, _ in pairs]
             ratios[name][what] = [ours / rate for rate, ours in pairs]
-            print(f"{name}, {what}: {_spread(ratios[name][what])}", file=sys.stderr)
+            print(f"{name}, {what}: {describe_ratios(ratios[name][what])}", file=sys.stderr)
 
     # One pipeline at a time, since even an idle Ray actor takes about 1% of a core.
     with start(stages=1) as one:
@@ -68,10 +69,10 @@ def main(
             with contextlib.ExitStack() as cleanup:
                 others = [cleanup.enter_context(start(stages=1)) for _ in range(stages - 1)]
                 compare(f"{stages} whole copies", [one, *others])
-    print(f"| tokens/s | 1 stage | {' | '.join(ratios)} |\n{'|---' * (len(ratios) + 2)}|")
+    print_row("tokens/s", "1 stage", *ratios, is_heading=True)
     for what, rates in alone.items():
-        cells = " | ".join(_spread(own[what]) for own in ratios.values())
-        print(f"| {what} | {statistics.median(rates):.1f} | {cells} |")
+        cells = (describe_ratios(own[what]) for own in ratios.values())
+        print_row(what, f"{statistics.median(rates):.1f}", *cells)
     if charts_in is not None:
         title = f"{stages} stages against one, by layers on each"
         medians = {name: [*map(statistics.median, own.values())] for name, own in ratios.items()}
@@ -85,10 +86,6 @@ def _total_rate(measure: Work, llms: Sequence[Coordinator]) -> float:
     for llm in llms:
         llm.score([1, 2])  # until the Steps of closed streams have ended
     return rate
-
-
-def _spread(ratios: Sequence[float]) -> str:
-    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def _gap(llm: Coordinator) -> float:

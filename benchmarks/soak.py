@@ -12,6 +12,7 @@ from collections import Counter
 import psutil
 import typer
 
+from benchmarks.tables import print_row
 from stageline import Coordinator, Sampling, StagelineError
 from stageline.cli.workload import random_prompts
 
@@ -56,7 +57,8 @@ def main(
 
 def _cause_faults(llm: Coordinator, count: int, every_s: float) -> None:
     rng = random.Random(0)
-    print("| fault | coordinator MiB | open files | threads | stages MiB | open files | all MiB |")
+    sizes = ("coordinator MiB", "open files", "threads", "stages MiB", "open files", "all MiB")
+    print_row("fault", *sizes, is_heading=True)
     for index, (number, num_victims) in zip(range(count), itertools.cycle(FAULTS)):
         time.sleep(every_s)
         own, stages = psutil.Process(), []
@@ -64,7 +66,7 @@ def _cause_faults(llm: Coordinator, count: int, every_s: float) -> None:
             stages = [psutil.Process(stage.pid) for stage in llm.status().stages]
             everyone = _usage([own, *own.children(recursive=True)])[0]
             figures = (index, *_usage([own]), own.num_threads(), *_usage(stages), everyone)
-            print("|", " | ".join(map(str, figures)), "|", flush=True)
+            print_row(*map(str, figures))
             for victim in rng.sample(stages, num_victims):
                 victim.send_signal(number)
 

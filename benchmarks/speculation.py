@@ -12,6 +12,7 @@ import typer
 from benchmarks.ik_peer import IkPeer
 from benchmarks.prompts import COPYING, PROMPTS
 from benchmarks.rounds import Figures, compare, rotate
+from benchmarks.tables import print_row
 from stageline import Coordinator, Sampling
 
 app = typer.Typer()
@@ -60,10 +61,10 @@ def new_text(
                 sums[name] = [a + b for a, b in zip(sums.get(name, [0] * len(figures)), figures)]
             if ik and seed % 6 == 0:
                 peer_rates.append(IkPeer(ik, model, 1).time_over_rpc(2, 48, tokens // 2))
-        print(f"| tokens/s | {' | '.join(ways)} |\n{'|---' * (len(ways) + 1)}|")
+        print_row("tokens/s", *ways, is_heading=True)
         for name, (count, *times_s) in sorted(sums.items(), key=lambda row: row[0] == "all"):
             cells = (f"{count / own_s:.1f} ({times_s[0] / own_s:.2f}x)" for own_s in times_s)
-            print(f"| {name} | {' | '.join(cells)} |")
+            print_row(name, *cells)
         print(f"\nOn 2 stages, {_accepted(llms[1])}")
     if peer_rates:
         theirs, ours = statistics.median(peer_rates), sums["all"][0] / sums["all"][2]

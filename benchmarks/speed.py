@@ -15,7 +15,7 @@ from benchmarks import ik_peer
 from benchmarks.demand import Demand, demand_of
 from benchmarks.limits import Limits, measure_limits
 from benchmarks.processor import describe_processor
-from benchmarks.rounds import rotate
+from benchmarks.rounds import describe_ratios, rotate
 from benchmarks.tables import print_row
 from stageline import Coordinator, Sampling
 from stageline.cli.timers import time_one_stream, time_streams
@@ -196,11 +196,8 @@ def describe(figure: Figure, peers: Sequence[str]) -> list[str]:
 def _describe_peer(figure: Figure, peer: str) -> tuple[str, str]:
     if peer not in figure.peer_rates:
         return "", ""
-    ratios = figure.ratios(peer)
-    return (
-        f"{statistics.median(figure.peer_rates[peer]):.1f}",
-        f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-    )
+    rate = statistics.median(figure.peer_rates[peer])
+    return f"{rate:.1f}", describe_ratios(figure.ratios(peer))
 
 
 def describe_limits(figures: Iterable[Figure]) -> str:

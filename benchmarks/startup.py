@@ -11,11 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from benchmarks.rounds import rotate
+from benchmarks.tables import print_row
 from stages.caches import DIGESTS
 from stages.checkpoints.formats import open_model
 from stages.checkpoints.storage.digests import file_digest
@@ -60,15 +63,16 @@ def drop_from_page_cache(model: str) -> None:
 
 def measure(model: str, stages: int, rounds: int, is_cold: bool) -> dict[str, list[float]]:
     """The three starts take turns to go first, after one to warm up."""
-    seconds: dict[str, list[float]] = {start: [] for start in STARTS}
+
+    def time_start(start: str, cache: Path) -> float:
+        if is_cold:
+            drop_from_page_cache(model)
+        return first_token_s(model, stages, start, cache)
+
     with tempfile.TemporaryDirectory() as cache:
         first_token_s(model, stages, FIRST, Path(cache))
-        for index in range(rounds):
-            for start in STARTS[index % 3 :] + STARTS[: index % 3]:
-                if is_cold:
-                    drop_from_page_cache(model)
-                seconds[start].append(first_token_s(model, stages, start, Path(cache)))
-    return seconds
+        runs = [partial(time_start, start, Path(cache)) for start in STARTS]
+        return dict(zip(STARTS, rotate(runs, rounds)))
 
 
 def remembered_s(model: str) -> float:
@@ -89,18 +93,19 @@ def main(
     cold: Annotated[bool, typer.Option(help="Read the weights from the disk each time.")] = False,
 ) -> None:
     print(f"Finding the hashes remembered takes {1e3 * remembered_s(model):.2f} ms.")
-    print("| stages | start | s | without hashing | ratio | range of ratios |")
-    print("|---|---|---|---|---|---|")
+    print_row(
+        "stages", "start", "s", "without hashing", "ratio", "range of ratios", is_heading=True
+    )
     for count in stages or (1, 2):
         seconds = measure(model, count, rounds, cold)
         for start in (FIRST, SECOND):
             ratios = [ours / other for ours, other in zip(seconds[start], seconds[BASELINE])]
-            print(
-                f"| {'inline' if count == 1 else f'{count} on Ray'} | {start} "
-                f"| {statistics.median(seconds[start]):.2f} "
-                f"| {statistics.median(seconds[BASELINE]):.2f} | {statistics.median(ratios):.2f}x "
-                f"| {min(ratios):.2f} to {max(ratios):.2f} |",
-                flush=True,
+            print_row(
+                "inline" if count == 1 else f"{count} on Ray",
+                start,
+                *(f"{statistics.median(seconds[own]):.2f}" for own in (start, BASELINE)),
+                f"{statistics.median(ratios):.2f}x",
+                f"{min(ratios):.2f} to {max(ratios):.2f}",
             )
 
 
