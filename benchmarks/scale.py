@@ -111,9 +111,12 @@ def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
         time.sleep(2)
         return 1e3 * (time.clock_gettime(clock) - began_s) / (llm.status().steps - before)
 
+    def wait_until_none_waits() -> None:
+        while llm.status().waiting:
+            time.sleep(0.1)
+
     futures = [llm.submit([5] * 16, _sampling(1500)) for _ in range(256)]
-    while llm.status().waiting:
-        time.sleep(0.1)
+    wait_until_none_waits()
     time.sleep(3)
     few, many = [], []
     for _ in range(3):
@@ -123,7 +126,7 @@ def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
         many.append(per_step_ms())
         for future in waiting:
             future.cancel()
-        llm.status()  # drops them
+        wait_until_none_waits()
     for future in futures:
         future.cancel()
     return statistics.median(few), statistics.median(many)
