@@ -130,6 +130,8 @@ def _attention_settings(family: Family, config: Fields, slides: bool) -> dict[st
     size = config.count("head_dim", config.count("hidden_size") // heads, MAX_HEAD_SIZE)
     scale = power(config.number("query_pre_attn_scalar", size), -0.5)
     value_size = config.count("v_head_dim", size, size)
+    if family.gates_attention and value_size != size:
+        raise config.invalid("v_head_dim", f"{size}, the size of a head's gate", value_size)
     rope, growth = rope_settings(config, slides), None
     if rate := rope.number_if_set("llama_4_scaling_beta"):
         growth = QueryGrowth(rate, rope.count("original_max_position_embeddings"))

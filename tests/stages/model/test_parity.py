@@ -110,6 +110,11 @@ def test_an_invented_rope_type_is_refused_by_name(model, tmp_path):
         Coordinator(copy_with(model, tmp_path / "m", rope_parameters={"rope_type": "spiral"}))
 
 
+def test_values_that_are_narrower_than_their_gate_are_refused(variant_folder, tmp_path):
+    with refused("v_head_dim.*the size of a head's gate"):
+        Coordinator(copy_with(variant_folder("qwen3.5"), tmp_path / "m", v_head_dim=2))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["phi3-longrope", "phi4-mini"])
 @BOTH_KERNELS
