@@ -111,7 +111,7 @@ def test_an_invented_rope_type_is_refused_by_name(model, tmp_path):
 
 
 def test_values_that_are_narrower_than_their_gate_are_refused(variant_folder, tmp_path):
-    with refused("v_head_dim.*the size of a head's gate"):
+    with refused("v_head_dim is 2", "32, the size of a head's gate"):
         Coordinator(copy_with(variant_folder("qwen3.5"), tmp_path / "m", v_head_dim=2))
 
 
