@@ -13,8 +13,6 @@ import json
 import random
 import re
 import string
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -24,6 +22,7 @@ from typing import Annotated, Any, NamedTuple
 import psutil
 import typer
 
+from benchmarks.servers import run_server
 from benchmarks.tables import print_row
 from coordinator.frontend.request_cost import MAX_COST
 from coordinator.text.constraints import worker
@@ -203,17 +202,8 @@ def measure(server: Server, case: Case, context: int, patience_s: float) -> bool
 @contextlib.contextmanager
 def launched(model: str, stages: int) -> Iterator[Server]:
     flags = ["--port=0", f"--stages={stages}", "--runtime=ray", "--max-queue=1024", "--no-api-key"]
-    flags.append("--log-level=warning")  # nobody reads the pipe once it is ready
-    command, printed = [sys.executable, "-m", "stageline", "serve", model, *flags], ""
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stderr is not None
-            while not (ready := re.search(r"ready at http://\S+:(\d+)", printed)):
-                printed += (line := process.stderr.readline())
-                assert line, printed
-            yield Server(int(ready[1]), psutil.Process(process.pid))
-        finally:
-            process.terminate()
+    with run_server(model, *flags) as (port, pid):
+        yield Server(port, psutil.Process(pid))
 
 
 def main(

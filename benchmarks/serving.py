@@ -18,6 +18,7 @@ import typer
 from benchmarks.rounds import Figures, compare
 from stageline import Coordinator, Sampling
 from stageline.cli.workload import random_prompts
+from stageline.server.backend import LocalBackend
 from stageline.server.listening import Server, bind
 from stageline.server.service import Options
 
@@ -62,7 +63,7 @@ def main(
         Coordinator(model, stages=stages, prefix_cache=False, speculate="off") as llm,
         bind("127.0.0.1", 0) as bound,
     ):
-        server = Server(llm, Options(model, max_queue=max_queue), bound)
+        server = Server(LocalBackend(llm), Options(model, max_queue=max_queue), bound)
         ready = threading.Event()
         thread = threading.Thread(target=server.serve_until_stopped, args=(ready.set,))
         thread.start()

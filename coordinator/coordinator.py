@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from cluster.pipeline import StageFactory
-from coordinator.deployment.startup import start
+from coordinator.deployment.startup import Started, start
 from coordinator.deployment.status import report
 from coordinator.frontend.input_processor import Prompt
 from coordinator.frontend.output_processor import OutputProcessor
@@ -51,6 +51,7 @@ class Coordinator:
         self._started, self._runner, self._inputs = started, started.runner, started.inputs
         self._close = weakref.finalize(self, started.close)
         self.tokenizer, self.vocab_size = self._inputs.tokenizer, self._inputs.vocab_size
+        self.context = self._inputs.plan.context
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None) -> Completion:
         """Continue text or token ids."""
@@ -75,7 +76,7 @@ class Coordinator:
     def stream(self, prompt: Prompt, sampling: Sampling | None = None) -> Stream:
         """Yield a Delta for each token. Closing the stream cancels the request."""
         self._started.callbacks.check_may_wait()
-        return Stream(self, self._runner, self._inputs.process(prompt, sampling))
+        return Stream(self, self._runner.submit, self._inputs.process(prompt, sampling))
 
     def chat(
         self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
@@ -103,14 +104,14 @@ class Coordinator:
         return await self._arun(self._inputs.process_all(prompts, sampling))
 
     def astream(self, prompt: Prompt, sampling: Sampling | None = None) -> AsyncStream:
-        return AsyncStream(self, self._runner, self._inputs.process(prompt, sampling))
+        return AsyncStream(self, self._runner.submit, self._inputs.process(prompt, sampling))
 
     def astream_choices(
         self, prompts: Sequence[Prompt], choices: Sequence[Sampling], abandoned: threading.Event
     ) -> list[AsyncStream]:
         """For the server: each prompt with each of `Sampling.choices`, as one request."""
         outputs = self._inputs.choices(prompts, choices, abandoned)
-        return [AsyncStream(self, self._runner, output) for output in outputs]
+        return [AsyncStream(self, self._runner.submit, output) for output in outputs]
 
     async def achat(
         self, messages: Sequence[Message], sampling: Sampling | None = None, **variables: Any
@@ -224,9 +225,22 @@ def prefixes_of(llm: Coordinator) -> Prefixes:
     return llm._started.prefixes
 
 
+def parts_of(llm: Coordinator) -> Started:
+    """For a replica, which takes requests as tokens and makes no text."""
+    return llm._started
+
+
 def token_ids_of(llm: Coordinator, prompt: Prompt) -> list[int]:
     """As a request would have them."""
     return llm._inputs.process(prompt, Sampling(max_tokens=0)).request.token_ids
+
+
+def cross_every_stage(llm: Coordinator) -> None:
+    """Only a prompt that is long enough to be handed off goes through a prefill side."""
+    status = llm.status()
+    length = llm.settings.handoff_tokens + 1 if status.prefill_stages else 1
+    room = min(status.context, status.kv_tokens) - 1
+    llm.generate([0] * (length if length <= room else 1), Sampling(max_tokens=1))
 
 
 def awaits_node(llm: Coordinator) -> bool:

@@ -7,17 +7,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from coordinator.engine.runner import Runner
 from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.results import Completion, Delta
 from stages.step import Sample
+
+Submit = Callable[[Sequence[OutputProcessor]], None]  # to an engine, or to a fleet of them
 
 
 class _BaseStream:
     def __init__(
         self,
         owner: object,
-        runner: Runner,
+        submit: Submit,
         output: OutputProcessor,
         put: Callable[[Delta | None], None],
     ) -> None:
@@ -26,7 +27,7 @@ class _BaseStream:
         self._submitted_s = time.monotonic()
         output.on_delta = put
         output.future.add_done_callback(lambda _: put(None))
-        runner.submit([output])
+        submit([output])
 
     @property
     def completion(self) -> Completion | None:
@@ -37,7 +38,7 @@ class _BaseStream:
     @property
     def has_ended(self) -> bool:
         """Whether nothing more will be generated, though some of it may be unread."""
-        return self._output.future.done()
+        return self._output.outcome is not None or self._output.future.done()
 
     @property
     def queue_s(self) -> float | None:
@@ -70,9 +71,9 @@ class _BaseStream:
 
 
 class Stream(_BaseStream):
-    def __init__(self, owner: object, runner: Runner, output: OutputProcessor) -> None:
+    def __init__(self, owner: object, submit: Submit, output: OutputProcessor) -> None:
         self._queue: queue.SimpleQueue[Delta | None] = queue.SimpleQueue()
-        super().__init__(owner, runner, output, self._queue.put)
+        super().__init__(owner, submit, output, self._queue.put)
 
     def __iter__(self) -> "Stream":
         return self
@@ -96,7 +97,7 @@ class Stream(_BaseStream):
 
 
 class AsyncStream(_BaseStream):
-    def __init__(self, owner: object, runner: Runner, output: OutputProcessor) -> None:
+    def __init__(self, owner: object, submit: Submit, output: OutputProcessor) -> None:
         # The loop is known only at the first read: a stream can be made outside of one.
         self._waiters: list[asyncio.Future[None]] = []
         self._deltas: deque[Delta | None] = deque()
@@ -108,7 +109,7 @@ class AsyncStream(_BaseStream):
                 with contextlib.suppress(RuntimeError):  # the loop has closed
                     waiter.get_loop().call_soon_threadsafe(_release, waiter)
 
-        super().__init__(owner, runner, output, put)
+        super().__init__(owner, submit, output, put)
 
     def __aiter__(self) -> "AsyncStream":
         return self

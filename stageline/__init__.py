@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from stageline.batch.job import BatchResult as BatchResult
     from stageline.batch.job import run_batch as run_batch
     from stageline.batch.predictor import Predictor as Predictor
+    from stageline.fleet.app import build_app as build_app
     from stages.errors import StagelineError as StagelineError
 
 __version__ = "0.2.0"
@@ -54,6 +55,7 @@ _MODULE_OF = {
     "StepRecord": "coordinator.results",
     "Stream": "coordinator.streams",
     "Tokenizer": "coordinator.text.tokenizer",
+    "build_app": "stageline.fleet.app",
     "load_tokenizer": "coordinator.text.tokenizers.loading",
     "run_batch": "stageline.batch.job",
 }

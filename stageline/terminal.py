@@ -4,6 +4,9 @@ import re
 import sys
 from collections.abc import Sequence
 
+from coordinator.results import StageStatus, Status
+from stages.errors import describe_bytes
+
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -39,3 +42,29 @@ def plural(count: int, noun: str) -> str:
 
 def describe_numa_nodes(indices: Sequence[int]) -> str:
     return f"NUMA node{'s' * (len(indices) > 1)} {', '.join(map(str, indices))}"
+
+
+def describe_split(status: Status) -> list[str]:
+    lines = [
+        f"{status.model}: {plural(len(status.stages), 'stage')} ({status.runtime}), "
+        f"context {status.context:,}, {'exact' if status.exact else 'not exact'}"
+    ]
+    if status.sampling:
+        values = ", ".join(f"{name} {value:g}" for name, value in status.sampling.items())
+        lines.append(f"  the model's own sampling, for requests that set none: {values}")
+    others = (("prefill stage", status.prefill_stages), ("draft stage", status.draft_stages))
+    for title, stages in (*others, ("stage", status.stages)):
+        lines += (_describe_stage(title, stage) for stage in stages)
+    return lines
+
+
+def _describe_stage(title: str, stage: StageStatus) -> str:
+    is_apart = stage.experts_device == "cpu" and stage.device != "cpu"
+    binding = f" on {describe_numa_nodes(stage.numa_nodes)}" if stage.numa_nodes else ""
+    on_disk = f" and {describe_bytes(stage.disk_bytes)} on disk" if stage.disk_bytes else ""
+    return (
+        f"  {title} {stage.index}: layers {stage.layers[0]}-{stage.layers[-1]} on {stage.node}, "
+        f"{stage.device}{' with its experts on the CPU' * is_apart}, "
+        f"{plural(stage.threads, 'thread')}{binding}, {stage.kernels} kernels, "
+        f"{describe_bytes(stage.weight_bytes)} of weights{on_disk}, pid {stage.pid}"
+    )

@@ -67,3 +67,23 @@ def init_on_loopback(temp_dir: str, **options: Any) -> None:
         ray.init("local", _temp_dir=temp_dir, **options)
     finally:
         constants.ENABLE_RAY_CLUSTER = could_cluster
+
+
+def keep_serve_port_on_loopback() -> None:
+    """In a Serve replica's constructor. After it, Serve opens a gRPC port on every interface.
+
+    That is used only if Serve is told to call by gRPC.
+    """
+    from grpc.aio._server import Server
+    from ray.serve._private import constants
+
+    if constants.RAY_SERVE_USE_GRPC_BY_DEFAULT or constants.RAY_SERVE_PROXY_USE_GRPC:
+        return
+
+    def on_loopback(add_port: Any) -> Any:
+        return lambda server, address, *more: add_port(
+            server, "127.0.0.1:0" if address == "[::]:0" else address, *more
+        )
+
+    for name in ("add_insecure_port", "add_secure_port"):
+        setattr(Server, name, on_loopback(getattr(Server, name)))

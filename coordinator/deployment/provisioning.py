@@ -113,7 +113,7 @@ def _uses_ray(settings: Settings) -> bool:
 
 def _may_span_nodes(settings: Settings) -> bool:
     is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return _uses_ray(settings) and (_address(settings) is not None or is_connected)
+    return _uses_ray(settings) and (ray_address(settings) is not None or is_connected)
 
 
 @contextlib.contextmanager
@@ -135,7 +135,7 @@ def open_site(files: ModelFiles, settings: Settings, is_guest: bool = False) -> 
         network = Network(settings.link_security != "off", ports or None)
         count = sum(own.num_stages or 1 for own in roles)
         options = (network, uses_gpus, is_guest, files.model_name)
-        site = RaySite(_address(settings), count, files.shared, *options)
+        site = RaySite(ray_address(settings), count, files.shared, *options)
     elif settings.runtime == "auto" and settings.kernels in ("auto", "cpu"):
         site = ThreadedSite(uses_gpus)
     else:
@@ -208,7 +208,7 @@ def _uses_gpus(settings: Settings) -> bool:
     return settings.kernels != "cpu" and set(settings.devices) != {"cpu"}
 
 
-def _address(settings: Settings) -> str | None:
+def ray_address(settings: Settings) -> str | None:
     address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
     if settings.address is None and address.startswith("http"):  # meant for `ray job submit`
         return None

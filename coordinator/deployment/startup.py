@@ -62,6 +62,7 @@ class Started:
     drafter: Deployment | None
     inputs: InputProcessor
     prefixes: Prefixes
+    fingerprint: Callable[[], str]
     callbacks: Callbacks
     upkeep: Upkeep
     cleanup: contextlib.ExitStack
@@ -144,12 +145,13 @@ def _start(
             reader = _run(Runner(prefill, make_core(prefill, None), callbacks), cleanup)
             router = Router(core, main, reader)
         runner = _run(Runner(main, core, callbacks, router, draft_model), cleanup)
-        prefixes = Prefixes(model, runner, partial(fingerprint, files, checkpoint), tokenizer)
+        identify = partial(fingerprint, files, checkpoint)
+        prefixes = Prefixes(model, runner, identify, tokenizer)
         upkeep = Upkeep([runner, router.prefill] if router else [runner])
         if site.is_shared:
             cleanup.callback(upkeep.close)
             upkeep.start()
-        parts = (source, runner, router, own, inputs, prefixes, callbacks, upkeep)
+        parts = (source, runner, router, own, inputs, prefixes, identify, callbacks, upkeep)
         return Started(*parts, cleanup.pop_all())
 
 

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from coordinator.frontend.bans import Bans, spellings
 from coordinator.frontend.chat_reader import chat_readers
 from coordinator.frontend.logits_processor import Bias, LogitsProcessor
 from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.frontend.portable import Position, Terms
 from coordinator.frontend.request_cost import RequestCost
-from coordinator.planning.planner import Plan
 from coordinator.sampling import Sampling
 from coordinator.scheduler.request import Request
 from coordinator.text.chat.conversation import encode_chat
@@ -23,7 +23,7 @@ from coordinator.text.chat.prompt import turn_of
 from coordinator.text.chat.template import Message
 from coordinator.text.constraints.lark import GIVEN, Rules
 from coordinator.text.constraints.matcher import Matcher
-from coordinator.text.constraints.pool import Grammar, Grammars, check_wanted
+from coordinator.text.constraints.pool import Grammar, Grammars, GrammarText, check_wanted
 from coordinator.text.constraints.structured import grammar_source
 from coordinator.text.reply import ReplyText
 from coordinator.text.size import check_text_size
@@ -34,13 +34,27 @@ from stages.errors import StagelineError
 Prompt = str | Sequence[int]
 
 
+class Room(Protocol):
+    """How long a sequence may be, as a Plan has it."""
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def kv_tokens(self) -> int: ...
+
+    @property
+    def longest_sequence(self) -> int: ...
+
+
 class _Shared(NamedTuple):
     """What the replies with one Sampling have in common, whatever their prompts and seeds."""
 
     stop_token_ids: frozenset[int]
     bias: Bias
     bans: Bans | None
-    make_matcher: Callable[[], Matcher] | None
+    grammar: GrammarText | None = None
+    make_matcher: Callable[[], Matcher] | None = None
 
 
 _Known = dict[tuple[int, int | None], _Shared]  # by the ids of a Sampling and of a grammar's Turn
@@ -51,7 +65,7 @@ class InputProcessor:
     tokenizer: Tokenizer | None
     vocab_size: int
     stop_token_ids: frozenset[int]
-    plan: Plan  # the first, whose longest sequence every later one holds too
+    plan: Room  # the first, whose longest sequence every later one holds too
     rope_switch: int | None
     generation: GenerationConfig = field(default_factory=GenerationConfig)
     _grammars: Grammars = field(default_factory=Grammars, init=False, repr=False, compare=False)
@@ -104,6 +118,21 @@ class InputProcessor:
                 raise StagelineError(f"Prompt {index}: {error}") from None
         return outputs
 
+    def resume(
+        self, terms: Terms, positions: Iterable[Position]
+    ) -> list[tuple[Request, LogitsProcessor | None]]:
+        """Replies that another input processor of this model has checked, from where they are."""
+        shared = self._share_plain(terms.sampling)
+        if terms.grammar is not None:
+            shared = self._with_grammar(shared, terms.sampling, terms.grammar, {}, None)
+        resumed = []
+        for at in positions:
+            prompt = at.token_ids[: at.num_prompt]
+            request, processor = self._request(prompt, terms.sampling, shared, at.scores_prompt)
+            at.restore(request)
+            resumed.append((request, processor))
+        return resumed
+
     def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
         tokenizer = self._need_tokenizer("Chat messages")
         for name in variables.keys() & Sampling.model_fields:
@@ -140,6 +169,22 @@ class InputProcessor:
     ) -> OutputProcessor:
         if self.generation.sampler and not sampling.sets_sampler:
             sampling = sampling.model_copy(update=self.generation.sampler)
+        request, processor = self._request(token_ids, sampling, shared, may_score)
+        if self.tokenizer is None:
+            output = OutputProcessor(request, sampling)
+        elif turn is None or sampling.echo:
+            output = OutputProcessor(
+                request, sampling, _raw_text(self.tokenizer, token_ids, sampling)
+            )
+        else:
+            readers = chat_readers(self.tokenizer, token_ids, sampling, turn)
+            output = OutputProcessor(request, sampling, *readers)
+        output.logits_processor, output.grammar = processor, shared.grammar
+        return output
+
+    def _request(
+        self, token_ids: list[int], sampling: Sampling, shared: _Shared, may_score: bool
+    ) -> tuple[Request, LogitsProcessor | None]:
         limit, processor = self._longest(sampling), None
         max_tokens = limit if sampling.max_tokens is None else sampling.max_tokens
         if shared.make_matcher or shared.bans or sampling.logit_bias or sampling.has_penalties:
@@ -163,36 +208,42 @@ class InputProcessor:
             cache_salt=sampling.cache_salt.encode(errors="surrogatepass"),
             priority=sampling.priority,
         )
-        if self.tokenizer is None:
-            output = OutputProcessor(request, sampling)
-        elif turn is None or sampling.echo:
-            output = OutputProcessor(
-                request, sampling, _raw_text(self.tokenizer, token_ids, sampling)
-            )
-        else:
-            readers = chat_readers(self.tokenizer, token_ids, sampling, turn)
-            output = OutputProcessor(request, sampling, *readers)
-        output.logits_processor = processor
-        return output
+        return request, processor
 
     def _share(
         self, sampling: Sampling, turn: Turn | None, abandoned: threading.Event | None
     ) -> _Shared:
         if sampling.stop:
             self._need_tokenizer("Stop strings")
+        shared = self._share_plain(sampling)
+        if not _needs_grammar(sampling, turn):
+            return shared
+        return self._with_grammar(shared, sampling, *self._grammar(sampling, turn), abandoned)
+
+    def _share_plain(self, sampling: Sampling) -> _Shared:
         stop_ids = frozenset(self._checked(sampling.stop_token_ids))
         stop_ids = stop_ids.union(() if sampling.ignore_eos else self.stop_token_ids)
         bias = self._suppression
         if sampling.logit_bias:
             self._checked(sampling.logit_bias)
             bias = Bias({**sampling.logit_bias, **bias.offsets})
-        bans = self._bans(sampling, stop_ids)
-        if not _needs_grammar(sampling, turn):
-            return _Shared(stop_ids, bias, bans, None)
-        grammar, labels = self._grammar(sampling, turn)
+        return _Shared(stop_ids, bias, self._bans(sampling, stop_ids))
+
+    def _with_grammar(
+        self,
+        shared: _Shared,
+        sampling: Sampling,
+        text: GrammarText,
+        labels: Mapping[int, str],
+        abandoned: threading.Event | None,
+    ) -> _Shared:
+        tokenizer = self._need_tokenizer("Structured replies")
+        vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, text.marker_ids)
+        grammar = Grammar(self._grammars.for_tokens(*vocabulary), text.sources, sampling.cache_salt)
         what = "schema" if len(grammar.sources) == 1 else next(iter(sampling.structured_outputs))
         first_mask = self._grammars.compile(grammar, what, abandoned, labels)
-        return _Shared(stop_ids, bias, bans, partial(Matcher, self._grammars, grammar, first_mask))
+        make_matcher = partial(Matcher, self._grammars, grammar, first_mask)
+        return shared._replace(grammar=text, make_matcher=make_matcher)
 
     def _bans(self, sampling: Sampling, stop_ids: frozenset[int]) -> Bans | None:
         if not (sampling.bad_words or sampling.min_tokens):
@@ -210,7 +261,7 @@ class InputProcessor:
             )
         return Bans(spelt, sampling.min_tokens, ends)
 
-    def _grammar(self, sampling: Sampling, turn: Turn | None) -> tuple[Grammar, dict[int, str]]:
+    def _grammar(self, sampling: Sampling, turn: Turn | None) -> tuple[GrammarText, dict[int, str]]:
         """With the labels of its lines."""
         tokenizer, schema = self._need_tokenizer("Structured replies"), sampling.reply_schema
         if sampling.ignore_eos:
@@ -220,10 +271,8 @@ class InputProcessor:
         given = grammar_source(sampling.structured_outputs)
         answer = GIVEN if given else None if schema is None else rules.json(schema)
         source = rules.source(answer or "" if turn is None else turn.grammar(rules, answer))
-        vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, (*markers.values(),))
-        launcher = self._grammars.for_tokens(*vocabulary)
         sources = (given, ("outer", source)) if given else (("lark", source),)
-        return Grammar(launcher, sources, sampling.cache_salt), rules.labels()
+        return GrammarText(sources, (*markers.values(),)), rules.labels()
 
     @cached_property
     def _suppression(self) -> Bias:

@@ -12,6 +12,7 @@ from coordinator.results import Completion, Delta
 from coordinator.sampling import Sampling
 from coordinator.scheduler.request import Request
 from coordinator.scheduler.scheduler import News
+from coordinator.text.constraints.pool import GrammarText
 from coordinator.text.reply import ReplyText
 from stages.errors import StagelineError, first_line
 from stages.step import Sample
@@ -44,11 +45,12 @@ class OutputProcessor:
         self.future: Future[Completion] = Future()
         self.future.add_done_callback(_notify_waiters)
         self.logits_processor: LogitsProcessor | None = None
+        self.grammar: GrammarText | None = None  # the one that the logits processor follows
         self.owner: object = None  # kept alive meanwhile: a Coordinator closes once it is dropped
         self.on_delta: Callable[[Delta], None] | None = None
         self.scores: list[Sample] = []
         self.outcome: Completion | StagelineError | None = None
-        self._sampling = sampling
+        self.sampling = sampling
         self._reply, self._chat = reply, chat
         self._echo = self._reply.echo() if self._reply and sampling.echo else ""
         self._pieces: list[str] = []
@@ -99,7 +101,7 @@ class OutputProcessor:
             self._token_ids.append(token_id)
             if self._samples is not None:
                 self._samples.append(sample)
-            if reply and (finish_reason != "stop" or self._sampling.include_stop_str_in_output):
+            if reply and (finish_reason != "stop" or self.sampling.include_stop_str_in_output):
                 text = reply.push(token_id)
         if reply and (finish_reason or self._echo or reply.stop_string):
             text, self._echo = self._echo + text + (reply.flush() if finish_reason else ""), ""
@@ -121,7 +123,7 @@ class OutputProcessor:
     def _completion(self, finish_reason: str, now_s: float) -> Completion:
         request, first_token_s = self.request, self._first_token_s or now_s
         scores, has_top = self.scores if request.scores_prompt else None, request.num_prompt_top > 0
-        has_ids = self._sampling.return_token_ids
+        has_ids = self.sampling.return_token_ids
         completion = Completion(
             text="".join(self._pieces),
             token_ids=self._token_ids,
@@ -144,7 +146,7 @@ class OutputProcessor:
         return None if self._samples is None else _logprobs_of(samples)
 
     def _top(self, samples: Sequence[Sample]) -> list[dict[int, float]] | None:
-        return _tops_of(samples) if self._sampling.top_logprobs else None
+        return _tops_of(samples) if self.sampling.top_logprobs else None
 
 
 class Outputs:

@@ -1,5 +1,6 @@
 """Text to token ids and back, on top of the `tokenizers` library."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -68,7 +69,7 @@ class Tokenizer:
         backend.no_padding()
         backend.encode_special_tokens = False
         self._backend = backend  # never changed again, so it needs no lock
-        self.bos_id, self.eos_id = bos_id, eos_id
+        self.bos_id, self.eos_id, self._end_markers = bos_id, eos_id, end_markers
         self._prefix_ids = list(prefix_ids)
         self.adds_bos = bos_id in self._prefix_ids
         added = backend.get_added_tokens_decoder()
@@ -202,3 +203,24 @@ class Tokenizer:
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._backend.decode(token_ids, skip_special_tokens=False)
+
+
+def pack_tokenizer(own: Tokenizer) -> str:
+    """As JSON, for another process of this version. Equal tokenizers give equal text."""
+    template = own.template and own.template.arguments
+    ids = (own.bos_id, own.eos_id, own._prefix_ids, own.vocab_size)
+    return json.dumps([own._backend.to_str(), *ids, own._end_markers, template])
+
+
+def unpack_tokenizer(text: str) -> Tokenizer:
+    backend, bos_id, eos_id, prefix_ids, vocab_size, end_markers, template = json.loads(text)
+    tokenizer = Tokenizer(
+        tokenizers.Tokenizer.from_str(backend),
+        bos_id=bos_id,
+        eos_id=eos_id,
+        prefix_ids=prefix_ids,
+        template=template and ChatTemplate(*template),
+        end_markers=end_markers,
+    )
+    tokenizer.vocab_size = vocab_size
+    return tokenizer

@@ -9,9 +9,9 @@ import rich.progress
 
 from coordinator.coordinator import Coordinator
 from coordinator.progress import Progress
-from coordinator.results import StageStatus, Status
+from coordinator.results import Status
 from coordinator.settings import Settings
-from stageline.terminal import describe_numa_nodes, note, plural
+from stageline.terminal import describe_split, note
 from stages.errors import describe_bytes
 
 
@@ -38,17 +38,8 @@ class _Display(Progress):
         self._reported: set[str] = set()
 
     def placed(self, status: Status) -> None:
-        self._say(
-            f"{status.model}: {plural(len(status.stages), 'stage')} ({status.runtime}), "
-            f"context {status.context:,}, {'exact' if status.exact else 'not exact'}"
-        )
-        if status.sampling:
-            values = ", ".join(f"{name} {value:g}" for name, value in status.sampling.items())
-            self._say(f"  the model's own sampling, for requests that set none: {values}")
-        others = (("prefill stage", status.prefill_stages), ("draft stage", status.draft_stages))
-        for title, stages in (*others, ("stage", status.stages)):
-            for stage in stages:
-                self._say(_describe(title, stage))
+        for line in describe_split(status):
+            self._say(line)
         self._weight_bytes = [stage.weight_bytes for stage in status.stages]
         if sys.stderr.isatty():
             self._bars = rich.progress.Progress(
@@ -82,15 +73,3 @@ class _Display(Progress):
     def stop(self) -> None:
         if self._bars is not None:
             self._bars.stop()
-
-
-def _describe(title: str, stage: StageStatus) -> str:
-    is_apart = stage.experts_device == "cpu" and stage.device != "cpu"
-    binding = f" on {describe_numa_nodes(stage.numa_nodes)}" if stage.numa_nodes else ""
-    on_disk = f" and {describe_bytes(stage.disk_bytes)} on disk" if stage.disk_bytes else ""
-    return (
-        f"  {title} {stage.index}: layers {stage.layers[0]}-{stage.layers[-1]} on {stage.node}, "
-        f"{stage.device}{' with its experts on the CPU' * is_apart}, "
-        f"{plural(stage.threads, 'thread')}{binding}, {stage.kernels} kernels, "
-        f"{describe_bytes(stage.weight_bytes)} of weights{on_disk}, pid {stage.pid}"
-    )

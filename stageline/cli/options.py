@@ -2,8 +2,6 @@
 
 import functools
 import inspect
-import os
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, get_type_hints
 
@@ -12,12 +10,11 @@ from pydantic.fields import FieldInfo
 
 from coordinator.sampling import CommandSampling, Sampling
 from coordinator.settings import Settings
+from stageline.server.keys import KEY_VARIABLE
 from stages.checkpoints.config.generation import SAMPLER_FIELDS
-from stages.errors import StagelineError
 
 Model = Annotated[str, typer.Argument(help="A Hub id, a folder or a model file.")]
-_KEY_VARIABLE = "STAGELINE_API_KEY"
-ApiKey = Annotated[str | None, typer.Option(help=f"The server's key. Default: ${_KEY_VARIABLE}.")]
+ApiKey = Annotated[str | None, typer.Option(help=f"The server's key. Default: ${KEY_VARIABLE}.")]
 
 _GROUPS: dict[str, type[Settings] | type[Sampling]] = {
     "sampling": CommandSampling,
@@ -66,17 +63,6 @@ def with_flags(*hidden: str) -> Callable[[Callable[..., None]], Callable[..., No
         return wrapper
 
     return decorate
-
-
-def read_api_key(flag: str | None) -> str | None:
-    """An empty key is refused, because it is more often a slip than a wish for none."""
-    key = os.environ.get(_KEY_VARIABLE) if flag is None else flag
-    if key is not None and not re.fullmatch(r"[!-~]+", key := key.strip()):
-        raise StagelineError(
-            "The API key is empty, or has spaces or characters outside ASCII. Correct "
-            f"{_KEY_VARIABLE if flag is None else '--api-key'}, or leave it out."
-        )
-    return key
 
 
 def _was_typed(invocation: typer.Context, name: str) -> bool:

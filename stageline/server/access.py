@@ -33,9 +33,16 @@ class Access:
     api_keys: tuple[str, ...] = ()
     cors_origins: tuple[str, ...] = ()  # as `read_origin` gives them
     hosts: tuple[str, ...] = ()  # as `read_host` gives them
+    is_local: bool = False  # it has no key, and someone else chooses where it listens
 
-    def admit(self, path: str, headers: Headers) -> Client:
+    def admit(self, path: str, headers: Headers, peer: str) -> Client:
         """Another site cannot know a key, so a request that has one may come from anywhere."""
+        if self.is_local and path != "/health" and not _is_loopback(peer):
+            raise ApiError(
+                403,
+                f"This server has no key, so it answers only on loopback, and this came from "
+                f"{peer!r:.80}. Give it STAGELINE_API_KEY or api_key_file, or set no_api_key.",
+            )
         client = self._find_client(headers)
         if client is None:
             self._check_origin(headers)

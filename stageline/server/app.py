@@ -29,7 +29,7 @@ _STEPS_SHOWN = 512
 def make_app(service: Service) -> FastAPI:
     """Routes that are not async run on the framework's own threads, which no prompt can occupy."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)  # its documentation loads from a CDN
-    llm, options, started = service.llm, service.options, int(time.time())
+    backend, options, started = service.backend, service.options, int(time.time())
     app.add_middleware(
         Middleware, access=options.access, metrics=service.metrics, heap=service.heap
     )
@@ -64,7 +64,7 @@ def make_app(service: Service) -> FastAPI:
             "object": "model",
             "created": started,
             "owned_by": "stageline",
-            "max_model_len": llm.status().context,
+            "max_model_len": backend.context,
             "type": "model",
             "display_name": options.name,
             "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
@@ -82,9 +82,8 @@ def make_app(service: Service) -> FastAPI:
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     def health() -> Response:
-        status = llm.status()  # it needs no key, so it gives no details
-        state = "ok" if status.is_ready else "recovering" if status.error is None else "stopped"
-        return json_response({"status": state}, 200 if status.is_ready else 503)
+        state = backend.health()  # it needs no key, so it gives no details
+        return json_response({"status": state}, 200 if state == "ok" else 503)
 
     @app.get("/metrics")
     def metrics(request: Request) -> Response:

@@ -4,12 +4,13 @@ import asyncio
 import time
 from collections.abc import AsyncIterator
 
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.logits_processor import ReplyGrammarError
 from coordinator.results import Delta
 from coordinator.streams import AsyncStream
 from stageline.server.access import Client
+from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies
+from stageline.server.backend import Backend
 from stageline.server.errors import ApiError
 from stageline.server.telemetry.metrics import Metrics
 from stageline.server.telemetry.request_log import Outcome, RequestRecord
@@ -18,10 +19,10 @@ from stages.errors import StagelineError
 
 class Generation(Replies):
     def __init__(
-        self, llm: Coordinator, model: str, metrics: Metrics, client: Client, record: RequestRecord
+        self, llm: Model, backend: Backend, metrics: Metrics, client: Client, record: RequestRecord
     ) -> None:
-        super().__init__(llm, model, client.salt)
-        self.client = client
+        super().__init__(llm, metrics.model, client.salt)
+        self.client, self._backend = client, backend
         self._metrics, self._record = metrics, record
         self._first_token_s: float | None = None
         self._num_generated, self._has_failed = 0, False
@@ -58,9 +59,9 @@ class Generation(Replies):
                 yield delta
         except StagelineError as error:
             self._has_failed = True
-            if isinstance(error, ReplyGrammarError):
+            if isinstance(error, ReplyGrammarError | ApiError):
                 raise
-            status = await asyncio.to_thread(self._llm.status)
-            raise ApiError(500 if status.error is None else 503, str(error)) from None
+            reason = await asyncio.to_thread(self._backend.error)
+            raise ApiError(500 if reason is None else 503, str(error)) from None
         if stream.completion is not None:
             self._metrics.saw_completion(stream.completion, self.client)

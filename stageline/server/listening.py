@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 import uvicorn
 
-from coordinator.coordinator import Coordinator, failure_of
-from coordinator.sampling import Sampling
 from stageline.server.app import make_app
+from stageline.server.backend import Backend
 from stageline.server.service import Options, Service
 from stages.errors import StagelineError
 
@@ -72,13 +71,13 @@ class Server(uvicorn.Server):
 
     def __init__(
         self,
-        llm: Coordinator,
+        backend: Backend,
         options: Options,
         bound: socket.socket,
         drain_s: int | None = None,
         tls: Tls | None = None,
     ) -> None:
-        self._service = Service(llm, options)
+        self._service = Service(backend, options)
         config = uvicorn.Config(
             make_app(self._service),
             log_config=None,
@@ -95,7 +94,7 @@ class Server(uvicorn.Server):
             ssl_keyfile=tls.key if tls else None,
         )
         super().__init__(config)
-        self._llm, self._socket = llm, bound
+        self._backend, self._socket = backend, bound
         self._failure: str | None = None
         host, port = bound.getsockname()[:2]
         place = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -103,7 +102,7 @@ class Server(uvicorn.Server):
 
     def serve_until_stopped(self, on_ready: Callable[[], None]) -> None:
         """It is ready once a token has crossed every stage. Raises if the pipeline gives up."""
-        _cross_every_stage(self._llm)
+        self._backend.warm_up()
         _allow_many_connections()
         try:
             self._socket.listen(_BACKLOG)
@@ -119,7 +118,7 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """uvicorn asks ten times a second whether to stop."""
-        self._failure = failure_of(self._llm)
+        self._failure = self._backend.failure
         if self._failure is not None:
             self.config.timeout_graceful_shutdown = _LAST_ANSWERS_S
             self.should_exit = True
@@ -129,14 +128,6 @@ class Server(uvicorn.Server):
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """A request that is cut short as the server stops is no fault, and needs no traceback."""
     return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
-
-
-def _cross_every_stage(llm: Coordinator) -> None:
-    """Only a prompt that is long enough to be handed off goes through a prefill side."""
-    status = llm.status()
-    length = llm.settings.handoff_tokens + 1 if status.prefill_stages else 1
-    room = min(status.context, status.kv_tokens) - 1
-    llm.generate([0] * (length if length <= room else 1), Sampling(max_tokens=1))
 
 
 def _allow_many_connections() -> None:

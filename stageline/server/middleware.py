@@ -31,6 +31,10 @@ def record_of(request: Request) -> RequestRecord:
     return request.scope["stageline.record"]
 
 
+def peer_of(scope: Scope) -> str:
+    return (scope.get("client") or ("",))[0]
+
+
 def _route_of(scope: Scope) -> str:
     """Never the client's own text."""
     return getattr(scope.get("route"), "path", "other")
@@ -56,7 +60,7 @@ class Middleware:
             await send(message)
 
         try:
-            scope["stageline.client"] = self._access.admit(scope["path"], headers)
+            scope["stageline.client"] = self._access.admit(scope["path"], headers, peer_of(scope))
         except ApiError as refusal:
             await error_response(refusal)(scope, receive, counted)
             record.log(_route_of(scope))

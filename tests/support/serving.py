@@ -10,6 +10,7 @@ import anthropic
 import openai
 
 from stageline.server.access import Access
+from stageline.server.backend import LocalBackend
 from stageline.server.listening import Server, bind
 from stageline.server.service import Options
 from tests.support.chat_formats import make_speaker, puppet
@@ -60,10 +61,10 @@ class Client:
 
 
 @contextlib.contextmanager
-def serving(llm, api_keys=(KEY,), cors_origins=(), hosts=(), **options):
+def serving(llm, api_keys=(KEY,), cors_origins=(), hosts=(), backend=None, **options):
     options = {"name": "tiny", "access": Access(api_keys, cors_origins, hosts)} | options
     with bind("127.0.0.1", 0) as bound:
-        server = Server(llm, Options(**options), bound, drain_s=1)
+        server = Server(backend or LocalBackend(llm), Options(**options), bound, drain_s=1)
         ready = threading.Event()
         thread = threading.Thread(target=server.serve_until_stopped, args=(ready.set,), daemon=True)
         thread.start()

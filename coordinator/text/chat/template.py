@@ -23,6 +23,7 @@ class ChatTemplate:
     ) -> None:
         """Some models have a second template, for conversations with tools."""
         self.source, self._markers = source, markers or {}
+        self.arguments = (source, dict(self._markers), tool_source)  # they make an equal one
         self._for_tools = self if tool_source is None else ChatTemplate(tool_source, markers)
 
     def choose(self, has_tools: bool) -> "ChatTemplate":

@@ -23,6 +23,13 @@ _POLL_S = 0.05
 _SCHEMA_FAULT = re.compile(r"at (\d+)\(\d+\): failed to compile JSON schema: ")
 
 
+class GrammarText(NamedTuple):
+    """All that it takes to compile a grammar, in any process that has the tokenizer."""
+
+    sources: Sources
+    marker_ids: tuple[int, ...]
+
+
 class Grammar(NamedTuple):
     launcher: Launcher
     sources: Sources

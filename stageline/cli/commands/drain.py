@@ -5,8 +5,9 @@ from typing import Annotated
 
 import typer
 
-from stageline.cli.options import ApiKey, read_api_key
+from stageline.cli.options import ApiKey
 from stageline.cli.remote import DEFAULT_URL, Remote
+from stageline.server.keys import read_api_key
 from stageline.terminal import note, show
 
 Node = Annotated[str, typer.Argument(help="The node's address, as `stageline status` shows it.")]

@@ -13,8 +13,9 @@ import typer
 
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator
-from stageline.cli.options import Model, read_api_key, with_flags
+from stageline.cli.options import Model, with_flags
 from stageline.cli.systemd import Systemd, show_server_unit
+from stageline.server.keys import read_api_key
 from stageline.terminal import note
 from stages.errors import StagelineError
 
@@ -47,6 +48,10 @@ def serve(
         str | None, typer.Option(metavar="FILE", help="The certificate's private key.")
     ] = None,
     name: Annotated[str | None, typer.Option(help="The model's name in replies.")] = None,
+    replicas: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Run so many pipelines, on Ray Serve."),
+    ] = None,
     max_queue: Annotated[
         int, typer.Option(min=0, help="Replies beyond --max-running that may wait, before a 429.")
     ] = 256,
@@ -71,6 +76,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, metrics, and a page that shows the pipeline."""
     from stageline.server.access import Access, read_host, read_origin
+    from stageline.server.backend import Backend, LocalBackend
     from stageline.server.listening import Server, Tls, bind
     from stageline.server.service import Options
     from stageline.server.telemetry.log import start_log, start_logger
@@ -78,6 +84,11 @@ def serve(
 
     if (tls_cert is None) != (tls_key is None):
         raise StagelineError("HTTPS needs both --tls-cert and --tls-key. Give the other too.")
+    if replicas and trace is not None:
+        raise StagelineError(
+            "--trace follows one pipeline, so it cannot go with --replicas. Leave one out; the "
+            "page shows the Steps of every replica."
+        )
     tls = None
     if tls_cert is not None and tls_key is not None:
         tls = Tls(os.path.expanduser(tls_cert), os.path.expanduser(tls_key))
@@ -95,13 +106,22 @@ def serve(
         made_key = None if keys or no_api_key or is_local else secrets.token_hex(24)
         access = Access((made_key,) if made_key else keys, origins, hosts)
         options = Options(name or model, access, max_queue, log_requests)
-        watcher = None if trace is None else cleanup.enter_context(open_trace(trace))
-        llm = cleanup.enter_context(
-            open_coordinator(model, settings, says_ready=False, say=start_logger.info)
-        )
-        if watcher is not None:
-            llm.watch_steps(watcher)
-        server = Server(llm, options, bound, drain_s, tls)
+        backend: Backend
+        if replicas:
+            from stageline.fleet.launch import Log, open_fleet
+
+            log = Log(log_level, log_format == "json")
+            fleet = open_fleet(model, settings, replicas, options.name, drain_s, log)
+            backend = cleanup.enter_context(fleet)
+        else:
+            watcher = None if trace is None else cleanup.enter_context(open_trace(trace))
+            llm = cleanup.enter_context(
+                open_coordinator(model, settings, says_ready=False, say=start_logger.info)
+            )
+            if watcher is not None:
+                llm.watch_steps(watcher)
+            backend = LocalBackend(llm)
+        server = Server(backend, options, bound, drain_s, tls)
 
         def announce() -> None:
             # uvicorn raises the signal again after draining, and here that ends with status 0.

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from stageline.cli.options import ApiKey, read_api_key
+from stageline.cli.options import ApiKey
 from stageline.cli.remote import DEFAULT_URL, Remote
+from stageline.server.keys import read_api_key
 from stageline.terminal import describe_numa_nodes, show
 from stages.errors import describe_bytes
 
@@ -35,6 +36,7 @@ def _describe(o: dict[str, Any]) -> Iterator[str]:
     state = "ready" if o["ready"] else f"stopped: {o['error']}" if o["error"] else "recovering"
     yield f"{o['model']}: {state}{', below its plan' * bool(o.get('below_plan'))}"
     rows = {
+        "replicas": len(o["replicas"]) if "replicas" in o else "",
         "time to first token": _ms(o["first_token_s"]),
         "time per token": _ms(o["token_s"]),
         "queue": f"{o['running']} running, {o['waiting']} waiting, room for {o['capacity']}",
@@ -52,7 +54,8 @@ def _describe(o: dict[str, Any]) -> Iterator[str]:
     }
     yield from (f"  {name:<21}{value}" for name, value in rows.items() if value != "")
     for pipeline in o["pipelines"]:
-        yield f"{pipeline['name']} pipeline:"
+        whose = f" of replica {pipeline['replica']}" if "replica" in pipeline else ""
+        yield f"{pipeline['name']} pipeline{whose}:"
         for s in pipeline["stages"]:
             binding = f" on {describe_numa_nodes(s['numa_nodes'])}" if s.get("numa_nodes") else ""
             on_disk = f", {describe_bytes(s['disk_bytes'])} on disk" if s.get("disk_bytes") else ""

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from coordinator.chat_reply import ChatDelta
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
 from coordinator.text.chat.conversation import chat_keywords
 from coordinator.text.chat.effort import efforts_of
@@ -14,6 +13,7 @@ from coordinator.text.chat.formats.history import joined
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.apis.choices import Choices, spell
 from stageline.server.apis.exchange import new_id
+from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies
 from stageline.server.body import MAX_ITEMS, Body, Json, member
 from stageline.server.encoding import Items
@@ -35,7 +35,7 @@ class Conversation(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
-    def prompt(self, llm: Coordinator) -> list[int]:
+    def prompt(self, llm: Model) -> list[int]:
         for message in self.messages:
             if (role := member(message, "role", str)) not in _ROLES:
                 raise StagelineError(f"A message's role is {role!r:.40}; use {', '.join(_ROLES)}.")
@@ -65,9 +65,7 @@ def leave_out(tools: list[Json], choice: Any, has_others: bool) -> list[str]:
     return [f"the tool {tool['type']}" for tool in tools]
 
 
-def agent_prompt(
-    llm: Coordinator, messages: list[Json], efforts: list[Any], **fields: Any
-) -> list[int]:
+def agent_prompt(llm: Model, messages: list[Json], efforts: list[Any], **fields: Any) -> list[int]:
     """The effort is the first of these that the model can honour, if any.
 
     Agents send their instructions in several pieces, and neighbouring ones become one.
@@ -99,7 +97,7 @@ class Chat(Choices, Conversation):
             max_tokens=self.token_limit, logprobs=self.logprobs, top_logprobs=self.top_logprobs
         )
 
-    def make_prompts(self, llm: Coordinator) -> list[Prompt]:
+    def make_prompts(self, llm: Model) -> list[Prompt]:
         return [self.prompt(llm)]
 
     async def pieces(self, replies: Replies, is_live: bool) -> AsyncIterator[Json]:

@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
 from coordinator.sampling import Sampling
 from coordinator.streams import AsyncStream
 from coordinator.text.constraints.schemas import read_response_format
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.apis.exchange import Events, Exchange, data_event, new_id
+from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies
 from stageline.server.body import Json, member
 from stageline.server.encoding import Items, json_pieces
@@ -55,7 +55,7 @@ class Choices(Exchange):
         return min(given, key=lambda own: own == -1, default=None)
 
     def plan(
-        self, llm: Coordinator, defaults: Mapping[str, Any] | None = None
+        self, llm: Model, defaults: Mapping[str, Any] | None = None
     ) -> tuple[list[Prompt], list[Sampling]]:
         return self.make_prompts(llm), self.sampling_over(defaults or {}).choices(self.n)
 
@@ -76,7 +76,7 @@ class Choices(Exchange):
         """Those of Sampling's fields that the request sets, apart from the reply's format."""
 
     @abstractmethod
-    def make_prompts(self, llm: Coordinator) -> list[Prompt]: ...
+    def make_prompts(self, llm: Model) -> list[Prompt]: ...
 
     @abstractmethod
     def pieces(self, replies: Replies, is_live: bool) -> AsyncIterator[Json]:

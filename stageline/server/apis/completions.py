@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
 from coordinator.results import Delta
 from coordinator.streams import AsyncStream
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.apis.choices import Choices, spell
+from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies
 from stageline.server.body import Json, unsupported
 from stageline.server.encoding import Items
@@ -73,7 +73,7 @@ class Completions(Choices):
             top_logprobs=self.logprobs,
         )
 
-    def make_prompts(self, llm: Coordinator) -> list[Prompt]:
+    def make_prompts(self, llm: Model) -> list[Prompt]:
         has_text = any(isinstance(own, str) for own in self.prompts)
         gets_bos = has_text and llm.tokenizer and llm.tokenizer.with_prefix([])
         if gets_bos and not self.add_special_tokens:

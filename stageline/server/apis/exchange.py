@@ -5,10 +5,10 @@ from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from typing import Any, NamedTuple
 
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
 from coordinator.sampling import Sampling
 from coordinator.text.constraints.pool import Grammars
+from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies
 from stageline.server.apis.store import Shelf
 from stageline.server.body import Body
@@ -29,12 +29,12 @@ class Exchange(Body):
     def num_replies(self) -> int:
         return 1
 
-    def recall(self, shelf: Shelf) -> int:
+    async def recall(self, shelf: Shelf) -> int:
         """Takes what the request refers to, before `plan`. Returns its size in bytes."""
         return 0
 
     @abstractmethod
-    def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
+    def plan(self, llm: Model) -> tuple[list[Prompt], list[Sampling]]:
         """Each prompt is continued once with each Sampling. This runs on a worker thread."""
 
     def compile_checks(self, replies: Replies, grammars: Grammars) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import Field
 
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
 from coordinator.sampling import Sampling
 from coordinator.text.chat.effort import EFFORTS
@@ -17,6 +16,7 @@ from coordinator.text.chat.tools import MAX_TOOLS
 from coordinator.text.constraints.schemas import read_response_format
 from stageline.server.apis.chat import agent_prompt, leave_out, with_reasoning_joined
 from stageline.server.apis.exchange import Events, Exchange, named_event, new_id
+from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies, blocks
 from stageline.server.body import MAX_ITEMS, Json, member, unsupported
 from stageline.server.errors import describe_error
@@ -45,7 +45,7 @@ class Messages(Exchange):
     output_format: Any = None
     chat_template_kwargs: Any = None
 
-    def prompt(self, llm: Coordinator) -> list[int]:
+    def prompt(self, llm: Model) -> list[int]:
         self.ignore_others("output_config", "effort", "format")
         system = _instructions(self.system)
         messages = [{"role": "system", "content": system}] if system else []
@@ -67,7 +67,7 @@ class Messages(Exchange):
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
         )
 
-    def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
+    def plan(self, llm: Model) -> tuple[list[Prompt], list[Sampling]]:
         reply_format = read_response_format(self.output_config.get("format") or self.output_format)
         options = {"max_tokens": self.max_tokens, "stop": self.stop_sequences}
         return [self.prompt(llm)], [self.sampling(**options, **reply_format)]

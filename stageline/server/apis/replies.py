@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from coordinator.chat_reply import ChatDelta
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
 from coordinator.results import Delta
 from coordinator.sampling import Sampling
 from coordinator.streams import AsyncStream
 from coordinator.text.chat.formats.reader import Part
+from stageline.server.apis.model import Model
 
 
 class Replies:
-    def __init__(self, llm: Coordinator, model: str, salt: str = "") -> None:
+    def __init__(self, llm: Model, model: str, salt: str = "") -> None:
         self.model, self.tokenizer, self.created = model, llm.tokenizer, int(time.time())
         self.streams: list[AsyncStream] = []  # prompt by prompt, and within that choice by choice
         self.abandoned = threading.Event()  # it tells the thread that prepares it to stop

@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import Field, StrictInt
 
-from coordinator.coordinator import Coordinator
 from coordinator.text.size import check_text_size
 from coordinator.text.tokenizer import Tokenizer
 from stageline.server.apis.chat import Conversation
 from stageline.server.apis.messages import Messages
+from stageline.server.apis.model import Model
 from stageline.server.body import Body, Json
 from stages.errors import StagelineError
 
@@ -28,9 +28,9 @@ class _Tokens(Body):
     tokens: list[StrictInt] = Field(max_length=_MAX_TOKENS, fail_fast=True)
 
 
-def tokenize(llm: Coordinator, values: dict[str, Any]) -> tuple[Body, Json]:
+def tokenize(llm: Model, values: dict[str, Any]) -> tuple[Body, Json]:
     """Each of these returns the request as it was read, and the response."""
-    context = llm.status().context
+    context = llm.context
     body = (_Text if values.get("messages") is None else Conversation).read(values)
     if isinstance(body, Conversation):
         token_ids = body.prompt(llm)
@@ -47,7 +47,7 @@ def tokenize(llm: Coordinator, values: dict[str, Any]) -> tuple[Body, Json]:
     return body, {"tokens": token_ids, "count": len(token_ids), "max_model_len": context}
 
 
-def detokenize(llm: Coordinator, values: dict[str, Any]) -> tuple[Body, Json]:
+def detokenize(llm: Model, values: dict[str, Any]) -> tuple[Body, Json]:
     body = _Tokens.read(values)
     for token_id in body.tokens:
         if not 0 <= token_id < llm.vocab_size:
@@ -58,12 +58,12 @@ def detokenize(llm: Coordinator, values: dict[str, Any]) -> tuple[Body, Json]:
     return body, {"prompt": _tokenizer(llm).decode(body.tokens, special=True)}
 
 
-def count_tokens(llm: Coordinator, values: dict[str, Any]) -> tuple[Body, Json]:
+def count_tokens(llm: Model, values: dict[str, Any]) -> tuple[Body, Json]:
     body = Messages.read(values)
     return body, {"input_tokens": len(body.prompt(llm))}
 
 
-def _tokenizer(llm: Coordinator) -> Tokenizer:
+def _tokenizer(llm: Model) -> Tokenizer:
     if llm.tokenizer is None:
         raise StagelineError("This model has no tokenizer. Start the server with --tokenizer.")
     return llm.tokenizer

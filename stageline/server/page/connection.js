@@ -40,6 +40,7 @@ function showOverview(overview) {
   Object.assign(connection, { overview, heardAt: Date.now() });
   if (error) showState("stopped", ["The pipeline has stopped.", error]);
   else if (ready) showState("ready", overview.below_plan ? [BELOW_PLAN, ...news] : news);
+  else if (overview.replicas) showState("recovering", ["No replica is ready. Replies go on when one is.", ...news]);
   else showState("recovering", ["The pipeline is recovering. Replies go on when it is back.", ...news]);
   byId("view").classList.remove("old");
   byId("age").hidden = true;

@@ -13,7 +13,7 @@ function showFigures(o) {
     ["Tokens a second", count(tokensPerSecond(o.generated_tokens)), `${count(o.generated_tokens)} in all`],
     ["First token", duration(o.first_token_s), `then ${duration(o.token_s)} each`],
     ["Running", count(o.running), `${count(o.waiting)} waiting`],
-    ["KV in use", percent(o.used_kv_tokens / o.kv_tokens), `of ${count(o.kv_tokens)} tokens`],
+    ["KV in use", percent(o.used_kv_tokens / (o.kv_tokens || 1)), `of ${count(o.kv_tokens)} tokens`],
     ["Cache hits", percent(o.cached_tokens / (o.prompt_tokens || 1)), `${count(o.cached_tokens)} tokens`],
     ["Recoveries", count(o.recoveries), `${count(o.preemptions)} preemptions`],
   ];
@@ -55,9 +55,11 @@ function stageCard(stage, numLayers, condition) {
 
 function showStages(o) {
   const nodes = ["spares", "drained"].filter((key) => o[key].length).map((key) => `${key}: ${o[key].join(", ")}`);
-  byId("summary").textContent = [`context ${count(o.context)}`, o.exact ? "exact" : "not exact", ...nodes].join(" · ");
-  byId("pipelines").replaceChildren(...o.pipelines.flatMap(({ name, stages }) => [
-    ...(o.pipelines.length > 1 ? [make("h3", "", `${name} pipeline`)] : []),
+  const fleet = o.replicas ? [`${count(o.replicas.length)} replica${o.replicas.length === 1 ? "" : "s"}`] : [];
+  byId("summary").textContent = [...fleet, `context ${count(o.context)}`, o.exact ? "exact" : "not exact", ...nodes].join(" · ");
+  byId("pipelines").replaceChildren(...o.pipelines.flatMap(({ name, replica, stages }) => [
+    ...(replica ? [make("h3", "", `replica ${replica}${name === "main" ? "" : `, ${name} pipeline`}`)]
+      : o.pipelines.length > 1 ? [make("h3", "", `${name} pipeline`)] : []),
     make("div", "pipeline", ...stages.map((stage) =>
       stageCard(stage, stages.at(-1).last_layer + 1, conditionOf(stage, o)))),
   ]));

@@ -22,13 +22,17 @@ function windowOf(steps) {
   return [shown[0].timings[0][0], timeline.isBusy ? last.timings[0][1] : last.timings.at(-1)[1]];
 }
 
+function nameOf({ name, replica }, main) {
+  return [replica, name === "main" ? main : name].filter(Boolean).join(" ");
+}
+
 function drawTimeline() {
   const canvas = byId("timeline"), pen = canvas.getContext("2d");
   const style = getComputedStyle(canvas), colour = (name) => style.getPropertyValue(`--${name}`);
   const lanes = timeline.pipelines.flatMap((pipeline) => pipeline.stages.map((stage) => ({ pipeline, stage })));
   // A narrow lane has its name and its bubbles above it, and not at its sides.
   const width = canvas.clientWidth, caption = width < NARROW ? CAPTION : 0;
-  const [left, right] = caption ? [0, width] : [74, width - 94];
+  const [left, right] = caption ? [0, width] : [lanes[0]?.pipeline.replica ? 130 : 74, width - 94];
   const tall = Math.max(32, Math.min(caption ? 52 : 84, 250 / (lanes.length || 1))) - GAP;
   const pitch = caption + tall + GAP, height = lanes.length * pitch + AXIS;
   canvas.style.height = `${height}px`;
@@ -68,7 +72,7 @@ function drawTimeline() {
     for (const step of pipeline.steps) {
       const [start, end] = step.timings[stage.index], x = xOf(start), wide = xOf(end) - x;
       if (!wide) continue;
-      const name = `${pipeline.name} ${step.sequence}`, drawn = Math.max(0.6, wide - 1);
+      const name = `${nameOf(pipeline, "main")} ${step.sequence}`, drawn = Math.max(0.6, wide - 1);
       const promptShare = step.prompt_tokens / (step.prompt_tokens + step.decode_tokens || 1);
       pen.globalAlpha = timeline.pointedAt && timeline.pointedAt !== name ? 0.35 : 1;
       fill(x, top, drawn, tall, colour(promptShare === 1 ? "prompt" : "decode"), 3);
@@ -78,7 +82,7 @@ function drawTimeline() {
       pen.globalAlpha = 1;
       timeline.bars.push({ x, wide, top, tall, name, step });
     }
-    const title = `${pipeline.name === "main" ? "stage" : pipeline.name} ${stage.index}`;
+    const title = `${nameOf(pipeline, "stage")} ${stage.index}`;
     const level = caption ? top - caption / 2 : middle, ink = stage.is_slowest ? "slow" : "text";
     if (caption) write(stage.is_slowest ? `${title}, slowest` : title, 0, level, ink, "left", 600);
     else write(title, 0, level - 7 * stage.is_slowest, ink, "left", 600);

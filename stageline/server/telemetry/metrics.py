@@ -2,33 +2,34 @@
 
 import statistics
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from coordinator.coordinator import Coordinator
 from coordinator.results import Completion
 from stageline.server.access import Client
-from stageline.server.telemetry.timeline import BUSY_WINDOW_S, Timeline
+from stageline.server.backend import Backend
+from stageline.server.telemetry.figures import BY_TIER, Figures
+from stageline.server.telemetry.timeline import BUSY_WINDOW_S
 
 _BUCKETS_S = [base * 10.0**power for power in range(-3, 3) for base in (1, 2.5, 5)]
-_FROM_STATUS = (
-    "error", "exact", "context", "running", "waiting", "kv_tokens", "generated_tokens",
-    "drafted_tokens", "accepted_tokens", "handoffs", "preemptions", "recoveries", "sampling",
-    "spares", "drained",
-)  # fmt: skip
 _FINISH_REASONS = ("stop", "length", "cancelled", "error")
-_BY_CLIENT = ("prompt_tokens", "cached_tokens")
+_BY_CLIENT = {
+    "prompt_tokens": "Prompt tokens of finished replies.",
+    "cached_tokens": "Those of them that came from the prefix cache or the KV store.",
+}
+_SERVER_GAUGES = {
+    "ready": "1 while the server can generate.",
+    "capacity": "Replies that may run or wait before requests get a 429.",
+}
+_FLEET_GAUGES = {"replicas": "Replicas that answer."}
 _GAUGES = {
-    "ready": "1 while the pipeline can generate.",
     "below_plan": "1 while it has fewer stages or GPUs than were planned, or less KV.",
     "running": "Replies that are being generated.",
     "waiting": "Replies in the queue.",
-    "capacity": "Replies that may run or wait before requests get a 429.",
     "kv_tokens": "The size of the KV cache.",
     "used_kv_tokens": "KV that running replies hold.",
 }
@@ -37,8 +38,6 @@ _NODE_COUNTS = {
     "drained": ("drained_nodes", "Nodes that are kept free of layers until they are restored."),
 }
 _COUNTERS = {
-    "prompt_tokens": "Prompt tokens of finished replies.",
-    "cached_tokens": "Those of them that came from the prefix cache or the KV store.",
     "generated_tokens": "Tokens sampled.",
     "drafted_tokens": "Tokens that speculation guessed.",
     "accepted_tokens": "Those of them that were right.",
@@ -57,13 +56,26 @@ _STAGE_FIGURES = {
 }
 
 
+class Tally(NamedTuple):
+    """What one front has counted, as far as a client may see it."""
+
+    counts: dict[str, int]
+    latest: dict[str, list[float]]
+    families: list[Metric]
+
+
+class Fronts(NamedTuple):
+    """Where several share an address, any one of them reports for all."""
+
+    own_id: str
+    tallies: Callable[[Client], Mapping[str, Tally]]  # by id
+
+
 class Metrics:
     """The event loop adds to it, and any thread may read."""
 
-    def __init__(self, llm: Coordinator, model: str, capacity: int) -> None:
-        self._llm, self._model, self._capacity = llm, model, capacity
-        self._timeline = Timeline()
-        llm.watch_steps(self._timeline.add)
+    def __init__(self, backend: Backend, model: str, max_queue: int, fronts: Fronts | None) -> None:
+        self.model, self._backend, self._max_queue, self._fronts = model, backend, max_queue, fronts
         self._counts: dict[Client, dict[str, int]] = {}
         self._latest: dict[str, deque[float]] = {
             name: deque(maxlen=100) for name in ("first_token_s", "token_s")
@@ -113,65 +125,99 @@ class Metrics:
             self._token.observe(token_s)
             self._latest["token_s"].append(token_s)
 
-    def overview(self, client: Client, num_steps: int = 0) -> dict[str, Any]:
-        """The two times are medians of the latest replies.
+    def tally(self, client: Client) -> Tally:
+        """Only the first key sees the prompt counts of the others."""
+        each = [own for key, own in self._counts.copy().items() if client.is_first or key == client]
+        counts = {name: sum(own[name] for own in each) for name in _BY_CLIENT}
+        families = [*self._registry.collect()]
+        for name, meaning in _BY_CLIENT.items():
+            families.append(CounterMetricFamily(f"stageline_{name}", meaning, value=counts[name]))
+        if self._fronts:
+            families = [*_labelled(families, front=self._fronts.own_id)]
+        return Tally(counts, {name: [*own.copy()] for name, own in self._latest.items()}, families)
 
-        Steps, events and tiers give the lengths of prompts, so they are for a client that sees all.
-        """
-        status, sees_all = self._llm.status(), client.is_first
-        counts = [own for key, own in self._counts.copy().items() if sees_all or key == client]
+    def overview(self, client: Client, num_steps: int = 0) -> Figures:
+        """The two times are medians of the latest replies."""
+        whole = self._backend.figures(num_steps if client.is_first else 0).whole
+        tallies = self._tallies(client)
+        latest = {name: [s for own in tallies for s in own.latest[name]] for name in self._latest}
         return {
-            "model": self._model,
-            "ready": status.is_ready,
-            "below_plan": status.is_below_plan,
-            **{name: getattr(status, name) for name in _FROM_STATUS},
+            "model": self.model,
+            **_shown_to(client, whole),
             "capacity": self._capacity,
-            "used_kv_tokens": status.kv_tokens - status.free_kv_tokens,
-            **{name: sum(own[name] for own in counts) for name in _BY_CLIENT},
-            **{k: statistics.median(v.copy()) if v else None for k, v in self._latest.items()},
-            **{name: getattr(status, name) if sees_all else {} for name in _BY_TIER},
-            "events": [asdict(event) for event in status.events if sees_all],
-            "pipelines": self._timeline.describe(status, num_steps if sees_all else 0),
+            **{name: sum(own.counts[name] for own in tallies) for name in _BY_CLIENT},
+            **{name: statistics.median(own) if own else None for name, own in latest.items()},
         }
 
     def exposition(self, client: Client) -> bytes:
-        collectors = (_Figures(self.overview(client)), self._registry)
-        return generate_latest(_WithModel(self._model, collectors))
+        """Each replica and front has series of its own, since a sum would fall when one ends."""
+        whole, replicas = self._backend.figures(0)
+        families = [*_gauges(_SERVER_GAUGES, whole | {"capacity": self._capacity})]
+        if replicas is None:
+            families += _of_pipeline(_shown_to(client, whole))
+        else:
+            families += _gauges(_FLEET_GAUGES, {"replicas": len(replicas)})
+            for replica, own in replicas.items():
+                families += _labelled(_of_pipeline(_shown_to(client, own)), replica=replica)
+        families += (family for own in self._tallies(client) for family in own.families)
+        return generate_latest(_Joined(_labelled(families, model=self.model)))
+
+    @property
+    def _capacity(self) -> int:
+        return self._backend.max_running + self._max_queue
+
+    def _tallies(self, client: Client) -> list[Tally]:
+        others = self._fronts.tallies(client) if self._fronts else {}
+        own_id = self._fronts and self._fronts.own_id
+        return [self.tally(client), *(own for key, own in others.items() if key != own_id)]
 
 
-class _WithModel(Collector):
-    def __init__(self, model: str, collectors: Iterable[Collector]) -> None:
-        self._label, self._collectors = {"model": model}, collectors
-
-    def collect(self) -> Iterator[Metric]:
-        for collector in self._collectors:
-            for family in collector.collect():
-                family.samples = [s._replace(labels=s.labels | self._label) for s in family.samples]
-                yield family
+def _shown_to(client: Client, figures: Figures) -> Figures:
+    """Steps, events and tiers give the lengths of prompts, so they are for the first key."""
+    return figures if client.is_first else figures | {"events": []} | {name: {} for name in BY_TIER}
 
 
-class _Figures(Collector):
-    def __init__(self, overview: dict[str, Any]) -> None:
-        self._overview = overview
+class _Joined(Collector):
+    """One family for each name."""
 
-    def collect(self) -> Iterator[Metric]:
-        overview = self._overview
-        for name, meaning in _GAUGES.items():
-            yield GaugeMetricFamily(f"stageline_{name}", meaning, value=overview[name])
-        for key, (name, meaning) in _NODE_COUNTS.items():
-            yield GaugeMetricFamily(f"stageline_{name}", meaning, value=len(overview[key]))
-        for name, meaning in _COUNTERS.items():
-            yield CounterMetricFamily(f"stageline_{name}", meaning, value=overview[name])
-        for name, (kind, meaning) in _BY_TIER.items():
-            by_tier = kind(f"stageline_{name}", meaning, labels=("tier",))
-            for tier, value in overview[name].items():
-                by_tier.add_metric((tier,), value)
-            yield by_tier
-        labels = ("pipeline", "stage", "node")
-        for key, (name, meaning) in _STAGE_FIGURES.items():
-            family = GaugeMetricFamily(f"stageline_stage_{name}", meaning, labels=labels)
-            for pipeline in overview["pipelines"]:
-                for stage in pipeline["stages"]:
-                    place = (pipeline["name"], str(stage["index"]), stage["node"])
-                    family.add_metric(place, stage[key] or 0)
-            yield family
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        joined: dict[str, Metric] = {}
+        for family in self._families:
+            if (first := joined.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+        return joined.values()
+
+
+def _labelled(families: Iterable[Metric], **labels: str) -> Iterator[Metric]:
+    for family in families:
+        family.samples = [own._replace(labels=own.labels | labels) for own in family.samples]
+        yield family
+
+
+def _gauges(meanings: dict[str, str], figures: Figures) -> Iterator[Metric]:
+    for name, meaning in meanings.items():
+        yield GaugeMetricFamily(f"stageline_{name}", meaning, value=figures[name])
+
+
+def _of_pipeline(figures: Figures) -> Iterator[Metric]:
+    yield from _gauges(_GAUGES, figures)
+    for key, (name, meaning) in _NODE_COUNTS.items():
+        yield GaugeMetricFamily(f"stageline_{name}", meaning, value=len(figures[key]))
+    for name, meaning in _COUNTERS.items():
+        yield CounterMetricFamily(f"stageline_{name}", meaning, value=figures[name])
+    for name, (kind, meaning) in _BY_TIER.items():
+        by_tier = kind(f"stageline_{name}", meaning, labels=("tier",))
+        for tier, value in figures[name].items():
+            by_tier.add_metric((tier,), value)
+        yield by_tier
+    labels = ("pipeline", "stage", "node")
+    for key, (name, meaning) in _STAGE_FIGURES.items():
+        family = GaugeMetricFamily(f"stageline_stage_{name}", meaning, labels=labels)
+        for pipeline in figures["pipelines"]:
+            for stage in pipeline["stages"]:
+                place = (pipeline["name"], str(stage["index"]), stage["node"])
+                family.add_metric(place, stage[key] or 0)
+        yield family

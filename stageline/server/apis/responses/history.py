@@ -6,7 +6,7 @@ from coordinator.text.chat.messages import text_of
 from stageline.server.apis.chat import with_reasoning_joined
 from stageline.server.apis.responses.tool_adapters import CALL_TYPES, earlier_call, search_result
 from stageline.server.apis.store import Shelf
-from stageline.server.body import MAX_ITEMS, Json, member, parse_body, unsupported
+from stageline.server.body import MAX_BODY_BYTES, MAX_ITEMS, Json, member, parse_body, unsupported
 from stageline.server.encoding import to_json
 from stages.errors import StagelineError
 
@@ -22,11 +22,16 @@ class History:
         self._previous_id, self._encoded = previous_id, b""
         self._shelf: Shelf | None = None  # if the response is to be kept
 
-    def recall(self, shelf: Shelf, keeps: bool) -> int:
+    async def recall(self, shelf: Shelf, keeps: bool) -> int:
         """Returns how many bytes came from the store."""
+        ids = [member(item, "id", str) for item in self._items if _is_reference(item)]
+        ids += [self._previous_id] if self._previous_id else []
+        found = await shelf.get(dict.fromkeys(ids)) if ids else {}
+        if (num_bytes := sum(map(len, found.values()))) > MAX_BODY_BYTES:
+            return num_bytes
 
         def stored(label: str, own_id: str) -> bytes:
-            if (data := shelf.get(own_id)) is None:
+            if (data := found.get(own_id)) is None:
                 raise StagelineError(
                     f"{label}={own_id!r:.80} is not among the recent responses that this server "
                     "keeps. Send the whole conversation, as clients do with store=false."
@@ -50,12 +55,11 @@ class History:
         if has_stored:
             self._items = parse_body(b'{"input":[%b]}' % self._encoded)["input"]
 
-    def keep(self, response_id: str, output: list[Json]) -> None:
+    async def keep(self, response_id: str, output: list[Json]) -> None:
         if self._shelf:
             encoded = {item["id"]: _encode(item) for item in output}
-            self._shelf.put(response_id, b",".join((self._encoded, *encoded.values())))
-            for item_id, data in encoded.items():
-                self._shelf.put(item_id, data)
+            whole = b",".join((self._encoded, *encoded.values()))
+            await self._shelf.put({response_id: whole, **encoded})
 
     def added_tools(self) -> list[Any]:
         kinds = ("additional_tools", "tool_search_output")

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import Field
 
-from coordinator.coordinator import Coordinator
 from coordinator.frontend.input_processor import Prompt
 from coordinator.sampling import Sampling
 from coordinator.text.chat.effort import EFFORTS
@@ -16,6 +15,7 @@ from coordinator.text.constraints.pool import Grammars
 from coordinator.text.constraints.schemas import read_response_format
 from stageline.server.apis.chat import agent_prompt, leave_out
 from stageline.server.apis.exchange import Events, Exchange, named_event, new_id
+from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies, blocks
 from stageline.server.apis.responses.history import History
 from stageline.server.apis.responses.output import item_events, new_item_id
@@ -50,10 +50,10 @@ class Responses(Exchange):
     def adapters(self) -> ToolAdapters:
         return ToolAdapters(self.tools, self.history.added_tools())
 
-    def recall(self, shelf: Shelf) -> int:
-        return self.history.recall(shelf, keeps=self.store)
+    async def recall(self, shelf: Shelf) -> int:
+        return await self.history.recall(shelf, keeps=self.store)
 
-    def plan(self, llm: Coordinator) -> tuple[list[Prompt], list[Sampling]]:
+    def plan(self, llm: Model) -> tuple[list[Prompt], list[Sampling]]:
         self.ignore_others("reasoning", "effort")
         self.ignore_others("text", "format", "verbosity")
         if (verbosity := member(self.text, "verbosity", str, "medium")) not in _ADVICE_OF:
@@ -130,7 +130,7 @@ class Responses(Exchange):
                 yield {"type": f"response.{kind}", "output_index": len(output)} | fields
                 if kind == "output_item.done":
                     output.append(fields["item"])
-        self.history.keep(response["id"], output)
+        await self.history.keep(response["id"], output)
         prompt, cached, generated, reasoning = replies.usage()
         is_cut = replies.completion().finish_reason == "length"
         response |= {

@@ -1,0 +1,219 @@
+"""A fleet's four targets: scaling, a killed coordinator, prefix hits, and updates under load.
+
+Each replica has one thread. The clients run in this process, on the same cores.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import random
+import signal
+import statistics
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Annotated, Any
+
+import aiohttp
+import typer
+
+from benchmarks.servers import ServeCluster, run_server, serve_cluster
+from benchmarks.tables import print_row
+
+PROMPT_TOKENS, KV_TOKENS = 16, 5120  # one replica holds all streams, but not all conversations
+NUM_TALKS, NUM_TURNS, NUM_TALKING = 20, 5, 5
+SYSTEM_TOKENS, QUESTION_TOKENS, ANSWER_TOKENS = 32, 60, 4
+UPDATE_CLIENTS, UPDATE_TOKENS = 8, 48
+
+
+@dataclass
+class Reply:
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    times_s: list[float] = field(default_factory=list, compare=False)
+    cached_tokens: int = field(default=0, compare=False)
+    error: str | None = "it broke off"
+
+
+def words(length: int, seed: object) -> list[int]:
+    return random.Random(str(seed)).choices(range(10, 250), k=length)
+
+
+class Client:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session, self.num_chunks = session, 0
+
+    async def stream(self, prompt: list[int], tokens: int, **more: Any) -> Reply:
+        body = {"prompt": prompt, "max_tokens": tokens, "seed": 1, "temperature": 1} | more
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        reply = Reply()
+        try:
+            async with self._session.post("/v1/completions", json=body) as response:
+                if response.status != 200:
+                    return Reply(error=f"{response.status} {await response.text()}")
+                async for line in response.content:
+                    if line.startswith(b"data: {"):
+                        self._read(json.loads(line[6:]), reply)
+        except aiohttp.ClientError as error:
+            reply.error = repr(error)
+        return reply
+
+    async def streams(self, number: int, tokens: int, seed: object, **more: Any) -> list[Reply]:
+        prompts = (words(PROMPT_TOKENS, (seed, index)) for index in range(number))
+        return await asyncio.gather(*(self.stream(own, tokens, **more) for own in prompts))
+
+    async def status(self) -> Any:
+        async with self._session.get("/status") as response:
+            return await response.json()
+
+    def _read(self, event: dict[str, Any], reply: Reply) -> None:
+        if "error" in event:
+            reply.error = event["error"]["message"]
+        elif usage := event.get("usage"):
+            reply.error, reply.cached_tokens = None, usage["prompt_tokens_details"]["cached_tokens"]
+        for choice in event.get("choices", ()):
+            self.num_chunks += 1
+            reply.times_s.append(time.perf_counter())
+            reply.token_ids += choice.get("token_ids") or ()
+            reply.logprobs += (choice.get("logprobs") or {}).get("token_logprobs", ())
+
+
+@contextlib.asynccontextmanager
+async def client_of(port: int) -> AsyncIterator[Client]:
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
+    url = f"http://127.0.0.1:{port}"
+    async with aiohttp.ClientSession(url, connector=connector, timeout=timeout) as session:
+        yield Client(session)
+
+
+BITS: dict[str, Any] = {"logprobs": 0, "return_token_ids": True}
+
+
+async def throughput(client: Client, streams: int, tokens: int, rounds: int) -> list[float]:
+    await client.streams(streams, 4, "warm")
+    speeds = []
+    for index in range(rounds):
+        began_s = time.perf_counter()
+        replies = await client.streams(streams, tokens, index)
+        speeds.append(streams * tokens / (time.perf_counter() - began_s))
+        assert not any(reply.error for reply in replies), replies
+    return speeds
+
+
+async def prefix_hits(client: Client) -> int:
+    """Each turn of all conversations comes in a new order, a few at a time."""
+    talks, gate = [words(SYSTEM_TOKENS, "system")] * NUM_TALKS, asyncio.Semaphore(NUM_TALKING)
+
+    async def speak(index: int, turn: int) -> int:
+        prompt = talks[index] + words(QUESTION_TOKENS, ("talk", index, turn))
+        async with gate:
+            reply = await client.stream(prompt, ANSWER_TOKENS, **BITS)
+        assert reply.error is None, reply.error
+        talks[index] = prompt + reply.token_ids
+        return reply.cached_tokens
+
+    total = 0
+    for turn in range(NUM_TURNS):
+        order = random.Random(turn).sample(range(NUM_TALKS), NUM_TALKS)
+        total += sum(await asyncio.gather(*(speak(index, turn) for index in order)))
+    return total
+
+
+async def kill_one(client: Client, streams: int, tokens: int) -> None:
+    """A quarter of the way through. The undisturbed run has another salt, so it leaves no hits."""
+    expected = await client.streams(streams, tokens, "kill", cache_salt="undisturbed", **BITS)
+    pid = (await client.status())["pipelines"][0]["stages"][0]["pid"]
+    client.num_chunks = 0
+    running = asyncio.ensure_future(client.streams(streams, tokens, "kill", **BITS))
+    while client.num_chunks < streams * tokens // 4 and not running.done():
+        await asyncio.sleep(0.01)
+    os.kill(pid, signal.SIGKILL)
+    replies = await running
+    pause_s = max(b - a for reply in replies for a, b in pairwise(reply.times_s))
+    num_failed = sum(reply.error is not None for reply in replies)
+    num_same = sum(own == other and bool(own.logprobs) for own, other in zip(replies, expected))
+    report(
+        f"{streams} streams on 2 replicas, one coordinator killed",
+        f"{num_failed} failed, {num_same} with the same bits, longest pause {pause_s:.2f} s",
+        "none, all, under 3 s",
+        not num_failed and num_same == streams and pause_s < 3,
+    )
+
+
+async def measure(port: int, sizes: tuple[int, int, int], kills: bool) -> tuple[list[float], int]:
+    async with client_of(port) as client:
+        figures = await throughput(client, *sizes), await prefix_hits(client)
+        if kills:
+            await kill_one(client, *sizes[:2])
+        return figures
+
+
+async def update(cluster: ServeCluster, args: dict[str, Any], other: dict[str, Any]) -> None:
+    """Every reply must be wholly the old weights' or wholly the new ones'."""
+    async with client_of(cluster.port) as client:
+        replies, is_over = list[tuple[int, Reply]](), False
+
+        async def keep_asking(index: int) -> None:
+            while not is_over:
+                prompt = words(PROMPT_TOKENS, ("update", index))
+                replies.append((index, await client.stream(prompt, UPDATE_TOKENS, **BITS)))
+
+        old = await client.streams(UPDATE_CLIENTS, UPDATE_TOKENS, "update", **BITS)
+        load = asyncio.gather(*map(keep_asking, range(UPDATE_CLIENTS)))
+        began_s = time.perf_counter()
+        await asyncio.to_thread(cluster.deploy, args | other, 2)
+        await asyncio.to_thread(cluster.deploy, args | other, 1)
+        took_s, is_over = time.perf_counter() - began_s, True
+        await load
+        new = await client.streams(UPDATE_CLIENTS, UPDATE_TOKENS, "update", **BITS)
+    errors = [reply.error for _, reply in replies if reply.error]
+    num_old, num_new = (sum(reply == own[i] for i, reply in replies) for own in (old, new))
+    report(
+        "a rolling update to other weights, then a scale-down, under load",
+        f"{len(errors)} of {len(replies)} failed in {took_s:.0f} s; {num_old} had the old "
+        f"weights' bits and {num_new} the new ones'{''.join(f'; {e}' for e in errors[:1])}",
+        "none",
+        not errors and num_old + num_new == len(replies),
+    )
+
+
+def report(what: str, measured: str, target: str, is_met: bool) -> None:
+    print_row(what, measured, target, "met" if is_met else "MISSED")
+
+
+def main(
+    model: str,
+    streams: int = 32,
+    tokens: int = 64,
+    rounds: int = 3,
+    quantize: Annotated[str, typer.Option(help="Or none. The update goes to q4_0.")] = "q8_0",
+    only: Annotated[str, typer.Option(help="serve or update, for one half.")] = "",
+) -> None:
+    args: dict[str, Any] = {"threads": 1, "device": "cpu", "context": 1024, "speculate": "off"}
+    args |= {} if quantize == "none" else {"quantize": quantize}
+    print_row("what", "measured", "target", "", is_heading=True)
+    if only != "update":
+        speeds, hits = [], []
+        for number in (1, 2):
+            own = args | {"replicas": number, "kv-tokens": 2 * KV_TOKENS // number, "port": 0}
+            with run_server(model, *(f"--{name}={v}" for name, v in own.items())) as (port, _):
+                speed, hit = asyncio.run(measure(port, (streams, tokens, rounds), number == 2))
+            speeds.append(speed)
+            hits.append(hit)
+        one, two = map(statistics.median, speeds)
+        spreads = " against ".join(f"{min(own):.0f}-{max(own):.0f}" for own in reversed(speeds))
+        what = f"2 replicas of one core against 1, {streams} streams"
+        report(what, f"{two / one:.2f}x ({spreads} tokens/s)", "1.7x", two >= 1.7 * one)
+        what = f"{NUM_TALKS} interleaved conversations over 2 replicas"
+        share = f"{hits[1] / hits[0]:.0%} ({hits[1]:,} cached tokens against {hits[0]:,})"
+        report(what, share, "90% of one large replica's hits", hits[1] >= 0.9 * hits[0])
+    if only != "serve":
+        with serve_cluster() as cluster:
+            cluster.deploy(args := args | {"model": model, "log_level": "warning"}, 2)
+            asyncio.run(update(cluster, args, {"quantize": "q4_0"}))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,114 @@
+"""Runs a fleet's replicas on Ray Serve for a front in this process, which needs no proxy."""
+
+import contextlib
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import ray
+from ray import serve
+
+from cluster.ray_runtime.serve_app import ReplicaPlan, bind_replicas
+from cluster.ray_runtime.serve_roster import REPLICA, ServeRoster, ask_each
+from cluster.ray_runtime.session import ray_session
+from stages.errors import StagelineError, first_line
+
+_POLL_S = 0.25
+_UNPLACED = "to be scheduled"  # in Serve's message, once a replica has waited 30 s for a node
+
+
+class Launch:
+    """One application. Several fronts on a cluster may each have a Launch of the same."""
+
+    def __init__(self, name: str, is_shared: bool, environment: Mapping[str, str]) -> None:
+        self.is_shared = is_shared
+        self._name, self._environment = name, environment
+        self._is_in_use = False
+
+    def deploy(self, plan: ReplicaPlan, recipe: str, wait_s: float) -> ServeRoster:
+        """Returns when all replicas run. Any that run with another recipe get a rolling update."""
+        quiet = {"log_level": "WARNING"}
+        serve.start(proxy_location="Disabled", logging_config=quiet)
+        if (status := self._status()) is None and not wait_s:
+            _check_room(plan)
+        self._is_in_use = True
+        if status is None or not self._runs(recipe, wait_s):
+            app = bind_replicas(plan, recipe, self._environment)
+            target = serve.RunTarget(app, self._name, route_prefix=None)
+            serve.run_many([target], wait_for_applications_running=False)
+            self._wait_until_deployed(wait_s)
+            self._check()
+        return ServeRoster(self._handle(), check=self._check)
+
+    def end(self, is_wanted: bool) -> None:
+        """Serve itself is left if it has anything else to do, or a proxy that is not ours."""
+        if not self._is_in_use or is_wanted:
+            return
+        serve.delete(self._name)
+        if self.is_shared and not ((left := serve.status()).applications or left.proxies):
+            serve.shutdown()
+
+    def _runs(self, recipe: str, wait_s: float) -> bool:
+        with contextlib.suppress(StagelineError):
+            self._wait_until_deployed(wait_s)
+            self._check()
+            return {*ask_each(self._handle(), "recipe")} == {recipe}
+        return False
+
+    def _wait_until_deployed(self, wait_s: float) -> None:
+        until_s = None
+        while (status := self._status()) and status.status in ("NOT_STARTED", "DEPLOYING"):
+            if _UNPLACED not in (message := _message(status)):
+                until_s = None
+            elif time.monotonic() >= (until_s := until_s or time.monotonic() + wait_s):
+                raise StagelineError(
+                    f"Ray has no room for a replica. Lower --replicas or --threads, add nodes, or "
+                    f"raise --wait-s. {first_line(ValueError(message))}"
+                )
+            time.sleep(_POLL_S)
+
+    def _check(self) -> None:
+        status = self._status()
+        if status is None or status.status == "DELETING":
+            raise StagelineError(f"Ray Serve's application {self._name} has been deleted.")
+        if status.status == "DEPLOY_FAILED":
+            message = _message(status) or status.message
+            causes = re.findall(r"^[\w.]+Error: (.*)", message, re.MULTILINE) or [message]
+            raise StagelineError(f"A replica cannot start. {causes[-1].strip()}")
+
+    def _status(self) -> Any:
+        return serve.status().applications.get(self._name)
+
+    def _handle(self) -> Any:
+        return serve.get_deployment_handle(REPLICA, self._name)
+
+
+@contextlib.contextmanager
+def launching(
+    name: str, address: str | None, num_workers: int, is_wanted: Callable[[], bool]
+) -> Iterator[Launch]:
+    """Connected to Ray. At the end the replicas go, unless `is_wanted` says others use them."""
+    with ray_session(address, num_workers) as session:
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+        is_shared = session is None or session.address is not None
+        launch = Launch(name, is_shared, session.actor_environment if session else {})
+        try:
+            yield launch
+        finally:
+            launch.end(is_wanted())
+
+
+def _check_room(plan: ReplicaPlan) -> None:
+    free, count = ray.available_resources(), plan.num_replicas
+    for option, kind in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
+        if (needed := count * plan.resources.get(option, 0)) > free.get(kind, 0) + 1e-6:
+            raise StagelineError(
+                f"{count} replicas need {needed:g} {kind}s, and Ray has {free.get(kind, 0):g} "
+                "free. Lower --replicas, --stages or --threads, or set --wait-s to wait for nodes."
+            )
+
+
+def _message(status: Any) -> str:
+    return " ".join(own.message for own in status.deployments.values())

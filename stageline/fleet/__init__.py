@@ -1,0 +1,1 @@
+"""Several replicas behind the server's APIs, with streams that move between them."""

@@ -1,0 +1,45 @@
+"""The Responses API's store in a fleet. It lies on the replicas, so that every front has it."""
+
+import asyncio
+import contextlib
+import random
+from collections.abc import Iterable, Mapping
+
+from stageline.fleet.loop import LoopThread
+from stageline.fleet.members import Members
+from stageline.fleet.peer import Peer, ask_all
+
+_NUM_COPIES = 2
+_ANSWER_S = 10
+_SLICE_BYTES = 4 << 20
+
+
+class SharedStore:
+    def __init__(self, members: Members, loop: LoopThread) -> None:
+        self._members, self._loop = members, loop
+
+    async def put(self, salt: str, entries: Mapping[str, bytes]) -> None:
+        await asyncio.wrap_future(self._loop.submit(self._put(salt, entries)))
+
+    async def get(self, salt: str, ids: Iterable[str]) -> dict[str, bytes]:
+        return await asyncio.wrap_future(self._loop.submit(self._get(salt, [*ids])))
+
+    async def take_over(self, leaving: Peer) -> None:
+        """On the front's loop. With no replica that stays, the entries are lost."""
+        with contextlib.suppress(OSError):
+            while self._members.staying:
+                salt, entries = await leaving.ask("take", _SLICE_BYTES, timeout_s=_ANSWER_S)
+                if not entries:
+                    return
+                await self._put(salt, entries)
+
+    async def _put(self, salt: str, entries: Mapping[str, bytes]) -> None:
+        peers = self._members.usable
+        peers.sort(key=lambda peer: (peer.standing, random.random()), reverse=True)
+        chosen = [peer for peer in peers[:_NUM_COPIES] if peer.standing == peers[0].standing]
+        await ask_all(chosen, "put", salt, entries, timeout_s=_ANSWER_S)
+
+    async def _get(self, salt: str, ids: list[str]) -> dict[str, bytes]:
+        peers = [peer for peer in self._members.usable if not peer.is_silent]
+        answers = await ask_all(peers, "get", salt, ids, timeout_s=_ANSWER_S)
+        return {own_id: data for found in answers.values() for own_id, data in found.items()}
