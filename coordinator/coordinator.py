@@ -14,7 +14,6 @@ from coordinator.deployment.startup import Started, start
 from coordinator.deployment.status import report
 from coordinator.frontend.input_processor import Prompt
 from coordinator.frontend.output_processor import OutputProcessor
-from coordinator.kv_transfer.prefixes import Prefixes
 from coordinator.progress import Progress
 from coordinator.results import Completion, Status, StepRecord
 from coordinator.sampling import Sampling
@@ -220,13 +219,8 @@ class Coordinator:
             raise
 
 
-def prefixes_of(llm: Coordinator) -> Prefixes:
-    """For --prompt-cache, which needs more than the public methods."""
-    return llm._started.prefixes
-
-
 def parts_of(llm: Coordinator) -> Started:
-    """For a replica, which takes requests as tokens and makes no text."""
+    """For replicas, batch jobs and --prompt-cache, which need more than the public methods."""
     return llm._started
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from coordinator.coordinator import Coordinator
+from coordinator.coordinator import Coordinator, parts_of
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.batch.answers import answer_rows
@@ -81,7 +81,7 @@ def run_batch(
     reading = Reading(Columns(template, keep), format, encoding)
     defaults = Defaults.checked(sampling, chat, system, raw, chat_template_kwargs)
     status = llm.status()
-    loaded = Model(status.model, status.revision, llm._started.source)
+    loaded = Model(status.model, status.revision, parts_of(llm).source)
     job = BatchJob(status.model, llm.settings, reading, defaults, output_format, quiet, loaded)
     return job.run(in_path, out_path, lambda _: contextlib.nullcontext(llm))
 

@@ -12,7 +12,7 @@ from typing import Annotated
 
 import typer
 
-from coordinator.coordinator import Coordinator, prefixes_of, token_ids_of
+from coordinator.coordinator import Coordinator, parts_of, token_ids_of
 from coordinator.frontend.input_processor import Prompt
 from coordinator.kv_transfer import prefix_file
 from coordinator.kv_transfer.prefix_file import Messages, PrefixFile
@@ -78,11 +78,11 @@ class ChatCache:
 
     def load(self, llm: Coordinator) -> None:
         if writer := self._writer:
-            prefixes_of(llm).check_pipeline()
+            parts_of(llm).prefixes.check_pipeline()
             if (saved := writer.claim(self.messages)).segments:
                 _load(llm, saved, writer, self._salt)
             else:
-                prefixes_of(llm).save_messages(writer, self.messages, self._salt)
+                parts_of(llm).prefixes.save_messages(writer, self.messages, self._salt)
         elif self._path:
             with prefix_file.opened(self._path) as saved:
                 _load(llm, saved, None, self._salt)
@@ -95,7 +95,7 @@ class ChatCache:
         """
         if self._writer is None:
             return
-        prefixes, soon, later = prefixes_of(llm), [], []
+        prefixes, soon, later = parts_of(llm).prefixes, [], []
         prefixes.save_messages(self._writer, messages, self._salt)
         with contextlib.suppress(StagelineError):  # the next turn will say why
             soon = llm.chat_prompt([*messages, NEXT_MESSAGE])
@@ -131,7 +131,7 @@ def _read_messages(path: Path) -> Messages:
 
 def _load(llm: Coordinator, saved: PrefixFile, writer: PrefixWriter | None, salt: str) -> None:
     """KV that is out of date is computed again only where it can be kept, and so only once."""
-    prefixes, count = prefixes_of(llm), plural(len(saved.token_ids), "token")
+    prefixes, count = parts_of(llm).prefixes, plural(len(saved.token_ids), "token")
     prefixes.check_pipeline()
     if prefixes.load_kv(saved, salt):
         note(f"loaded {count} from {saved.path}")
