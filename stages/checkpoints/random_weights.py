@@ -18,10 +18,11 @@ from stages.checkpoints.source import ModelSource
 from stages.checkpoints.storage.files import Files, read_fields
 from stages.errors import StagelineError
 from stages.model.spec import MTP, ModelSpec
+from stages.tensors.codec import encode
 from stages.tensors.random_blocks import random_blocks
 from stages.tensors.tensor import MadeTensor, Tensor
 from stages.tensors.views import split_columns
-from stages.tensors.weight_types import BF16, BY_SETTING, F16, F32, WeightType, encode
+from stages.tensors.weight_types import BF16, BY_SETTING, F16, F32, WeightType
 
 _POOL_WEIGHTS = 1 << 20
 

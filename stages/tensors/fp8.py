@@ -6,17 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from stages.tensors.blocks import join_fields
+from stages.tensors.codec import decode, encode, fp8_values
 from stages.tensors.scaled import E4M3, E5M2, E8M0, U8, ScaledTensor
 from stages.tensors.tensor import Extent, Tensor
-from stages.tensors.weight_types import (
-    F32,
-    FP8_E4M3_TYPES,
-    FP8_E5M2,
-    WeightType,
-    decode,
-    encode,
-    fp8_values,
-)
+from stages.tensors.weight_types import F32, FP8_E4M3_TYPES, FP8_E5M2, WeightType
 
 FP8_TYPES = {E4M3: FP8_E4M3_TYPES, E5M2: (FP8_E5M2,)}  # what each is held as, the smallest first
 _MANTISSA_BITS = {E4M3: 3, E5M2: 2}

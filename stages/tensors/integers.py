@@ -11,6 +11,7 @@ import numpy as np
 
 from stages.errors import StagelineError, damaged
 from stages.tensors.blocks import join_fields, split_neighbours
+from stages.tensors.codec import decode
 from stages.tensors.scaled import I8, PackedTensor, read_rows, runs_of
 from stages.tensors.tensor import Tensor
 from stages.tensors.weight_types import (
@@ -22,7 +23,6 @@ from stages.tensors.weight_types import (
     Q4_0,
     Q8_0,
     WeightType,
-    decode,
 )
 
 # Types with no zero point, which keep a scale as the file has it. By bits and the scale's type.

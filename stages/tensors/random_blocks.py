@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stages.tensors.codec import decode, encode, fp8_values
 from stages.tensors.weight_types import (
     FP8_E4M3_TYPES,
     FP8_E5M2,
@@ -10,9 +11,6 @@ from stages.tensors.weight_types import (
     NVFP4,
     NVFP4_TYPES,
     WeightType,
-    decode,
-    encode,
-    fp8_values,
 )
 
 _SAMPLE_BLOCKS = 64

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stages.tensors.codec import decode, encode
 from stages.tensors.fp8 import Fp8Tensor
 from stages.tensors.tensor import Tensor
-from stages.tensors.weight_types import BF16, F16, F32, WeightType, decode, encode
+from stages.tensors.weight_types import BF16, F16, F32, WeightType
 
 
 @dataclass(frozen=True, kw_only=True)

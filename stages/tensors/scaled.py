@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from stages.errors import StagelineError, damaged
+from stages.tensors.codec import decode
 from stages.tensors.tensor import SLAB_ROW_MULTIPLE, Extent, Tensor
-from stages.tensors.weight_types import WeightType, decode
+from stages.tensors.weight_types import WeightType
 
 # Types that a file's header may name, and that no kernel reads.
 U8 = WeightType("U8", 1, 1)

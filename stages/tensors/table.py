@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from stages.tensors.codec import decode
 from stages.tensors.fp8 import Fp8Tensor
 from stages.tensors.held_file import FileLostError, HeldFile, read_pieces
 from stages.tensors.shards import Shards
 from stages.tensors.tensor import MadeTensor, Tensor, pieces_by_path
-from stages.tensors.weight_types import decode
 
 _MOST_HELD_SCALE_ROWS = 4096
 

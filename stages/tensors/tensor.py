@@ -8,7 +8,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from stages.errors import StagelineError, truncated, unreadable
-from stages.tensors.weight_types import WeightType, decode, encode
+from stages.tensors.codec import decode, encode
+from stages.tensors.weight_types import WeightType
 
 SLAB_ROW_MULTIPLE = 16  # kernels repack rows in groups of this many
 

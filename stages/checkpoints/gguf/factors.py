@@ -7,11 +7,12 @@ import numpy as np
 
 from stages.errors import damaged
 from stages.tensors.blocks import join_fields
+from stages.tensors.codec import encode, fp8_values
 from stages.tensors.fp4 import nvfp4_type
 from stages.tensors.fp8 import FP8_TYPES, fp8_type
 from stages.tensors.scaled import E4M3
 from stages.tensors.tensor import Extent, Tensor
-from stages.tensors.weight_types import F32, NVFP4, encode, fp8_values
+from stages.tensors.weight_types import F32, NVFP4
 
 
 @dataclass(frozen=True, kw_only=True)

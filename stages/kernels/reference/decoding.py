@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stages.kernels.reference.bits import FLOAT_TYPES, fields, scales_of
 from stages.kernels.reference.codebooks import ENTRIES, look_up_entries
+from stages.tensors.codec import fp8_values
 from stages.tensors.weight_types import (
     FP8_E4M3_TYPES,
     INT4_TYPES,
@@ -16,7 +17,6 @@ from stages.tensors.weight_types import (
     NVFP4,
     NVFP4_TYPES,
     WeightType,
-    fp8_values,
 )
 
 # What the sixteen codes stand for. FP4's values are doubled, and its scales are halved.

@@ -11,7 +11,8 @@ import torch
 from stages.checkpoints.random_weights import RandomTensor
 from stages.kernels.reference import decoding
 from stages.kernels.reference.matrix import RawMatrix
-from stages.tensors.weight_types import GGUF_TYPES, NATIVE_TYPES, decode
+from stages.tensors.codec import decode
+from stages.tensors.weight_types import GGUF_TYPES, NATIVE_TYPES
 from tests.support.gguf_writer import random_blocks
 from tests.support.stored_weights import stored
 from tests.support.true_values import true_values
