@@ -61,7 +61,7 @@ class InlineSite:
     def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
         return []
 
-    def roster(self) -> list[Node]:
+    def roster(self, is_doubted: Callable[[Node], bool] | None = None) -> list[Node]:
         return [Node("local", "local", count_cores())]
 
     def open(
@@ -119,6 +119,9 @@ class InlinePipeline:
             self._stages.append(
                 make_stage(config, kernels, partial(progress.loading, config.index))
             )
+
+    def top_up(self) -> None:
+        """It reserves nothing."""
 
     def rehearse(self, context: int) -> list[int]:
         for stage, host in zip(self._stages, self.hosts):

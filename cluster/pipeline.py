@@ -1,7 +1,7 @@
 """The interface between the coordinator and the machines that its stages run on."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import NamedTuple, Protocol
 
@@ -35,6 +35,10 @@ class CutError(BrokenError):
     def __init__(self, message: str, nodes: Sequence["Node"] = ()) -> None:
         super().__init__(message, is_crash=False)
         self.nodes = nodes  # the receiver's, then the sender's
+
+
+class NoClusterError(StagelineError):
+    """The cluster is not up, or this machine is not in it. That may only be a matter of time."""
 
 
 class Health(Enum):
@@ -72,6 +76,12 @@ class Node:
     speeds: Mapping[str, Speed] = field(default_factory=dict)  # by "cpu" or a card's name
     link: LinkSpeed | None = None
     problem: str | None = None  # why it cannot be used, in one line
+    may_be_left_out: bool = False  # that problem is the node's alone, and need not stop a start
+    hostname: str = ""
+    is_draining: bool = False  # Ray has been told that it will be taken away
+
+    def left_out(self, problem: str) -> "Node":
+        return replace(self, problem=problem, may_be_left_out=True)
 
 
 @dataclass(frozen=True)
@@ -166,6 +176,9 @@ class Pipeline(Protocol):
     ) -> None:
         """A stage reads only the layers that it lacks."""
 
+    def top_up(self) -> None:
+        """Reserve cores that its stages use, and that were not free before. For any thread."""
+
     def rehearse(self, context: int) -> list[int]:
         """Run a worst-case Step on each GPU stage. Returns the bytes then free on each device."""
 
@@ -246,10 +259,10 @@ class Site(Protocol):
     def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
         """A survey of the wanted nodes that leaves out whichever fail. Any thread may call it."""
 
-    def roster(self) -> list[Node]:
-        """The live nodes, with no survey: counts alone, and any problem that is known.
+    def roster(self, is_doubted: Callable[[Node], bool] | None = None) -> list[Node]:
+        """The live nodes, with no survey: counts alone, and what the last one found wrong.
 
-        Any thread may call it.
+        One that is doubted is left out unless it answers. Any thread may call it.
         """
 
     def open(

@@ -47,7 +47,7 @@ class Settings(Validated):
         description="cpu or cuda, for a GPU stage's routed experts. auto takes cpu if it must.",
     )
     nodes: Addresses = Field(
-        default=(), description="The node address for each stage, in order. Default: planned."
+        default=(), description="Each stage's node, by address or host name. Default: planned."
     )
     memory: Sizes = Field(
         default=(), description="The most that each stage may use: 24GiB,12GiB or 8x80GiB."
@@ -60,7 +60,7 @@ class Settings(Validated):
         default=None, description="Let stages share a GPU. Default: yes locally, no on a cluster."
     )
     wait_s: float = Field(
-        default=0, ge=0, description="Seconds to wait for an autoscaler to add devices."
+        default=0, ge=0, description="Seconds to wait for the cluster, --nodes or an autoscaler."
     )
     link_security: Annotated[Literal["curve", "off"], ANY_CASE] = Field(
         default="curve",
@@ -79,7 +79,7 @@ class Settings(Validated):
         default=600, gt=0, description="Seconds that one stage may spend on one Step."
     )
     node_timeout_s: float = Field(
-        default=20, ge=0, description="Seconds that a silent node gets before its layers move."
+        default=20, ge=0, description="Seconds before layers leave a silent node, or return to one."
     )
     recovery_wait_s: float = Field(
         default=300, ge=0, description="Seconds to wait for a node, when the rest are too small."

@@ -6,6 +6,7 @@ import socket
 
 import ray
 
+from cluster.pipeline import NoClusterError
 from cluster.ray_runtime import private_api
 from stages.errors import StagelineError
 
@@ -22,7 +23,7 @@ def join_ray(address: str) -> None:
         try:
             address = private_api.auto_address()
         except ConnectionError:
-            raise StagelineError(
+            raise NoClusterError(
                 "address='auto' finds no Ray on this machine. Run `stageline head` here, or "
                 "`stageline join HEAD` to join one. `ray start` does as well."
             ) from None
@@ -51,7 +52,7 @@ def _check_membership(address: str) -> None:
         _check_token(error, address)
         return
     if not any(map(os.path.exists, sockets)):
-        raise StagelineError(
+        raise NoClusterError(
             f"This machine is not a node of the Ray at {address}. Join it with `ray start "
             f"--address {address} --num-cpus 0`, or send the job there with `ray job submit`."
         )
@@ -77,7 +78,7 @@ def _check_reachable(address: str) -> None:
     try:
         socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
     except (OSError, UnicodeError) as error:
-        raise StagelineError(
+        raise NoClusterError(
             f"Cannot reach Ray's head at {address}: {getattr(error, 'strerror', None) or error}. "
             "Check that `stageline head` or `ray start --head` runs there, and that the port is "
             "open."

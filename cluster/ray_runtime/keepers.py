@@ -58,6 +58,22 @@ class Keepers:
                     self._dismiss(self._by_node[node_id])
             self._launch(nodes)
 
+    def launch_ahead(self, nodes: Sequence[Node]) -> list[RemoteKeeper]:
+        """For any thread: one for each node that has none, which is the caller's to end."""
+        lacking = {node.id: node for node in nodes if node.id not in self._by_node}.values()
+        workers = self._workers
+        return [RemoteKeeper.launch(node, workers.environment, workers.model) for node in lacking]
+
+    def take_over(self, keepers: Sequence[RemoteKeeper]) -> None:
+        """Those that were launched ahead, as a repair begins."""
+        self._is_joined = False
+        with self._lock:
+            for keeper in keepers:
+                if keeper.node.id in self._by_node or self._is_closed:
+                    keeper.remote.kill()
+                else:
+                    self._by_node = self._by_node | {keeper.node.id: keeper}
+
     def left_on(self, node: Node) -> Belongings:
         keeper = self._by_node.get(node.id)
         return keeper.held if keeper else Belongings()
@@ -136,10 +152,7 @@ class Keepers:
     # With the lock.
 
     def _launch(self, nodes: Sequence[Node]) -> None:
-        for node in nodes:
-            if node.id not in self._by_node:
-                keeper = RemoteKeeper.launch(node, self._workers.environment, self._workers.model)
-                self._by_node = self._by_node | {node.id: keeper}
+        self._by_node = self._by_node | {k.node.id: k for k in self.launch_ahead(nodes)}
 
     def _join(self, is_start: bool) -> None:
         """What the settings ask for is an error to lack at the start, and later only a miss."""

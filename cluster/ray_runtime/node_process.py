@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -44,7 +44,7 @@ class NodeProcess:
 
     def is_running(self) -> bool:
         """`ray start --block` itself goes on for ever after a raylet's orderly exit."""
-        return self._process.poll() is None and all(map(is_alive, self._vital))
+        return self._process.poll() is None and all(map(_is_alive, self._vital))
 
     def output(self) -> str:
         handle = self._output.fileno()
@@ -63,14 +63,8 @@ class NodeProcess:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self._process.wait(_STOP_S)
         finally:
-            ours += self._family()
-            for process in ours:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            kill_and_wait(ours + self._family())
             self._process.wait()
-            deadline_s = time.monotonic() + _STOP_S
-            while any(map(is_alive, ours)) and time.monotonic() < deadline_s:
-                time.sleep(0.02)
 
     def _family(self) -> list[psutil.Process]:
         """Its session, where orphans stay too, and whatever those have started."""
@@ -114,7 +108,16 @@ def ray_node(
             node.end(is_graceful=False)
 
 
-def is_alive(process: psutil.Process) -> bool:
+def kill_and_wait(processes: Sequence[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    deadline_s = time.monotonic() + _STOP_S
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline_s:
+        time.sleep(0.01)
+
+
+def _is_alive(process: psutil.Process) -> bool:
     """In a container, an orphan may stay a zombie for good."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

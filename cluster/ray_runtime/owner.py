@@ -23,10 +23,14 @@ def may_hold_cores() -> bool:
 
     Replicas that ask for no CPU have no such tasks, and leave the counting to their stages.
     """
-    if not private_api.is_in_task_or_actor():
-        return True
-    own = ray.get_runtime_context()
-    return _replica_id() is not None and not own.get_assigned_resources().get("CPU")
+    return not private_api.is_in_task_or_actor() or is_bare_replica()
+
+
+def is_bare_replica() -> bool:
+    """Whether this is a Ray Serve replica that holds no CPU itself."""
+    if _replica_id() is None:
+        return False
+    return not ray.get_runtime_context().get_assigned_resources().get("CPU")
 
 
 def actor_name(model: str, part: str) -> str:

@@ -85,7 +85,7 @@ class RayPipeline:
     ) -> RayStandby:
         with self._preparing, contextlib.ExitStack() as undo:
             self._check_open()
-            standby = RayStandby(self._workers, self._timeouts, self._check_open)
+            standby = RayStandby(self._workers, self._keepers, self._timeouts, self._check_open)
             undo.callback(standby.close)
             standby.start(placements, configs, make_stage, self._coordinator.node, self._network)
             self._cleanup.push(undo.pop_all())
@@ -109,6 +109,9 @@ class RayPipeline:
 
     def store_usage(self) -> Usage:
         return self._keepers.usage()
+
+    def top_up(self) -> None:
+        self._workers.top_up()
 
     def rehearse(self, context: int) -> list[int]:
         self._workers.call_all("rehearse", context)

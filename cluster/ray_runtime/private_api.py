@@ -13,6 +13,18 @@ def free_resources() -> dict[str, dict[str, float]]:
     return ray._private.state.available_resources_per_node()
 
 
+def draining_nodes() -> set[str]:
+    """The ids of those that Ray has been told will be taken away."""
+    return {*ray._private.state.state.get_draining_nodes()}
+
+
+def start_times() -> dict[str, int]:
+    """By node id, in milliseconds on that node's clock."""
+    worker: Any = ray._private.worker.global_worker
+    nodes = worker.gcs_client.get_all_node_info()
+    return {node.node_id.hex(): node.start_time_ms for node in nodes.values()}
+
+
 def actor_address(actor: Any) -> tuple[str, int] | None:
     """Where its worker process listens, once it has one."""
     found = ray._private.state.actors(actor._actor_id.hex()).get("Address", {})

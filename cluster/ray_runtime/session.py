@@ -14,7 +14,6 @@ import site
 import subprocess
 import sys
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -26,7 +25,7 @@ import ray
 from cluster.folders import PARENT, private_folder
 from cluster.ray_runtime import private_api
 from cluster.ray_runtime.join import join_ray
-from cluster.ray_runtime.node_process import is_alive
+from cluster.ray_runtime.node_process import kill_and_wait
 from stages.errors import StagelineError, first_line
 
 # Of the longest socket that Ray makes in our folder.
@@ -210,12 +209,7 @@ def _end_local_ray(folder: str) -> None:
     try:
         ray.shutdown()
     finally:
-        for process in ours:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        deadline_s = time.monotonic() + _EXIT_S
-        while any(map(is_alive, ours)) and time.monotonic() < deadline_s:
-            time.sleep(0.01)
+        kill_and_wait(ours)
         psutil.wait_procs(ours, timeout=0)  # reaps those that are our own children
         shutil.rmtree(folder, ignore_errors=True)
 

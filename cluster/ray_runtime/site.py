@@ -11,11 +11,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cluster.calls import Callee, Local, gather
 from cluster.node import placements_to_time
-from cluster.pipeline import CLOSED, Health, LinkSpeed, Node, Placement, Timeouts
+from cluster.pipeline import CLOSED, Health, LinkSpeed, NoClusterError, Node, Placement, Timeouts
 from cluster.ray_runtime.actor import START_S, Remote
 from cluster.ray_runtime.card_holds import free_cards, wait_for_surveys
 from cluster.ray_runtime.handshake import start_workers
-from cluster.ray_runtime.nodes import list_nodes, node_health
+from cluster.ray_runtime.nodes import health_of, list_nodes
 from cluster.ray_runtime.pipeline import RayPipeline
 from cluster.ray_runtime.reservation import wait_for_devices
 from cluster.ray_runtime.session import ray_session
@@ -29,6 +29,7 @@ from stages.errors import StagelineError
 logger = logging.getLogger("stageline")
 
 _SPARE_S = 20
+_SILENT = "Ray lists it, but its node manager's port does not answer."
 
 
 class RaySite:
@@ -51,12 +52,16 @@ class RaySite:
         self._lock, self._is_closed = threading.Lock(), False
         self._scouts: dict[str, Callee] = {}
         self._checks: dict[str, tuple[str, str | None]] = {}  # each scout's versions and problem
+        self._waited_in_vain: set[tuple[int, str]] = set()  # a start may plan more than once
+        self._problems: dict[str, str | None] = {}  # what each node's last survey found
         with contextlib.ExitStack() as cleanup:
             session = cleanup.enter_context(ray_session(address, num_stages))
             self.is_shared = session is None or session.address is not None
             self._environment = session.actor_environment if session else {}
             here = ray.get_runtime_context().get_node_id()
-            self._here = next(node for node in list_nodes() if node.id == here)
+            if not (own := [node for node in list_nodes() if node.id == here]):
+                raise NoClusterError("Ray still takes this machine for its former self. Try again.")
+            self._here = own[0]
             self._coordinator = Local(
                 f"The coordinator on {self._here.address}", self._here, Worker()
             )
@@ -68,40 +73,45 @@ class RaySite:
         if any(len(node.gpus) < node.total_gpus for node in map(self._count, nodes)):
             wait_for_surveys()
             nodes = list_nodes()
-        if unknown := set(only).difference(node.address for node in nodes):
-            raise StagelineError(
-                f"Ray has no node at {', '.join(sorted(unknown))}. Its nodes are "
-                f"{', '.join(node.address for node in nodes)}; name some of those."
-            )
-        nodes = [node for node in nodes if node.address in only or not only]
-        wanted = [
-            node for node in nodes if node.cores or self._count(node).gpus or only or is_thorough
-        ]
+        nodes = [node for node in map(self._count, nodes) if node.address in only or not only]
+        wanted = [node for node in nodes if node.cores or node.gpus or only or is_thorough]
+        health = health_of(wanted)
+        nodes = [node for node in nodes if health.get(node.id) is not Health.NODE_GONE]
+        if gone := set(only).difference(node.address for node in nodes):
+            raise StagelineError(f"Ray has just lost {', '.join(sorted(gone))}. Start again.")
+        silent = {n.id: n.left_out(_SILENT) for n in wanted if health[n.id] is Health.NODE_SILENT}
+        wanted = [node for node in wanted if health[node.id] is Health.WELL and not node.problem]
         found = self._inspect(wanted, is_thorough)
+        self._problems |= {key: node.problem for key, node in found.items()}
         fit = {i: node for i, node in found.items() if self._checks[i][1] is None}
         if is_thorough or len(fit) > 1:
             found |= self._with_links(fit)
-        return [found.get(node.id) or self._count(node) for node in nodes]
+        return [(found | silent).get(node.id, node) for node in nodes]
 
     def spares(self, is_wanted: Callable[[Node], bool]) -> list[Node]:
         with self._open():
-            nodes = [node for node in map(self._count, list_nodes()) if is_wanted(node)]
-            nodes = [node for node in nodes if node_health(node) == Health.WELL]
-            try:
-                found = self._inspect(nodes, False, _SPARE_S).values()
-            except StagelineError:
-                return []
-            finally:
-                self._dismiss_scouts()
-        for node in found:
-            if node.problem:
-                logger.warning("Node %s cannot be a spare: %s", node.address, node.problem)
+            nodes = [n for n in map(self._count, list_nodes()) if is_wanted(n) and not n.problem]
+            health = health_of(nodes)
+            found = self._try_to_inspect([n for n in nodes if health[n.id] is Health.WELL])
+            for node in found:
+                if node.problem and node.problem != self._problems.get(node.id):
+                    logger.warning("Node %s is left out: %s", node.address, node.problem)
+                self._problems[node.id] = node.problem
         return [node for node in found if not node.problem]
 
-    def roster(self) -> list[Node]:
+    def roster(self, is_doubted: Callable[[Node], bool] | None = None) -> list[Node]:
         with self._open():
             nodes = [*map(self._count, list_nodes())]
-        return [replace(n, problem=self._checks.get(n.id, ("", None))[1]) for n in nodes]
+            health = health_of([*filter(is_doubted, nodes)] if is_doubted else [])
+        return [
+            replace(
+                node,
+                versions=self._checks.get(node.id, ("", None))[0],
+                problem=node.problem or self._problems.get(node.id),
+            )
+            for node in nodes
+            if health.get(node.id, Health.WELL) is Health.WELL
+        ]
 
     def measure(
         self, nodes: Sequence[Node], device: str, checkpoint: Checkpoint, kernels: str
@@ -130,8 +140,10 @@ class RaySite:
         return [replace(node, speeds=speeds[node.id]) for node in nodes]
 
     def wait_for(self, count: int, device: str, timeout_s: float) -> None:
-        if self.is_shared:
-            wait_for_devices(count, device, timeout_s)
+        if self.is_shared and (count, device) not in self._waited_in_vain:
+            logger.warning("Waiting up to %g s for the cluster to grow.", timeout_s)
+            if not wait_for_devices(count, device, timeout_s):
+                self._waited_in_vain.add((count, device))
 
     def open(
         self,
@@ -169,6 +181,17 @@ class RaySite:
     def _count(self, node: Node) -> Node:
         return node if self._uses_gpus else replace(node, gpus=(), total_gpus=0)
 
+    def _try_to_inspect(self, nodes: Sequence[Node]) -> list[Node]:
+        """One node's failure must not cost the others."""
+        try:
+            return [*self._inspect(nodes, False, _SPARE_S).values()]
+        except StagelineError as error:
+            if len(nodes) == 1:
+                return [nodes[0].left_out(str(error))]
+        finally:
+            self._dismiss_scouts()
+        return [found for node in nodes for found in self._try_to_inspect([node])]
+
     def _inspect(
         self, nodes: Sequence[Node], is_thorough: bool, timeout_s: float = START_S
     ) -> dict[str, Node]:
@@ -183,7 +206,7 @@ class RaySite:
             found[node.id] = node
         for key, node in found.items():
             versions, problem = self._checks[key]
-            found[key] = replace(node, versions=versions, problem=node.problem or problem)
+            found[key] = replace(node.left_out(problem) if problem else node, versions=versions)
         return found
 
     def _send_scouts(self, nodes: Sequence[Node], is_thorough: bool, timeout_s: float) -> None:

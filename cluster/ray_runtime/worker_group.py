@@ -21,6 +21,7 @@ from cluster.pipeline import (
     StageFactory,
     Timeouts,
 )
+from cluster.ray_runtime import private_api
 from cluster.ray_runtime.actor import START_S, Remote
 from cluster.ray_runtime.handshake import start_workers
 from cluster.ray_runtime.nodes import node_health
@@ -141,6 +142,9 @@ class WorkerGroup:
         self._name_stages(indices)
         return True
 
+    def top_up(self) -> None:
+        self._reservation.top_up()
+
     def examine(self) -> list[Health]:
         asked = {
             worker: worker.remote.call("pulse")
@@ -254,6 +258,8 @@ class WorkerGroup:
             return Health.NODE_GONE
         if (health := node_health(worker.placement.node)) != Health.WELL:
             return health
+        if worker.placement.node.id in private_api.draining_nodes():  # no new stage starts there
+            return Health.NODE_GONE
         if worker.remote and worker.host:
             worker.remote.loss, self.last_log = "lost", (worker.placement.node, worker.host.log)
         return Health.STAGE_LOST

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from coordinator.deployment.exactness import ARITHMETIC_VERSION, Exactness, Way
 from coordinator.deployment.role import MAIN, Role
 from coordinator.planning.planner import Plan, size_kv, with_free_memory
 from coordinator.planning.replanning import replan
+from coordinator.planning.returning import return_to
 from coordinator.progress import Progress
 from coordinator.results import StageStatus
 from coordinator.settings import Settings
@@ -41,6 +42,7 @@ class Move(NamedTuple):
     old: Plan
     new: Plan
     standby: Standby | None = None  # its new stages, once it is prepared
+    is_new_home: bool = False  # this is what the pipeline returns to from now on
 
     def discard(self) -> None:
         if self.standby:
@@ -67,9 +69,10 @@ class Deployment:
     stages: tuple[StageStatus, ...] = field(default=(), init=False)
     routes: tuple[Route, ...] = field(default=(), init=False)  # to its staging areas
     drained: set[str] = field(default_factory=set, init=False)  # addresses
+    offered: set[str] = field(default_factory=set, init=False)  # addresses beyond `nodes`
     move: Move | None = field(default=None, init=False)  # for the next repair
     awaits_node: bool = field(default=False, init=False)  # its layers fit on none that are left
-    home: Plan = field(init=False)  # the plan that it began with
+    home: Plan = field(init=False)  # the plan that it returns to
     _stores_exactly: bool = field(default=False, init=False)  # its disk tier is an exact run's
 
     def __post_init__(self) -> None:
@@ -77,10 +80,6 @@ class Deployment:
             self.plan = replace(self.plan, max_rows=self.plan.chunk)
         self.home = self.plan
         self._describe()
-
-    @property
-    def num_wanted(self) -> int:
-        return len(self.home.split)
 
     @property
     def is_below_plan(self) -> bool:
@@ -91,16 +90,38 @@ class Deployment:
             return sum(slot.kind == "cuda" for slot in own.slots)
 
         has_fewer = len(plan.split) < len(home.split) or count_cards(plan) < count_cards(home)
-        return has_fewer or plan.kv_tokens < home.kv_tokens
+        return has_fewer or plan.kv_tokens < home.kv_tokens or self.lacks_nodes
+
+    @property
+    def lacks_nodes(self) -> bool:
+        """Whether stages share a node because `wait_s` ended before each had its own."""
+        settings = self.settings
+        is_awaited = settings.wait_s and self.site.is_shared and not settings.nodes
+        count = len(self.home.addresses)
+        return bool(is_awaited) and not self.home.has_gpus and count < (settings.num_stages or 1)
 
     def uses(self, node: Node) -> bool:
         return any(slot.placement.node.id == node.id for slot in self.plan.slots)
 
     def may_take(self, node: Node) -> bool:
         """Whether it may go there, and the node has a free device of its kind."""
-        is_allowed = node.address in (self.settings.nodes or [node.address])
         has_device = node.gpus if self.home.has_gpus else node.cores
-        return is_allowed and node.address not in self.drained and bool(has_device)
+        return self._allows(node) and node.address not in self.drained and bool(has_device)
+
+    def is_idle(self, node: Node) -> bool:
+        return self.home.has_gpus or not node.is_busy
+
+    def wants(self, node: Node) -> bool:
+        """Whether a move onto it might bring the pipeline nearer to its plan."""
+        if self.uses(node) or not self.may_take(node):
+            return False
+        nodes = (slot.placement.node for slot in self.home.slots)
+        if planned := next((own for own in nodes if own.address == node.address), None):
+            return planned.is_busy or self.is_idle(node)
+        return self.is_below_plan and self.is_idle(node)
+
+    def _allows(self, node: Node) -> bool:
+        return not self.settings.nodes or node.address in {*self.settings.nodes, *self.offered}
 
     @property
     def staging_blocks(self) -> int:
@@ -172,33 +193,37 @@ class Deployment:
         self.stages = tuple(replace(s, is_lost=s.is_lost or s.index in lost) for s in self.stages)
         return health
 
-    def replan(
+    def spares(
         self,
-        plan: Plan,
-        lost: Collection[int],
-        drained: set[str],
-        gone: Collection[str] = (),
+        avoided: Collection[str],
+        is_usable: Callable[[Node], bool] = lambda node: True,
         promised_bytes: Mapping[str, int] | None = None,
-    ) -> Plan:
-        """Without the lost stages' places, the drained addresses and the nodes with these ids.
+    ) -> list[Node]:
+        """A survey of where it could start stages, but for these addresses.
 
         `promised_bytes` is the memory, by node id, that looks free and soon will not be.
         """
-        used = () if plan.has_gpus else [slot.placement.node.id for slot in plan.slots]
 
         def is_wanted(node: Node) -> bool:
-            is_allowed = node.address in (self.settings.nodes or [node.address])
-            is_free = node.address not in drained and node.id not in {*gone, *used}
-            return is_allowed and is_free and bool(node.cores or node.gpus)
+            is_free = node.address not in avoided and (self.plan.has_gpus or not self.uses(node))
+            has_device = bool(node.cores or node.gpus)
+            return self._allows(node) and is_free and has_device and is_usable(node)
 
         promised = promised_bytes or {}
-        spares = [
+        return [
             replace(node, free_bytes=max(0, node.free_bytes - promised.get(node.id, 0)))
             for node in self.site.spares(is_wanted)
         ]
+
+    def replan(self, plan: Plan, lost: Collection[int], spares: Sequence[Node]) -> Plan:
+        """Without the lost stages' places: as it was planned if it can be, or else as it fits."""
+        if planned := return_to(self.home, plan, lost, spares):
+            return planned
+        if not lost:
+            plan = replace(plan, num_blocks=max(plan.num_blocks, self.home.num_blocks))
         # The decode side can do without a head's KV that it is sent, but not the reverse.
         may_drop_mtp = bool(lost) and self.role is MAIN and self.settings.speculate != "mtp"
-        return replan(plan, lost, spares, self.num_wanted, self.settings, may_drop_mtp)
+        return replan(plan, lost, spares, len(self.home.split), self.settings, may_drop_mtp)
 
     def prepare(self, move: Move) -> Move:
         """Start and load its new stages. Any thread may call it while the pipeline serves."""

@@ -1,15 +1,15 @@
 """Reads, places and loads the draft model that `speculate` names."""
 
 import contextlib
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-from cluster.pipeline import Node, Site
+from cluster.pipeline import Site
 from coordinator.deployment.bring_up import deploy, load
 from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
-from coordinator.deployment.provisioning import Wanted, open_site, plan_on, read_model
+from coordinator.deployment.provisioning import Wanted, open_site, plan_for, read_model, survey_for
 from coordinator.deployment.role import DRAFT
 from coordinator.planning.drafter import DraftPlace, place_drafter
 from coordinator.planning.planner import DoesNotFitError, Plan
@@ -78,33 +78,27 @@ def deploy_small_model(
     events: Events,
 ) -> tuple[Deployment, DraftPlace]:
     """Before the main pipeline, which is then planned on what is left."""
-    plan = plan_on(site, *main)  # first, since it may wait for the cluster to grow
-    nodes = [_beside(prefill, node) for node in site.survey(main.settings.nodes)]
+    nodes = survey_for(site, main.settings)
+    plan = plan_for(site, nodes, *main)
+    nodes = [prefill.beside(node) if prefill else node for node in nodes if not node.problem]
     place = place_drafter(plan, nodes, small.checkpoint, main.settings)
     is_guest = any(place.node and slot.placement.node.id == place.node.id for slot in plan.slots)
     settings = _settings_for(place, main.settings, site.is_shared)
     files = ModelFiles(small.source)
     try:
         own_site = cleanup.enter_context(open_site(files, settings, is_guest))
+        bring_up = partial(deploy, cleanup, own_site, files, Stage, events, Exactness(Events()))
         try:
-            plan_on(own_site, small.checkpoint, settings)
+            deployment = bring_up(Wanted(small.checkpoint, settings), DRAFT)
         except DoesNotFitError:  # the coordinator's machine may not be among the nodes
             settings = settings.replace(kv_tokens=None)
-        wanted, exactness = Wanted(small.checkpoint, settings), Exactness(Events())
-        deployment = deploy(cleanup, own_site, files, Stage, events, exactness, wanted, DRAFT)
+            deployment = bring_up(Wanted(small.checkpoint, settings), DRAFT)
         load(deployment, files, Progress())
     except StagelineError as error:
         raise StagelineError(f"The draft model cannot start: {error}") from None
     if not main.settings.nodes:  # if its node is lost, any other will do
         deployment.settings = settings.replace(nodes=None)
     return deployment, place
-
-
-def _beside(prefill: Plan | None, node: Node) -> Node:
-    """A local Ray reserves no cores, so its survey does not show those of the prefill side."""
-    own = (slot.placement for slot in prefill.slots) if prefill else ()
-    is_busy = any(placement.uses_cores and placement.node.id == node.id for placement in own)
-    return replace(node, is_busy=node.is_busy or is_busy)
 
 
 def _settings_for(place: DraftPlace, main: Settings, is_on_cluster: bool) -> Settings:

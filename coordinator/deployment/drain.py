@@ -1,4 +1,4 @@
-"""Moves layers off a node, or back onto it, in two phases.
+"""Moves layers off a node, or onto one, in two phases.
 
 First every pipeline's move is planned and prepared on the caller's thread, while requests go on.
 Anything may be refused there, and then nothing has changed. Then all the moves are committed, and
@@ -8,9 +8,12 @@ each pipeline makes its own with the machinery of a recovery.
 import contextlib
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from coordinator.deployment.deployment import Deployment, Move
+from coordinator.deployment.moves import plan_move
+from coordinator.deployment.naming import address_of
+from coordinator.deployment.role import MAIN
 from coordinator.planning.planner import DoesNotFitError, Plan
 from stages.errors import StagelineError
 
@@ -25,76 +28,84 @@ class Runner(Protocol):
     def error(self) -> str | None:
         """Why it has stopped for good."""
 
+    @property
+    def is_serving(self) -> bool: ...
+
     def renew(self) -> None:
         """End the epoch, repair the deployment, and wait for that. Raises if it has stopped."""
 
 
-def move(runners: Sequence[Runner], node: str, is_drained: bool) -> None:
-    """The first runner is the main pipeline's. One thread may call this at a time."""
+class Goal(NamedTuple):
+    subject: str  # the nodes that it is about, for messages
+    drained: set[str]  # the addresses that are so afterwards
+    leaving: Collection[str] = ()  # others to move off now
+    only: Collection[str] | None = None  # the ids of the nodes that may get new stages, or else all
+    restored: str | None = None
+    may_grow: bool = False  # onto that one, beyond the plan
+
+
+def move(runners: Sequence[Runner], name: str, is_drained: bool) -> None:
+    """An operator's drain or restore. The first runner is the main pipeline's."""
     main = runners[0].deployment
     if runners[0].error is not None:
         raise StagelineError(runners[0].error)
-    known = {own.address for own in main.site.roster()} | main.drained
-    if not isinstance(node, str) or node not in known:
-        raise StagelineError(
-            f"There is no node {node!r:.80}; name one of {', '.join(sorted(known))}."
-        )
-    drained = main.drained | {node} if is_drained else main.drained - {node}
+    node = _find(main, name)
+    if is_drained:
+        reach(runners, Goal(node, main.drained | {node}))
+        return
+    deployments = [runner.deployment for runner in runners]
+    known = [{*d.settings.nodes, *d.home.addresses, *d.plan.addresses} for d in deployments]
+    is_new = node not in main.drained.union(*known)
+    may_grow = is_new and not (main.settings.stages or main.settings.layers)
+    offered = main.offered
+    main.offered = offered | {node} if is_new else offered
+    try:
+        has_moved = reach(runners, Goal(node, main.drained - {node}, (), None, node, may_grow))
+        for own in main.site.roster() if is_new and not has_moved else ():
+            if own.address == node and own.problem:
+                raise StagelineError(f"Node {node} can take no layers: {own.problem}")
+    except StagelineError:
+        main.offered = offered
+        raise
+
+
+def reach(runners: Sequence[Runner], goal: Goal) -> bool:
+    """Whether any layers have moved. One thread may call this or `move` at a time."""
     # As at the start, the prefill side chooses first. One that has stopped holds no node.
     live = [runner for runner in runners[::-1] if runner is runners[0] or runner.error is None]
-    moves = _prepare([runner.deployment for runner in live], node, drained)
-    _commit(live, moves, drained)
+    moves = _prepare([runner.deployment for runner in live], goal)
+    _commit(live, moves, goal.drained)
+    return bool(moves)
 
 
-def plan_move(
-    deployment: Deployment,
-    drained: set[str],
-    crowded: Collection[str] = (),
-    promised_bytes: Mapping[str, int] | None = None,
-) -> Move | None:
-    """The move that keeps off these nodes and fills any vacancies, if one is needed.
-
-    Failing that, one stage leaves a crowded node if an idle one can take it. Those that divide
-    its NUMA nodes among them leave together.
-    """
-    plan = deployment.plan
-    addresses = [slot.placement.node.address for slot in plan.slots]
-    lost = [i for i, address in enumerate(addresses) if address in drained]
-    if lost or len(addresses) < deployment.num_wanted:
-        moved = deployment.replan(plan, lost, drained, promised_bytes=promised_bytes)
-        return None if moved.slots == plan.slots else Move(plan, moved)
-    with contextlib.suppress(DoesNotFitError):
-        for index in [i for i, address in enumerate(addresses) if address in crowded][:1]:
-            avoided = drained | {*crowded}
-            beside = [i for i, address in enumerate(addresses) if address == addresses[index]]
-            leaving = beside if plan.slots[index].placement.binding else [index]
-            moved = deployment.replan(plan, leaving, avoided, promised_bytes=promised_bytes)
-            new = [slot.placement.node for slot in moved.slots if slot not in plan.slots]
-            is_better = moved.has_mtp == plan.has_mtp and not any(node.is_busy for node in new)
-            if 0 < len(new) <= len(leaving) and is_better:
-                return Move(plan, moved)
-    return None
+def _find(main: Deployment, name: str) -> str:
+    """A drained node may be down, and can be restored all the same."""
+    nodes = main.site.roster()
+    nodes += [slot.placement.node for slot in main.home.slots]
+    known = {node.address for node in nodes} | main.drained
+    if isinstance(name, str) and (node := name if name in known else address_of(name, nodes)):
+        return node
+    raise StagelineError(f"There is no node {name!r:.80}; name one of {', '.join(sorted(known))}.")
 
 
-def _prepare(
-    deployments: Sequence[Deployment], node: str, drained: set[str]
-) -> dict[Deployment, Move]:
+def _prepare(deployments: Sequence[Deployment], goal: Goal) -> dict[Deployment, Move]:
     """Each is planned on what the new stages of the one before have left."""
     before = {deployment: deployment.plan for deployment in deployments}
-    planned = {d: _plan(d, deployments, {}, node, drained) for d in deployments}  # each may refuse
+    planned = {d: _plan(d, deployments, {}, goal) for d in deployments}  # each may refuse
     if any(planned.values()):
         deployments[0].check_weights()
     moves: dict[Deployment, Move] = {}
     with contextlib.ExitStack() as undo:
         for deployment, wanted in planned.items():
             if moves:
-                wanted = _plan(deployment, deployments, moves, node, drained)
+                wanted = _plan(deployment, deployments, moves, goal)
             if wanted:
                 moves[deployment] = deployment.prepare(wanted)
                 undo.callback(moves[deployment].discard)
         if any(deployment.plan is not plan for deployment, plan in before.items()):
             raise StagelineError(
-                f"A recovery moved layers meanwhile, so nothing was done about {node}. Try again."
+                f"A recovery moved layers meanwhile, so nothing was done about {goal.subject}. "
+                "Try again."
             )
         undo.pop_all()
     return moves
@@ -125,22 +136,23 @@ def _plan(
     deployment: Deployment,
     deployments: Sequence[Deployment],
     moves: Mapping[Deployment, Move],
-    node: str,
-    drained: set[str],
+    goal: Goal,
 ) -> Move | None:
     """The other pipelines count as where their moves will put them."""
     others = [moves[d].new if d in moves else d.plan for d in deployments if d is not deployment]
     placements = [slot.placement for plan in others for slot in plan.slots]
-    crowded = {placement.node.address for placement in placements if placement.uses_cores}
+    crowded = {own.node.address for own in placements if own.uses_cores and goal.restored}
     growth = sum((_growth_bytes(move.old, move.new) for move in moves.values()), Counter[str]())
+    newcomer = goal.restored if goal.may_grow and deployment.role is MAIN else None
+    avoided = goal.drained.union(goal.leaving)
     try:
-        return plan_move(deployment, drained, () if node in drained else crowded, growth)
+        return plan_move(deployment, avoided, crowded, growth, goal.only, newcomer)
     except DoesNotFitError as error:
         remedy = "Add a node first."
         if deployment.settings.nodes:
-            name = deployment.role.nodes_setting
-            remedy = f"Only the addresses in {name} may be used; start again without it."
-        raise StagelineError(f"Without {node}, {error}. {remedy}") from None
+            remedy = f"Only those in {deployment.role.nodes_setting} are used; "
+            remedy += "restore another first." if deployment.role is MAIN else "start without it."
+        raise StagelineError(f"Without {goal.subject}, {error}. {remedy}") from None
 
 
 def _growth_bytes(old: Plan, new: Plan) -> Counter[str]:

@@ -12,6 +12,7 @@ from coordinator.deployment.drafting import (
     has_small_model,
     read_small_model,
 )
+from coordinator.deployment.naming import with_addresses
 from coordinator.deployment.provisioning import (
     Wanted,
     open_site,
@@ -19,6 +20,7 @@ from coordinator.deployment.provisioning import (
     plan_on,
     read_model,
     split_roles,
+    survey_for,
 )
 from coordinator.planning.drafter import place_drafter
 from coordinator.planning.fallbacks import first_that_fits
@@ -61,13 +63,14 @@ def preview_plans(model: str, settings: Settings) -> Preview:
         return Preview(made, second, _one_stream(made, nodes, main, small, "ray"))
     check_draft_device(settings)
     with open_site(ModelFiles(source), settings) as site:
+        settings = with_addresses(site, settings)
         main, prefill = split_roles(not site.is_shared, source, checkpoint, settings)
         if prefill is None:
-            made, nodes = plan_on(site, *main), site.survey(settings.nodes) if small else []
+            nodes = survey_for(site, main.settings)
         else:
             main = main.after(second := plan_on(site, *prefill))
             nodes = [_left_by(second, node) for node in site.survey(settings.nodes)]
-            made = plan_for(site, nodes, *main)
+        made = plan_for(site, nodes, *main)
         if small and not any(slot.placement.node.speeds for slot in made.slots):
             nodes = site.measure(nodes, made.slots[0].kind, main.checkpoint, settings.kernels)
             made = plan_for(site, nodes, *main)
@@ -81,7 +84,8 @@ def _one_stream(
     count = len(plan.slots) if is_parallel else 1
     if small is None:
         return predict(plan, main.checkpoint, count)
-    place = place_drafter(plan, nodes, small.checkpoint, main.settings)
+    fit = [node for node in nodes if not node.problem]
+    place = place_drafter(plan, fit, small.checkpoint, main.settings)
     return predict(plan, main.checkpoint, count, small.checkpoint, place)
 
 
@@ -99,12 +103,9 @@ def _left_by(plan: Plan, node: Node) -> Node:
     """The node as it will be once the plan's stages have started."""
     slots = {i: slot for i, (slot, _) in enumerate(plan.split) if slot.placement.node.id == node.id}
     used = sum(map(plan.main_memory_bytes, slots)) + sum(plan.store_memory().get(node.id, ()))
-    uses_cores = any(slot.placement.uses_cores for slot in slots.values())
     held = {slot.placement.device for slot in slots.values() if slot.placement.gpu_share}
     gpus = tuple(card for card in node.gpus if card.device not in held)
-    return replace(
-        node, free_bytes=node.free_bytes - used, gpus=gpus, is_busy=node.is_busy or uses_cores
-    )
+    return replace(plan.beside(node), free_bytes=node.free_bytes - used, gpus=gpus)
 
 
 def examine(model: str, settings: Settings) -> tuple[list[Node], Plan | StagelineError]:
@@ -112,6 +113,7 @@ def examine(model: str, settings: Settings) -> tuple[list[Node], Plan | Stagelin
     settings = _allow_bare_config(model, settings).replace(runtime="ray")
     source, checkpoint = read_model(model, settings)
     with open_site(ModelFiles(source), settings) as site:
+        settings = with_addresses(site, settings)
         nodes = site.survey(settings.nodes, is_thorough=True)
         try:
             return nodes, plan_for(site, nodes, checkpoint, settings)

@@ -6,12 +6,13 @@ import os
 import random
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from cluster.inline import InlineSite
-from cluster.pipeline import Node, Pipeline, Site, Timeouts
+from cluster.pipeline import NoClusterError, Node, Pipeline, Site, Timeouts
 from cluster.threaded import ThreadedSite
 from coordinator.deployment.role import Role
 from coordinator.planning.fallbacks import first_that_fits
@@ -135,7 +136,8 @@ def open_site(files: ModelFiles, settings: Settings, is_guest: bool = False) -> 
         network = Network(settings.link_security != "off", ports or None)
         count = sum(own.num_stages or 1 for own in roles)
         options = (network, uses_gpus, is_guest, files.model_name)
-        site = RaySite(ray_address(settings), count, files.shared, *options)
+        join = partial(RaySite, ray_address(settings), count, files.shared, *options)
+        site = _when_up(join, settings.wait_s)
     elif settings.runtime == "auto" and settings.kernels in ("auto", "cpu"):
         site = ThreadedSite(uses_gpus)
     else:
@@ -144,18 +146,35 @@ def open_site(files: ModelFiles, settings: Settings, is_guest: bool = False) -> 
         yield site
 
 
+def _when_up(join: Callable[[], Site], wait_s: float) -> Site:
+    deadline_s, has_said = time.monotonic() + wait_s, False
+    while True:
+        try:
+            return join()
+        except NoClusterError as error:
+            if time.monotonic() >= deadline_s:
+                raise
+            if not has_said:
+                logger.warning("Waiting up to %g s for the cluster. %s", wait_s, error)
+            has_said = True
+        time.sleep(1)
+
+
 def plan_on(
     site: Site, checkpoint: Checkpoint, settings: Settings, portion: Portion = WHOLE
 ) -> Plan:
-    """Survey and plan. With wait_s, first give an autoscaler that long to bring what is missing."""
-    nodes = site.survey(settings.nodes)
+    return plan_for(site, survey_for(site, settings), checkpoint, settings, portion)
+
+
+def survey_for(site: Site, settings: Settings) -> list[Node]:
+    """With wait_s, first give an autoscaler that long to bring what is missing."""
+    nodes, count = site.survey(settings.nodes), settings.num_stages or 1
     kind = default_kind(nodes, settings)
-    supply = sum(len(node.gpus) if kind == "cuda" else node.cores > 0 for node in nodes)
-    if settings.wait_s and not settings.nodes and supply < (settings.num_stages or 1):
-        logger.warning("Waiting up to %g s for the cluster to grow.", settings.wait_s)
-        site.wait_for(settings.num_stages or 1, kind, settings.wait_s)
-        nodes = site.survey()
-    return plan_for(site, nodes, checkpoint, settings, portion)
+    supply = _supply([node for node in nodes if not node.problem], kind)
+    if not settings.wait_s or settings.nodes or supply >= count:
+        return nodes
+    site.wait_for(count, kind, settings.wait_s)
+    return site.survey()
 
 
 def plan_for(
@@ -165,10 +184,36 @@ def plan_for(
     settings: Settings,
     portion: Portion = WHOLE,
 ) -> Plan:
-    if problems := [
-        f"{n.address}: {n.problem}" for n in nodes if n.problem and (n.cores or n.gpus)
-    ]:
-        raise StagelineError(" ".join(f"Node {problem}" for problem in problems))
+    """An unfit node is left out, unless it is named or the stages would be short of devices."""
+    unfit = [node for node in nodes if node.problem and (node.cores or node.gpus)]
+    problems = " ".join(f"Node {node.address}: {node.problem}" for node in unfit)
+    kind, fit = default_kind(nodes, settings), [node for node in nodes if node not in unfit]
+    supply, count = _supply(fit, kind), settings.num_stages or 1
+    is_short = supply < min(count, _supply(nodes, kind))
+    if unfit and (settings.nodes or is_short or not all(own.may_be_left_out for own in unfit)):
+        raise StagelineError(problems)
+    try:
+        plan = _plan(site, fit, checkpoint, settings, portion)
+    except StagelineError as error:
+        if unfit:
+            raise type(error)(f"{problems} On the other nodes: {error}") from None
+        raise
+    notes = [f"Node {node.address} is left out: {node.problem}" for node in unfit]
+    if settings.wait_s and not settings.nodes and site.is_shared and supply < count:
+        what, later = ("GPUs", "") if kind == "cuda" else ("nodes", " They spread as nodes join.")
+        there = f"there are {supply} of the {count} {what}"
+        notes.append(f"After wait_s={settings.wait_s:g} {there}, so stages share.{later}")
+    return replace(plan, notes=(*notes, *plan.notes))
+
+
+def _supply(nodes: Sequence[Node], kind: str) -> int:
+    """How many stages could each have a device of that kind."""
+    return sum(len(node.gpus) if kind == "cuda" else node.cores > 0 for node in nodes)
+
+
+def _plan(
+    site: Site, nodes: Sequence[Node], checkpoint: Checkpoint, settings: Settings, portion: Portion
+) -> Plan:
     shares_gpus = not site.is_shared if settings.share_gpus is None else settings.share_gpus
 
     def measure(nodes: Sequence[Node], kind: str) -> list[Node]:

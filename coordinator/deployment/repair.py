@@ -69,6 +69,8 @@ class _Placing:
             if move.old is plan and gone.isdisjoint(s.placement.node.id for s in move.new.slots):
                 if move.standby:
                     move.standby.commit()
+                if move.is_new_home:
+                    deployment.home = move.new
                 return move.new
             move.discard()
         cut_off = [n.id for n in cut.nodes if n in nodes][:1] if cut and is_late else []
@@ -84,7 +86,10 @@ class _Placing:
         nodes = [slot.placement.node for slot in plan.slots]
         lost = [i for i, n in enumerate(nodes) if n.id in node_ids or n.address in drained]
         self._lost = sorted({nodes[i].address for i in lost})
-        return self._deployment.replan(plan, lost, drained, node_ids) if lost else plan
+        if not lost:
+            return plan
+        spares = self._deployment.spares(drained, lambda node: node.id not in node_ids)
+        return self._deployment.replan(plan, lost, spares)
 
     def _wait_for_node(self, error: DoesNotFitError, waited_s: float) -> None:
         problem = f"Without {' and '.join(self._lost)}, {error}"

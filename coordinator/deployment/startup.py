@@ -15,6 +15,7 @@ from coordinator.deployment.drafting import check_draft_device, deploy_small_mod
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.fingerprint import fingerprint
+from coordinator.deployment.naming import with_addresses
 from coordinator.deployment.provisioning import (
     open_site,
     read_model,
@@ -108,7 +109,7 @@ def _start(
     with contextlib.ExitStack() as cleanup:
         files = ModelFiles(source, checkpoint)
         site = cleanup.enter_context(open_site(files, settings))
-        events = Events()
+        settings, events = with_addresses(site, settings), Events()
         place = partial(deploy, cleanup, site, files, make_stage, events, Exactness(events))
         roles = split_roles(not site.is_shared, source, checkpoint, settings)
         prefill = None

@@ -118,6 +118,10 @@ class Runner:
         """Why it has stopped, if it has."""
         return self.snapshot.error
 
+    @property
+    def is_serving(self) -> bool:
+        return self.snapshot.state is State.SERVING
+
     def submit(self, outputs: Sequence[OutputProcessor]) -> None:
         """To cancel one, cancel its future."""
         if self.error is not None:

@@ -66,6 +66,10 @@ class Plan:
         return [slot for slot, _ in self.split]
 
     @property
+    def addresses(self) -> set[str]:
+        return {slot.placement.node.address for slot in self.slots}
+
+    @property
     def has_gpus(self) -> bool:
         return any(slot.kind == "cuda" for slot in self.slots)
 
@@ -73,6 +77,11 @@ class Plan:
     def has_mtp(self) -> bool:
         """Whether its last stage holds a multi-token head."""
         return self.needs.has_mtp
+
+    def beside(self, node: Node) -> Node:
+        """As busy as these stages make it, which a survey does not show before they hold cores."""
+        own = (slot.placement for slot in self.slots if slot.placement.node.id == node.id)
+        return replace(node, is_busy=node.is_busy or any(each.uses_cores for each in own))
 
     def as_held(self, checkpoint: Checkpoint) -> Checkpoint:
         """Without a multi-token head, if this plan has left it out."""

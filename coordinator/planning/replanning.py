@@ -4,6 +4,7 @@ import contextlib
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from cluster.pipeline import Node
 from coordinator.planning.fallbacks import head_costs_little
@@ -60,7 +61,9 @@ def _replan(
         slots = [next(places, None) if i in lost else s for i, s in enumerate(plan.slots)]
         row = [*places, *filter(None, slots)]
         for kv_tokens in (plan.kv_tokens, least):
-            if split := _split(plan, row, slots, kv_tokens, settings):
+            rows = [row] if lost else _insertions(offered, plan.slots)
+            splits = filter(None, (_split(plan, own, slots, kv_tokens, settings) for own in rows))
+            if split := min(splits, key=partial(_disruption, plan), default=None):
                 split = with_copy_limits(plan.needs, split)
                 spare = usual_kv_tokens(plan.needs, split)
                 num_blocks = max(least, min(spare, plan.kv_tokens)) // BLOCK_SIZE
@@ -70,6 +73,21 @@ def _replan(
     memories = [memory for slot in row for memory in (slot, slot.host) if memory]
     free = describe_bytes(sum({memory.pool: memory.pool_bytes for memory in memories}.values()))
     raise DoesNotFitError(f"the model needs {needed}, and the other devices have {free}")
+
+
+def _insertions(new: list[Slot], kept: list[Slot]) -> Iterator[list[Slot]]:
+    """A row for each place between two nodes, and for each end."""
+    ids = [None, *(slot.placement.node.id for slot in kept), None]
+    for index in range(len(kept) + 1 if new else 1):
+        if ids[index] != ids[index + 1]:
+            yield [*kept[:index], *new, *kept[index:]]
+
+
+def _disruption(plan: Plan, split: Split) -> tuple[int, int]:
+    """More stages are better. Then, the layers that one which stays must load during the pause."""
+    held = {id(slot): layers for slot, layers in plan.split}
+    gains = (len({*layers} - {*held.get(id(slot), layers)}) for slot, layers in split)
+    return -len(split), max(gains)
 
 
 def _split(

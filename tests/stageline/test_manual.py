@@ -4,15 +4,14 @@ import json
 import re
 import subprocess
 import sys
-import textwrap
 import urllib.request
 
 import pytest
 
-from tests.support.checks import CHECKOUT, wait_until
+from tests.support.checks import wait_until
 from tests.support.hosts import BOOTSTRAP_FILE, joined_hosts, need_namespaces
-
-MODELS = re.compile(r"Qwen/Qwen3-8B|HuggingFaceTB/[\w-]+")
+from tests.support.manual import blocks_under, read_page
+from tests.support.service import Service, bare
 
 
 @pytest.fixture
@@ -22,10 +21,6 @@ def hosts(tmp_path_factory):
         for host in hosts:
             del host.environment["RAY_AUTH_MODE"], host.environment["RAY_AUTH_TOKEN"]
         yield hosts
-
-
-def read_page(name, model):
-    return MODELS.sub(str(model), (CHECKOUT / name).read_text())
 
 
 def fenced(page, language):
@@ -80,11 +75,6 @@ class Foreground:
         return self.process.wait(60)
 
 
-def blocks_under(title, page):
-    section = page.split(f"# {title}\n")[1].split("\n#")[0]
-    return [*map(textwrap.dedent, re.findall(r"(?:^    .*\n)+", section, re.MULTILINE))]
-
-
 def listening_ports(host):
     """Those that another machine could reach."""
     places = (line.split()[3].rsplit(":", 1) for line in host.sh("ss -Hltn").splitlines())
@@ -92,10 +82,7 @@ def listening_ports(host):
 
 
 def test_from_two_bare_machines(hosts, model):
-    first, second = hosts
-    for host in hosts:
-        (host.home / BOOTSTRAP_FILE).unlink()
-        del host.environment["RAY_USAGE_STATS_ENABLED"]
+    first, second = map(bare, hosts)
     page = read_page("docs/cluster.md", model).replace("FIRST", first.address)
     install, start, join, serve, doctor = blocks_under("From two bare machines", page)
     assert "pip install" in install  # these hosts have no way to a registry
@@ -127,6 +114,21 @@ def test_from_two_bare_machines(hosts, model):
         assert host.run("grep", "-rlD", "skip", token, "/tmp/ray").stdout == ""
         assert {6380} <= listening_ports(host) <= set(range(6379, 7000))
     assert completion_from(first, serve)["usage"]["completion_tokens"] == 1
+
+
+def test_a_service_waits_for_its_machines_and_outlives_a_power_cut(hosts, model):
+    """`python -m benchmarks.upkeep` goes through every order, and takes minutes."""
+    first, second = map(bare, hosts)
+    service = Service(first, model, second.name, "--node-timeout-s 1")
+    service.wait_for_line(f"for {second.name} to join")
+    service.add(second)
+    planned = service.wait_for_split()
+    assert [node for node, *_ in planned] == [first.address, second.address]
+    with service.under_load():
+        service.cut_power(second)
+        service.wait_until(lambda status: status["below_plan"] and status["ready"])
+        service.boot(second)
+        service.wait_for_split(planned)
 
 
 def test_the_readme_and_the_python_examples(hosts, model):

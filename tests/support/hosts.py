@@ -53,6 +53,7 @@ class Host:
 
     def __init__(self, folder, name, address):
         self.address, self.home, self.disk = address, folder / name / "home", folder / name / "disk"
+        self.name, self._folder, self._cable = name, folder, None
         for path in (
             self.home,
             self.disk,
@@ -70,6 +71,11 @@ class Host:
             "RAY_AUTH_TOKEN": RAY_TOKEN,
             "RAY_USAGE_STATS_ENABLED": "0",
         }
+        self.boot()
+
+    def boot(self):
+        """Also after `end`, with the files and the address that it had."""
+        folder, name, address = self._folder, self.name, self.address
         # The first process reaps orphans, and ends when this one closes its pipe or dies.
         init = "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); "
         init += "print(flush=True); sys.stdin.read()"
@@ -83,6 +89,21 @@ class Host:
         )
         (self.home / "hosts").write_text(f"127.0.0.1 localhost\n{address or '127.0.0.2'} {name}\n")
         self.sh(f"ip link set lo up && hostname {name} && mount --bind hosts /etc/hosts")
+        if self._cable:
+            self.connect(*self._cable)
+
+    def connect(self, switch, number):
+        self._cable, port = (switch, number), f"port{number}"
+        switch.run("ip", "link", "delete", port)  # the last boot's may linger
+        own = f"eth0 address 02:00:00:00:00:{number:02x} netns {self.pid}"
+        ends = f"{port} netns {switch.pid} type veth peer name {own}"
+        subprocess.run(["ip", "link", "add", *ends.split()], check=True)
+        switch.sh(f"ip link set {port} master bridge0 up")
+        self.sh(f"ip addr add {self.address}/24 dev eth0 && ip link set eth0 up")
+
+    def plug(self, is_in):
+        switch, number = self._cable
+        switch.sh(f"ip link set port{number} {'master bridge0' if is_in else 'nomaster'}")
 
     def command(self, *words):
         return [
@@ -164,13 +185,7 @@ def joined_hosts(folder, count):
         switch.sh("ip link add bridge0 type bridge && ip link set bridge0 up")
         hosts = [make(f"host{i}", f"10.77.0.{i + 1}") for i in range(count)]
         for i, host in enumerate(hosts):
-            ends = f"port{i} netns {switch.pid} type veth peer name eth0 netns {host.pid}"
-            subprocess.run(["ip", "link", "add", *ends.split()], check=True)
-            switch.sh(f"ip link set port{i} master bridge0 up")
-            host.plug = lambda is_in, i=i: switch.sh(
-                f"ip link set port{i} {'master bridge0' if is_in else 'nomaster'}"
-            )
-            host.sh(f"ip addr add {host.address}/24 dev eth0 && ip link set eth0 up")
+            host.connect(switch, i)
         yield hosts
 
 

@@ -17,9 +17,9 @@ from dataclasses import replace
 from unittest.mock import patch
 
 from coordinator.deployment.deployment import Deployment, Move
-from coordinator.deployment.drain import plan_move
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
+from coordinator.deployment.moves import plan_move
 from coordinator.deployment.role import MAIN, PREFILL
 from coordinator.deployment.startup import make_core
 from coordinator.engine.core import EngineCore, State

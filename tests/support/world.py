@@ -112,10 +112,13 @@ class World:
     def spares(self, is_wanted):
         if self.rng.random() < self.joining_rate:
             self.nodes.append(self._new_node(len(self.nodes)))
-        return [n for n in self.nodes if self._health(n) == Health.WELL and is_wanted(n)]
+        well = (node for node in self.nodes if self._health(node) == Health.WELL)
+        return [node for node in well if is_wanted(node) and not node.problem]
 
-    def roster(self):
-        return [node for node in self.nodes if self._health(node) != Health.NODE_GONE]
+    def roster(self, is_doubted=None):
+        nodes = [node for node in self.nodes if self._health(node) != Health.NODE_GONE]
+        doubted = [*filter(is_doubted, nodes)] if is_doubted else []
+        return [n for n in nodes if n not in doubted or self._health(n) == Health.WELL]
 
     def examine(self, on_wait):
         health = [self._health(stage.placement.node) for stage in self.stages]
@@ -210,6 +213,9 @@ class World:
             self.queues[hop + 1].append(step)
 
     def guard(self, is_closing, on_hang):
+        pass
+
+    def top_up(self):
         pass
 
     def wake(self):

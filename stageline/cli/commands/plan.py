@@ -95,7 +95,7 @@ def doctor(model: Model, *, settings: Settings) -> None:
     if isinstance(outcome, StagelineError):
         raise outcome
     for node in nodes:
-        if node.problem:
+        if node.problem and not any(node.problem in note for note in outcome.notes):
             show(f"Node {node.address} takes no stage, but: {node.problem}\n")
     show(_plan_text(outcome))
 
@@ -108,6 +108,7 @@ def _node_rows(node: Node) -> Iterator[list[str]]:
         names = Counter(card.name for card in node.gpus if card.name)
         devices += f", {len(node.gpus)} of {node.total_gpus} GPUs free"
         devices += "".join(f", {count} x {name}" for name, count in names.items())
+    devices += ", draining" * node.is_draining
     sizes = (node.free_bytes, *(card.free_bytes for card in node.gpus))
     memory = " + ".join(map(describe_bytes, sizes)) if node.free_bytes else "?"
     link = "-"

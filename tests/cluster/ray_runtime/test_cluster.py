@@ -205,13 +205,14 @@ def test_doctor_shows_every_node(hosts, model):
     assert all(" ms, " in row and "GiB" in row and "stageline 0." in row for row in rows.values())
 
 
-def test_a_node_with_other_code_of_the_same_version_is_named(hosts, model):
+def test_a_node_with_other_code_is_left_out_unless_it_is_needed(hosts, model):
     with hosts[3].with_other_code("step.py"):
-        result = stageline(hosts[0], "run", model, "ok", "--address", "auto")
-    (line,) = result.stderr.splitlines()
-    assert f"Node {WORKERS[2]}: Stageline is version {__version__} with the code" in line
+        result = stageline(hosts[0], "run", model, "ok", "--address", "auto", "--layers", "3,4")
+    (line,) = (line for line in result.stderr.splitlines() if WORKERS[2] in line)
+    assert result.returncode == 0, result.stderr
+    assert f"Node {WORKERS[2]} is left out: Stageline is version {__version__} with the" in line
     with hosts[3].with_other_code("kernels/cpu/csrc/attention.h"):
-        result = stageline(hosts[0], "doctor", model, "--address", "auto")
+        result = stageline(hosts[0], "doctor", model, "--address", "auto", "--stages", "3")
     assert result.returncode == 1 and "Install the same commit" in result.stderr
     assert [address for address in WORKERS if address in result.stderr] == WORKERS[2:]
 

@@ -191,6 +191,28 @@ def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver, spare):
     assert driver.status["exact"] and "move" in column(driver.status["events"][-3:], "kind")
 
 
+def test_rays_drain_notice_moves_the_layers_and_doctor_says_draining(driver, model):
+    head, leaving = driver.machines[0], driver.host_of(driver.stages()[2])
+    recoveries, where = driver.status["recoveries"], f"--address {head.address}:6379"
+    script = f"""
+        import json, os, ray, time
+        ray.init("auto")
+        @ray.remote(num_cpus=0, resources={{"node:{leaving.address}": 0.01}})
+        class Tenant:  # so that the node stays up once the stages have left
+            def node(self):
+                return ray.get_runtime_context().get_node_id()
+        print(json.dumps(ray.get(Tenant.options(lifetime="detached").remote().node.remote())))
+    """
+    notice = "--reason DRAIN_NODE_REASON_PREEMPTION --reason-message spot"
+    head.sh(f"ray drain-node {where} --node-id {head.python(script)} {notice}")
+    driver.wait_for(lambda status: status["is_below_plan"])
+    assert leaving.address not in column(driver.settle(), "node")
+    assert (driver.status["recoveries"], driver.status["spares"]) == (recoveries, [])
+    report = head.sh(f"stageline doctor {model} {where} --layers 7")
+    (row,) = (line for line in report.splitlines() if line.startswith(leaving.address))
+    assert "draining" in row and f"{leaving.address} is left out: Ray is draining it" in report
+
+
 def test_the_stages_exit_and_free_their_devices_when_the_coordinator_is_killed(driver):
     stages, head = driver.stages(), driver.machines[0]
     head.sh(f"kill -9 {driver.ask('pid')}")

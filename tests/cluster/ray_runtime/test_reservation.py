@@ -61,6 +61,24 @@ def test_cores_that_another_job_takes_first_are_shared(shared_ray, monkeypatch, 
         late.release_all()
 
 
+def test_a_replica_reserves_its_cores_once_the_one_before_it_has_gone(shared_ray, monkeypatch):
+    monkeypatch.setattr(reservation, "is_bare_replica", lambda: True)
+    wait_for_free_cores(shared_ray)
+    (node,), (old, new) = list_nodes(), (reservation.Reservation(True) for _ in range(2))
+    try:
+        for own in (old, new):
+            assert own.reserve([Placement(node, "cpu", node.cores)])
+            wait_for_free_cores(shared_ray, num_held=node.cores)
+        old.release_all()
+        wait_for_free_cores(shared_ray)
+        new.top_up()
+        wait_for_free_cores(shared_ray, num_held=node.cores)
+    finally:
+        old.release_all()
+        new.release_all()
+    wait_for_free_cores(shared_ray)
+
+
 def test_replicas_that_start_at_once_hold_a_core_each_until_they_die(shared_ray, model):
     """Ray Serve is a stand-in. An actor that is no replica leaves the cores to its job."""
 

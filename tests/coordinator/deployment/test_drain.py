@@ -1,49 +1,14 @@
 """A drain prepares every move before it commits any. The machines are simulated."""
 
-import random
-
 import pytest
 
-from cluster.pipeline import Node
-from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.drain import move
-from coordinator.deployment.events import Events
-from coordinator.deployment.exactness import Exactness
-from coordinator.deployment.repair import repair
 from coordinator.deployment.role import MAIN, PREFILL
-from coordinator.planning.planner import make_plan
-from coordinator.progress import Progress
-from stageline import Settings, StagelineError
+from stageline import StagelineError
 from stages.checkpoints.formats import open_model
 from tests.support.checks import refused
-from tests.support.world import PretendStage, World
-
-
-class Runner:
-    """One role's two stages on the first two of its nodes."""
-
-    def __init__(self, checkpoint, role, nodes=(0, 1, 2)):
-        self.world = world = World(random.Random(0), 0)
-        world.joining_rate = 0
-        world.nodes = [Node(f"id{i}", f"node{i}", 1, 1 << 30) for i in nodes]
-        settings, events = Settings(stages=2, chunk=8, max_running=4), Events()
-        plan = make_plan(checkpoint, settings, world.nodes[:2], "ray", shares_gpus=False)
-        world.place([slot.placement for slot in plan.slots], [None, None])
-        parts = (plan, world, None, events, Exactness(events), role)
-        self.deployment = Deployment(world, checkpoint, settings, *parts)
-        self.deployment.load(Progress())
-        self.error, self.epoch = None, 0
-
-    def renew(self):
-        self.epoch += 1
-        repair(self.deployment, self.world.sleep)
-
-    def addresses(self):
-        return [stage.placement.node.address for stage in self.world.stages]
-
-    def state(self):
-        deployment = self.deployment
-        return [*self.world.stages], deployment.plan, {*deployment.drained}, self.epoch
+from tests.support.upkeep import Runner
+from tests.support.world import PretendStage
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from cluster.pipeline import Node
-from coordinator.deployment.drain import plan_move
+from coordinator.deployment.moves import plan_move
 from coordinator.deployment.role import MAIN, PREFILL
 from coordinator.engine.core import EngineCore
 from coordinator.planning.needs import Needs

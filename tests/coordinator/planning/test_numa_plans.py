@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from cluster.pipeline import Node
 from coordinator.deployment.deployment import Deployment
-from coordinator.deployment.drain import plan_move
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
+from coordinator.deployment.moves import plan_move
 from coordinator.deployment.provisioning import split_roles
 from coordinator.planning.numa import narrowed
 from coordinator.planning.planner import DoesNotFitError, make_plan
