@@ -15,7 +15,7 @@ import typer
 from benchmarks.modelled import VOCAB_SIZE, model_folder, modelled, token_at
 from benchmarks.prompts import PROMPTS
 from coordinator.deployment import drafting
-from coordinator.deployment.provisioning import read_model
+from coordinator.deployment.wanted import read_model
 from coordinator.planning.drafter import DraftPlace
 from stageline import Coordinator, Sampling, Settings
 from stages.stage import Stage

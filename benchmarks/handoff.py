@@ -9,6 +9,7 @@ from pathlib import Path
 
 import typer
 
+from coordinator.coordinator import parts_of
 from stageline import Coordinator, Sampling
 from stageline.cli.workload import random_prompts
 
@@ -48,9 +49,10 @@ def _sides(llm: Coordinator, length: int, rounds: int) -> None:
 
 def _read_only(llm: Coordinator, length: int) -> None:
     """The whole request on the prefill side's own stage, with no hand-off."""
-    assert llm._started.router is not None
-    job = llm._inputs.process([5] * length, ONE_TOKEN)
-    llm._started.router.prefill.submit([job])
+    parts = parts_of(llm)
+    assert parts.router is not None
+    job = parts.inputs.process([5] * length, ONE_TOKEN)
+    parts.router.prefill.submit([job])
     job.future.result()
 
 

@@ -12,6 +12,7 @@ import typer
 
 from benchmarks import charts
 from benchmarks.modelled import LINK_S, MAX_CHUNK, modelled, seconds
+from coordinator.coordinator import parts_of
 from coordinator.scheduler.step_size import StepSize
 from stageline import Coordinator, Sampling, StepRecord
 from stages.step import Span
@@ -37,7 +38,7 @@ def main(
                 llm.watch_steps(steps.append)
                 print(f"8 stages, a long prompt: {_long_prompt(llm):.1%} efficiency", flush=True)
                 _draw_chunks(steps, charts_in)
-                llm._runner.watchers.clear()  # as at the other depths
+                parts_of(llm).runner.watchers.clear()  # as at the other depths
             if "decode" in rows and stages == 8:
                 print(f"8 stages, {NUM_STREAMS} streams: {_decode(llm):.1%} efficiency", flush=True)
             if "mixed" in rows and stages > 2:
@@ -104,7 +105,7 @@ def _mixed(llm: Coordinator) -> float:
 
 def _coordinator_ms(llm: Coordinator) -> tuple[float, float]:
     """The engine thread's processor time, which includes the links and turning tokens into text."""
-    clock = time.pthread_getcpuclockid(llm._runner.thread.ident or 0)
+    clock = time.pthread_getcpuclockid(parts_of(llm).runner.thread.ident or 0)
 
     def per_step_ms() -> float:
         before, began_s = llm.status().steps, time.clock_gettime(clock)

@@ -24,8 +24,8 @@ import ray
 
 from cluster.folders import PARENT, private_folder
 from cluster.ray_runtime import private_api
-from cluster.ray_runtime.join import join_ray
-from cluster.ray_runtime.node_process import kill_and_wait
+from cluster.ray_runtime.connect import connect_to
+from cluster.ray_runtime.machine.node_process import kill_and_wait
 from stages.errors import StagelineError, first_line
 
 # Of the longest socket that Ray makes in our folder.
@@ -87,7 +87,7 @@ class Session:
                 reaper = _start_reaper(folder)
                 self.actor_environment[PARENT] = folder
             else:
-                join_ray(self.address)
+                connect_to(self.address)
             self._started.set_result(None)
             self._ending.wait()
         except BaseException as error:

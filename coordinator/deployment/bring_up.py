@@ -10,11 +10,9 @@ from coordinator.deployment.deployment import Deployment, store_settings
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.fingerprint import fingerprint
-from coordinator.deployment.provisioning import (
-    Wanted,
-    provision,
-)
+from coordinator.deployment.provisioning import provision
 from coordinator.deployment.role import MAIN, Role
+from coordinator.deployment.wanted import Wanted
 from coordinator.progress import Progress
 from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint

@@ -9,8 +9,10 @@ from coordinator.deployment.bring_up import deploy, load
 from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
-from coordinator.deployment.provisioning import Wanted, open_site, plan_for, read_model, survey_for
+from coordinator.deployment.provisioning import plan_for, survey_for
 from coordinator.deployment.role import DRAFT
+from coordinator.deployment.sites import open_site
+from coordinator.deployment.wanted import Wanted, read_model
 from coordinator.planning.drafter import DraftPlace, place_drafter
 from coordinator.planning.planner import DoesNotFitError, Plan
 from coordinator.progress import Progress

@@ -13,15 +13,9 @@ from coordinator.deployment.drafting import (
     read_small_model,
 )
 from coordinator.deployment.naming import with_addresses
-from coordinator.deployment.provisioning import (
-    Wanted,
-    open_site,
-    plan_for,
-    plan_on,
-    read_model,
-    split_roles,
-    survey_for,
-)
+from coordinator.deployment.provisioning import plan_for, plan_on, survey_for
+from coordinator.deployment.sites import open_site
+from coordinator.deployment.wanted import Wanted, read_model, split_roles
 from coordinator.planning.drafter import place_drafter
 from coordinator.planning.fallbacks import first_that_fits
 from coordinator.planning.one_stream import OneStream, predict

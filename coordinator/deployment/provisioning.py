@@ -1,163 +1,22 @@
-"""Finds the machines, surveys them, and plans on what they have."""
+"""Surveys a site's machines, plans on what they have, and takes the devices."""
 
-import contextlib
-import logging
-import os
 import random
-import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
 
-from cluster.inline import InlineSite
-from cluster.pipeline import NoClusterError, Node, Pipeline, Site, Timeouts
-from cluster.threaded import ThreadedSite
+from cluster.pipeline import Node, Pipeline, Site, Timeouts
 from coordinator.deployment.role import Role
+from coordinator.deployment.wanted import Wanted
 from coordinator.planning.fallbacks import first_that_fits
 from coordinator.planning.numa import WHOLE, Portion, narrowed
 from coordinator.planning.planner import Plan
 from coordinator.planning.slots import default_kind
-from coordinator.planning.split import check_cuts
 from coordinator.settings import Settings
 from stages.checkpoints.checkpoint import Checkpoint
-from stages.checkpoints.formats import open_model
-from stages.checkpoints.source import ModelSource
-from stages.checkpoints.storage.model_files import ModelFiles
 from stages.errors import StagelineError
-from stages.kernels.choice import check_device
-from stages.machine import count_cores, count_gpus
-from stages.tensors.weight_types import BY_SETTING
-
-logger = logging.getLogger("stageline")
 
 _CONTENTION_S = 8
-
-
-def read_model(model: str, settings: Settings) -> tuple[ModelSource, Checkpoint]:
-    """With the source comes its checkpoint as the stages will hold it."""
-    source = open_model(model, settings.revision, settings.rope_theta, settings.random_weights)
-    checkpoint, spec = source.checkpoint, source.checkpoint.spec
-    if settings.speculate == "mtp" and source.mtp.checkpoint is None:
-        raise StagelineError(
-            f"speculate='mtp' cannot be used with {model}: {source.mtp.problem}. Use "
-            "speculate='ngram', a small model, or a copy that has a head."
-        )
-    if settings.speculate in (None, "mtp"):
-        checkpoint = source.mtp.checkpoint or checkpoint
-    check_cuts(settings.layers, settings.num_stages, spec)
-    if settings.context is not None and settings.context > spec.context:
-        raise StagelineError(
-            f"context={settings.context} is more than the {spec.context} tokens that this model "
-            f"was trained for; use {spec.context} or less."
-        )
-    if settings.prefill_stages:
-        check_cuts(settings.prefill_layers, settings.prefill_stages, spec)
-    quantised = _converted(checkpoint, settings.replace(dtype=None))
-    if settings.quantize is not None and quantised.tensors == checkpoint.tensors:
-        logger.warning("quantize=%s changes nothing in this model.", settings.quantize)
-    if settings.experts_device == "cpu" and not spec.has_experts:
-        logger.warning("experts_device=cpu changes nothing in this model, which has no experts.")
-    return source, _converted(checkpoint, settings)
-
-
-class Wanted(NamedTuple):
-    """What one pipeline is planned with."""
-
-    checkpoint: Checkpoint
-    settings: Settings
-    portion: Portion = WHOLE
-
-    def after(self, plan: Plan) -> "Wanted":
-        """Without a multi-token head, if this plan has left it out."""
-        return self._replace(checkpoint=plan.as_held(self.checkpoint))
-
-
-class Roles(NamedTuple):
-    main: Wanted
-    prefill: Wanted | None
-
-
-def split_roles(
-    is_local: bool, source: ModelSource, checkpoint: Checkpoint, settings: Settings
-) -> Roles:
-    """On one machine, the two pipelines share out the cores and the NUMA nodes."""
-    if not settings.prefill_stages:
-        return Roles(Wanted(checkpoint, settings), None)
-    both, portions = [settings, settings.prefill_side()], [WHOLE, WHOLE]
-    has_host_experts = settings.experts_device == "cpu" and checkpoint.spec.has_experts
-    if is_local and (has_host_experts or not any(_uses_gpus(o) and count_gpus() for o in both)):
-        count = sum(own.num_stages or 1 for own in both) if _uses_ray(settings) else 2
-        share, edge = max(1, count_cores() // count), settings.prefill_stages
-        if all((own.threads or share) <= share for own in both):
-            portions = [Portion(edge, count, count), Portion(0, edge, count)]
-        both = [own.replace(threads=own.threads or share) for own in both]
-    stored = (checkpoint.spec.mtp and source.mtp.checkpoint) or source.checkpoint
-    return Roles(*map(Wanted, (checkpoint, _converted(stored, both[1])), both, portions))
-
-
-def _converted(checkpoint: Checkpoint, settings: Settings) -> Checkpoint:
-    for name in (settings.quantize, settings.dtype):
-        if name not in (None, "auto"):
-            checkpoint = checkpoint.converted(BY_SETTING[str(name)])
-    return replace(checkpoint, chosen_kv_type=BY_SETTING.get(settings.kv_dtype))
-
-
-def _uses_ray(settings: Settings) -> bool:
-    if settings.runtime != "auto":
-        return settings.runtime == "ray"
-    if settings.address or settings.nodes or settings.prefill_stages:
-        return True
-    return (settings.num_stages or (count_gpus() if _uses_gpus(settings) else 1)) > 1
-
-
-def _may_span_nodes(settings: Settings) -> bool:
-    is_connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    return _uses_ray(settings) and (ray_address(settings) is not None or is_connected)
-
-
-@contextlib.contextmanager
-def open_site(files: ModelFiles, settings: Settings, is_guest: bool = False) -> Iterator[Site]:
-    """A guest's stages leave a cluster's cores for another pipeline to reserve."""
-    site: Site
-    roles = [settings, settings.prefill_side()] if settings.prefill_stages else [settings]
-    uses_gpus = any(map(_uses_gpus, roles))
-    if not _may_span_nodes(settings):
-        uses_gpus = uses_gpus and count_gpus() > 0  # Ray also counts those that torch cannot use
-        for device in {device for own in roles for device in own.devices} - {"auto", "cpu"}:
-            check_device(device)
-    if _uses_ray(settings):
-        # Imported here, because the inline runtime works without Ray and ZeroMQ.
-        from cluster.ray_runtime.site import RaySite
-        from cluster.transport.ring import Network
-
-        ports = settings.link_ports and range(settings.link_ports[0], settings.link_ports[1] + 1)
-        network = Network(settings.link_security != "off", ports or None)
-        count = sum(own.num_stages or 1 for own in roles)
-        options = (network, uses_gpus, is_guest, files.model_name)
-        join = partial(RaySite, ray_address(settings), count, files.shared, *options)
-        site = _when_up(join, settings.wait_s)
-    elif settings.runtime == "auto" and settings.kernels in ("auto", "cpu"):
-        site = ThreadedSite(uses_gpus)
-    else:
-        site = InlineSite(uses_gpus)
-    with contextlib.closing(site):
-        yield site
-
-
-def _when_up(join: Callable[[], Site], wait_s: float) -> Site:
-    deadline_s, has_said = time.monotonic() + wait_s, False
-    while True:
-        try:
-            return join()
-        except NoClusterError as error:
-            if time.monotonic() >= deadline_s:
-                raise
-            if not has_said:
-                logger.warning("Waiting up to %g s for the cluster. %s", wait_s, error)
-            has_said = True
-        time.sleep(1)
 
 
 def plan_on(
@@ -247,14 +106,3 @@ def provision(site: Site, wanted: Wanted, role: Role) -> tuple[Plan, Pipeline]:
                 "wait_s to wait longer."
             )
         time.sleep(random.uniform(0.1, 1))  # so that two rivals do not collide again
-
-
-def _uses_gpus(settings: Settings) -> bool:
-    return settings.kernels != "cpu" and set(settings.devices) != {"cpu"}
-
-
-def ray_address(settings: Settings) -> str | None:
-    address = settings.address or os.environ.get("RAY_ADDRESS") or "local"
-    if settings.address is None and address.startswith("http"):  # meant for `ray job submit`
-        return None
-    return None if address == "local" else address

@@ -16,14 +16,11 @@ from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.fingerprint import fingerprint
 from coordinator.deployment.naming import with_addresses
-from coordinator.deployment.provisioning import (
-    open_site,
-    read_model,
-    split_roles,
-)
 from coordinator.deployment.role import MAIN, PREFILL
+from coordinator.deployment.sites import open_site
 from coordinator.deployment.status import describe
 from coordinator.deployment.upkeep import Upkeep
+from coordinator.deployment.wanted import read_model, split_roles
 from coordinator.engine.core import EngineCore
 from coordinator.engine.failure_policy import FailurePolicy
 from coordinator.engine.meter import Meter

@@ -56,24 +56,27 @@ def first_that_fits(
     plain = _in_turn(partial(attempt, checkpoint.without_mtp()), *options)
     if checkpoint.spec.mtp is None:
         return plain
+    with_head = partial(_in_turn, partial(attempt, checkpoint), *options)
+    if settings.speculate != "mtp":
+        return with_head_if_cheap(with_head, replace(plain, notes=(*plain.notes, _NO_MTP)))
     try:
-        plan = _in_turn(partial(attempt, checkpoint), *options)
-        if settings.speculate == "mtp" or head_costs_little(plan, plain):
-            return plan
+        return with_head()
     except DoesNotFitError as error:
-        if settings.speculate == "mtp":
-            raise DoesNotFitError(f"{error} It fits with speculate='ngram'.") from None
-    return replace(plain, notes=(*plain.notes, _NO_MTP))
+        raise DoesNotFitError(f"{error} It fits with speculate='ngram'.") from None
 
 
-def head_costs_little(plan: Plan, plain: Plan) -> bool:
-    """It moves nothing off the GPUs, and takes no large part of a short context."""
+def with_head_if_cheap(with_head: Callable[[], Plan], plain: Plan) -> Plan:
+    """A head must fit, move nothing off the GPUs, and take no large part of a short context."""
 
     def places(own: Plan) -> set[tuple[str, bool]]:
         return {(slot.kind, slot.host is None) for slot in own.slots}
 
+    try:
+        plan = with_head()
+    except DoesNotFitError:
+        return plain
     least = min(_LEAST_CONTEXT_SHARE * plain.longest_sequence, USUAL_KV_TOKENS)
-    return places(plan) <= places(plain) and plan.longest_sequence >= least
+    return plan if places(plan) <= places(plain) and plan.longest_sequence >= least else plain
 
 
 def _in_turn(

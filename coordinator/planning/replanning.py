@@ -1,13 +1,12 @@
 """A new plan for a running pipeline that has lost some of its places, or has been offered more."""
 
-import contextlib
 import uuid
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from cluster.pipeline import Node
-from coordinator.planning.fallbacks import head_costs_little
+from coordinator.planning.fallbacks import with_head_if_cheap
 from coordinator.planning.host_experts import fewest_cards_first, with_host_experts
 from coordinator.planning.numa import usable_numa_nodes, wants_stage_on_each
 from coordinator.planning.planner import DoesNotFitError, Plan, usual_kv_tokens
@@ -45,10 +44,7 @@ def replan(
     if not (may_drop_mtp and plan.has_mtp):
         return _replan(plan, lost, spares, count, settings)
     plain = _replan(replace(plan, needs=plan.needs.without_mtp()), lost, spares, count, settings)
-    with contextlib.suppress(DoesNotFitError):
-        if head_costs_little(moved := _replan(plan, lost, spares, count, settings), plain):
-            return moved
-    return plain
+    return with_head_if_cheap(partial(_replan, plan, lost, spares, count, settings), plain)
 
 
 def _replan(

@@ -1,7 +1,6 @@
 """--systemd: a unit that runs the command line that was typed. No secret goes into it."""
 
 import getpass
-import ipaddress
 import os
 import re
 import sys
@@ -33,7 +32,7 @@ def show_node_unit(command: str) -> None:
     _show_unit(command, (), _STOP_S, needs_secrets=False)
 
 
-def show_server_unit(host: str, has_key_flag: bool, wants_no_key: bool, drain_s: int) -> None:
+def show_server_unit(is_local: bool, has_key_flag: bool, wants_no_key: bool, drain_s: int) -> None:
     """A server that should have a key does not start without the file that holds it."""
     remedy = f"Put STAGELINE_API_KEY=... in {_SECRETS_FILE}, readable only by root"
     if has_key_flag:
@@ -41,7 +40,7 @@ def show_server_unit(host: str, has_key_flag: bool, wants_no_key: bool, drain_s:
             f"Every user can read a unit, so --api-key cannot go into one. {remedy}, and set that "
             "variable here in place of the flag."
         )
-    needs_key = not wants_no_key and ("STAGELINE_API_KEY" in os.environ or not _is_loopback(host))
+    needs_key = not wants_no_key and ("STAGELINE_API_KEY" in os.environ or not is_local)
     if needs_key:
         note(f"The unit holds no key. {remedy}, before you start it.")
     # It stops before this machine's node does, and restarts with it.
@@ -103,10 +102,3 @@ def _working_directory() -> str:
             f"A unit cannot name the folder {folder!r}. Run this from one with a plainer name."
         )
     return os.path.join(folder, "").replace("%", "%%")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -6,7 +6,8 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-from coordinator.deployment.provisioning import ray_address, read_model
+from coordinator.deployment.sites import ray_address
+from coordinator.deployment.wanted import read_model
 from coordinator.settings import Settings
 from stageline.fleet.fleet import Fleet
 from stageline.fleet.hosting import Log, start_replica

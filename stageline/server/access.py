@@ -37,7 +37,7 @@ class Access:
 
     def admit(self, path: str, headers: Headers, peer: str) -> Client:
         """Another site cannot know a key, so a request that has one may come from anywhere."""
-        if self.is_local and path != "/health" and not _is_loopback(peer):
+        if self.is_local and path != "/health" and not is_loopback(peer):
             raise ApiError(
                 403,
                 f"This server has no key, so it answers only on loopback, and this came from "
@@ -65,7 +65,7 @@ class Access:
         if not client.is_first:
             raise ApiError(403, "Only the server's first API key may drain or restore. Give that.")
         is_proxied = any(name in headers for name in _PROXY_HEADERS)
-        if not self.api_keys and (is_proxied or not _is_loopback(peer)):
+        if not self.api_keys and (is_proxied or not is_loopback(peer)):
             raise ApiError(
                 403,
                 "A server with no key drains and restores only over loopback, and this came "
@@ -133,7 +133,7 @@ def _name_in(host: str) -> str:
     return name.lower().removesuffix(".")
 
 
-def _is_loopback(peer: str) -> bool:
+def is_loopback(peer: str) -> bool:
     address = peer.removeprefix("::ffff:")  # IPv4, on a socket that takes both
     return _is_address(address) and ipaddress.ip_address(address).is_loopback
 

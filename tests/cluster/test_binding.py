@@ -30,7 +30,7 @@ pytestmark = pytest.mark.skipif(len(CPUS) < 2, reason="needs two CPUs")
 def two_nodes(tmp_path, monkeypatch):
     nodes = [MockNode([[cpu]]) for cpu in CPUS]
     monkeypatch.setattr(numa, "_ROOT", write_topology(tmp_path / "root", nodes))
-    for module in ("cluster.node", "cluster.inline", "coordinator.deployment.provisioning"):
+    for module in ("cluster.node", "cluster.inline", "coordinator.deployment.wanted"):
         monkeypatch.setattr(f"{module}.count_cores", lambda: 2)  # the two may be siblings
 
 

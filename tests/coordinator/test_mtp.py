@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from benchmarks.mtp import count_guesses
 from coordinator.deployment.deployment import Deployment, Move
 from coordinator.deployment.preview import preview_plans
-from coordinator.deployment.provisioning import Wanted
+from coordinator.deployment.wanted import Wanted
 from coordinator.planning.needs import Needs
 from coordinator.planning.planner import DoesNotFitError
 from coordinator.scheduler.speculation.policy import Speculation

@@ -8,8 +8,14 @@ from urllib.parse import urlsplit
 
 import typer
 
-from cluster.ray_runtime.auth_token import VARIABLE, find_token, keep_token, new_token, token_file
-from cluster.ray_runtime.machine import Offer, run_head, run_member
+from cluster.ray_runtime.machine.auth_token import (
+    VARIABLE,
+    find_token,
+    keep_token,
+    new_token,
+    token_file,
+)
+from cluster.ray_runtime.machine.membership import Offer, run_head, run_member
 from stageline.cli.systemd import Systemd, show_node_unit
 from stageline.terminal import note, show
 from stages.errors import StagelineError

@@ -1,7 +1,6 @@
 """stageline serve"""
 
 import contextlib
-import ipaddress
 import logging
 import os
 import secrets
@@ -75,7 +74,7 @@ def serve(
     settings: Settings,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, metrics, and a page that shows the pipeline."""
-    from stageline.server.access import Access, read_host, read_origin
+    from stageline.server.access import Access, is_loopback, read_host, read_origin
     from stageline.server.backend import Backend, LocalBackend
     from stageline.server.listening import Server, Tls, bind
     from stageline.server.service import Options
@@ -96,13 +95,14 @@ def serve(
     keys = _given_keys(api_key or [], no_api_key)
     origins, hosts = (*map(read_origin, cors_origin or ()),), (*map(read_host, allow_host or ()),)
     if systemd:
-        return show_server_unit(host, bool(api_key), no_api_key, drain_s)
+        is_local = host == "localhost" or is_loopback(host)
+        return show_server_unit(is_local, bool(api_key), no_api_key, drain_s)
     with contextlib.ExitStack() as cleanup:
         start_log(log_level, as_json=log_format == "json")
         if log_format == "json":
             cleanup.enter_context(_logging_failure())
         bound = cleanup.enter_context(bind(host, port))
-        is_local = ipaddress.ip_address(bound.getsockname()[0]).is_loopback
+        is_local = is_loopback(bound.getsockname()[0])
         made_key = None if keys or no_api_key or is_local else secrets.token_hex(24)
         access = Access((made_key,) if made_key else keys, origins, hosts)
         options = Options(name or model, access, max_queue, log_requests)

@@ -10,7 +10,8 @@ from cluster.pipeline import Timeouts
 from cluster.ray_runtime.nodes import list_nodes
 from cluster.ray_runtime.site import RaySite
 from cluster.transport.ring import Network
-from coordinator.deployment.provisioning import plan_for, read_model
+from coordinator.deployment.provisioning import plan_for
+from coordinator.deployment.wanted import read_model
 from stageline import Settings
 from tests.support.checks import wait_until
 

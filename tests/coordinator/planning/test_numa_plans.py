@@ -12,7 +12,7 @@ from coordinator.deployment.deployment import Deployment
 from coordinator.deployment.events import Events
 from coordinator.deployment.exactness import Exactness
 from coordinator.deployment.moves import plan_move
-from coordinator.deployment.provisioning import split_roles
+from coordinator.deployment.wanted import split_roles
 from coordinator.planning.numa import narrowed
 from coordinator.planning.planner import DoesNotFitError, make_plan
 from coordinator.planning.replanning import replan
@@ -164,7 +164,7 @@ def test_gpu_stages_are_as_on_any_machine():
 def test_two_pipelines_divide_the_numa_nodes_or_else_both_use_all(
     monkeypatch, settings, main, prefill
 ):
-    monkeypatch.setattr("coordinator.deployment.provisioning.count_cores", lambda: 64)
+    monkeypatch.setattr("coordinator.deployment.wanted.count_cores", lambda: 64)
     source = open_model(str(SHAPES / "llama-3.1-8b"), random_weights="auto")
     own = Settings(prefill_stages=1, device="cpu", **settings)
     plans = [

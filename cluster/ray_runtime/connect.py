@@ -1,4 +1,4 @@
-"""Joins a running Ray, or says within seconds why that cannot be done."""
+"""Connects this process to a running Ray, or says within seconds why that cannot be done."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from stages.errors import StagelineError
 _CONNECT_S = 3
 
 
-def join_ray(address: str) -> None:
+def connect_to(address: str) -> None:
     if "://" in address:
         raise StagelineError(
             f"address={address!r} is not a head's HOST:PORT. The coordinator must run on one of "
@@ -53,8 +53,9 @@ def _check_membership(address: str) -> None:
         return
     if not any(map(os.path.exists, sockets)):
         raise NoClusterError(
-            f"This machine is not a node of the Ray at {address}. Join it with `ray start "
-            f"--address {address} --num-cpus 0`, or send the job there with `ray job submit`."
+            f"This machine is not a node of the Ray at {address}. Run `stageline join "
+            f"{address}` here, or `ray start --address {address}`, with `--num-cpus 0` to take no "
+            "stage. Or send the job there with `ray job submit`."
         )
 
 

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from cluster.ray_runtime import ports
-from cluster.ray_runtime.auth_token import VARIABLE, keep_token, token_file
-from cluster.ray_runtime.node_process import NodeProcess, ray_node
+from cluster.ray_runtime.machine import ports
+from cluster.ray_runtime.machine.auth_token import VARIABLE, keep_token, token_file
+from cluster.ray_runtime.machine.node_process import NodeProcess, ray_node
 from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")

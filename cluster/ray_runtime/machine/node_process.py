@@ -14,7 +14,7 @@ from typing import IO
 
 import psutil
 
-from cluster.ray_runtime.auth_token import PATH_VARIABLE, VARIABLE
+from cluster.ray_runtime.machine.auth_token import PATH_VARIABLE, VARIABLE
 from stages.errors import StagelineError
 
 _STARTED = "will now block"  # in what `ray start --block` prints
