@@ -1,16 +1,12 @@
 """The manual's commands, taken from its pages, on new hosts. Only the model is another."""
 
-import json
 import re
-import subprocess
 import sys
-import urllib.request
 
 import pytest
 
-from tests.support.checks import wait_until
 from tests.support.hosts import BOOTSTRAP_FILE, joined_hosts, need_namespaces
-from tests.support.manual import blocks_under, read_page
+from tests.support.manual import Foreground, blocks_under, completion_from, read_page, type_in
 from tests.support.service import Service, bare
 
 
@@ -25,54 +21,6 @@ def hosts(tmp_path_factory):
 
 def fenced(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
-
-
-def type_in(host, commands):
-    """Ray's daemons would hold a pipe open."""
-    return host.sh(f"set -e; trap 'cat log >&3' EXIT; exec 3>&1; (\n{commands}\n) >log 2>&1 3>&-")
-
-
-def completion_from(host, serve):
-    def ask(route, body=None):
-        request = urllib.request.Request(
-            f"http://127.0.0.1:8000/{route}", body, {"Content-Type": "application/json"}
-        )
-        return json.load(host.inside(lambda: urllib.request.urlopen(request, timeout=60)))
-
-    def is_up():
-        assert process.poll() is None
-        try:
-            return ask("health") is not None
-        except OSError:
-            return False
-
-    with subprocess.Popen(host.command("sh", "-c", serve), env=host.environment) as process:
-        try:
-            wait_until(is_up, timeout_s=200)
-            return ask("v1/completions", b'{"prompt": "ok", "max_tokens": 1}')
-        finally:
-            host.end()
-
-
-class Foreground:
-    """A command that keeps running, with its output in a log. It ends with its host."""
-
-    def __init__(self, host, line, name):
-        self.host, self.log = host, host.home / f"{name}.log"
-        script = f"echo $$ >{name}.pid; exec env {line.strip()} >{self.log} 2>&1"
-        self.log.touch()
-        self.process = subprocess.Popen(host.command("sh", "-c", script), env=host.environment)
-
-    def wait_for(self, text, count=1):
-        def has_said():
-            assert self.process.poll() is None, self.log.read_text()
-            return self.log.read_text().count(text) >= count
-
-        wait_until(has_said, timeout_s=100)
-
-    def stop(self):
-        self.host.sh(f"kill $(cat {self.log.with_suffix('.pid')})")
-        return self.process.wait(60)
 
 
 def listening_ports(host):

@@ -53,7 +53,7 @@ class Host:
 
     def __init__(self, folder, name, address):
         self.address, self.home, self.disk = address, folder / name / "home", folder / name / "disk"
-        self.name, self._folder, self._cable = name, folder, None
+        self.name, self._folder, self._cable, self._open_ports = name, folder, None, None
         for path in (
             self.home,
             self.disk,
@@ -91,6 +91,15 @@ class Host:
         self.sh(f"ip link set lo up && hostname {name} && mount --bind hosts /etc/hosts")
         if self._cable:
             self.connect(*self._cable)
+        if self._open_ports:
+            self.open_only(self._open_ports)
+
+    def open_only(self, ports):
+        """A firewall, also after a reboot. It needs nftables."""
+        self._open_ports = ports
+        rules = f"iif lo accept; ct state established,related accept; tcp dport {ports} accept;"
+        chain = f"chain entry {{ type filter hook input priority 0; policy drop; {rules} }};"
+        self.sh(f"nft 'table inet firewall {{ {chain} }}'")
 
     def connect(self, switch, number):
         self._cable, port = (switch, number), f"port{number}"
