@@ -24,6 +24,7 @@ hosts, manual, services = map(
 )
 
 _HEAD_START_S = 15  # between the boots of two machines
+_READY = "ready at"  # in the server's log
 
 
 def main(model: Path, only: str = "start,job,reboots,elsewhere,maintenance,outage") -> None:
@@ -179,16 +180,17 @@ def _reboot_second(service: Any, second: Any, planned: Any) -> None:
 def _reboot(service: Any, planned: Any, expected: Any, title: str, machines: list[Any]) -> None:
     """The server starts again, and times the nodes again. On busy cores that can move a layer."""
     with _step(title):
+        num_starts = service.log().count(_READY)
         for machine in machines:
             service.cut_power(machine)
         for index, machine in enumerate(machines):
             time.sleep(_HEAD_START_S * index)
             service.boot(machine)
-        service.wait_until(lambda status: status["ready"] and not status["generated_tokens"])
+        service.wait_until(lambda _: service.log().count(_READY) > num_starts)
         split = service.wait_for_split()
         assert [node for node, *_ in split] == [node for node, *_ in planned]
         assert service.reply(0) == expected
-    print(f"  {split}")
+    print("  The planned split." if split == planned else f"  Timed otherwise: {split}")
 
 
 def _maintain(service: Any, second: Any, third: Any, planned: Any) -> None:

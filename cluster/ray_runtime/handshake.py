@@ -11,9 +11,11 @@ from pathlib import Path
 from cluster.calls import gather
 from cluster.ray_runtime import private_api
 from cluster.ray_runtime.actor import Remote, actor_class
+from cluster.ray_runtime.machine.ports import NODE_FLAGS
 from stages.errors import StagelineError
 
 _CHECK_EVERY_S = 2.5
+_WORKER_PORTS = f"{NODE_FLAGS['min-worker-port']} to {NODE_FLAGS['max-worker-port']}"
 # Taken as the code is imported, since the files may be updated under a running coordinator.
 _OWN = actor_class()().identify()[1]
 
@@ -67,7 +69,8 @@ class _PortCheck:
                 if address in self._closed:  # once could be a worker that Ray is replacing
                     raise StagelineError(
                         f"{remote.name} cannot be reached on Ray's worker port {address[1]}. "
-                        "Open those ports between the nodes; by default they are 10002 to 19999."
+                        f"Open those ports between the nodes: {_WORKER_PORTS} with `stageline "
+                        "head` and `join`, and by default 10002 to 19999 with `ray start`."
                     ) from None
                 self._closed.add(address)
                 break

@@ -47,6 +47,7 @@ class Service:
             text = (self.server.home / name).read_text()
             (host.home / name).write_text(text.replace(str(self.server.home), str(host.home)))
             (self.server.home / name).unlink()
+        (host.home / "stageline-serve.log").touch()
         self.server = host
 
     def cut_power(self, host):

@@ -5,10 +5,12 @@ Each line on stdin is evaluated, and its value is printed as JSON.
 
 import dataclasses
 import json
+import logging
 import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from logging.handlers import BufferingHandler
 
 from stageline import Coordinator, Sampling
 from tests.support.stand_ins import loading_held, slow, start_with
@@ -25,6 +27,7 @@ def main(model):
     stand_in = loading_held(slow(lambda index, step: 0.02))
     llm = start_with(stand_in, model, address="auto", layers=[2, 3, 2])
     outcomes, drains = [], []
+    logging.getLogger("stageline").addHandler(log := BufferingHandler(10_000))
 
     def keep_streaming(index):
         while all(outcome == "same" for outcome in outcomes):
@@ -58,6 +61,7 @@ def main(model):
         threading.Thread(target=keep_streaming, args=(index,), daemon=True).start()
     names = {"llm": llm, "report": report, "set_node_timeout": set_node_timeout, "pid": os.getpid()}
     names |= {"begin_drain": begin_drain, "drain_error": drain_error, "keep_copies": keep_copies}
+    names |= {"warnings": lambda: [record.getMessage() for record in log.buffer]}
     for line in sys.stdin:
         print(json.dumps(eval(line, names), default=list), flush=True)
 

@@ -143,6 +143,8 @@ def test_a_spare_with_other_code_is_given_no_layers(driver, spare):
     with spare.with_other_code("step.py"):
         driver.ask(f"llm.drain({before[2]['node']!r})")
         assert column(driver.settle(), "node") == column(before[:2], "node")
+        warning = f"Node {spare.address} is left out: Stageline is version"
+        assert any(line.startswith(warning) for line in driver.ask("warnings()"))
         driver.ask(f"llm.restore({before[2]['node']!r})")
         assert sorted(column(driver.settle(), "node")) == sorted(column(before, "node"))
 
