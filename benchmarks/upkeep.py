@@ -75,10 +75,11 @@ def _reboots(model: Path, first: Any, second: Any, third: Any) -> None:
 
 
 def _elsewhere(model: Path, first: Any, second: Any, third: Any) -> None:
-    service, planned = _service(model, first, second)
-    reboot = partial(_reboot, service, planned, service.reply(0))
+    service, _ = _service(model, first, second)
+    expected, title = service.reply(0), "Both reboot, and the server is now on the second"
     service.move_server(second)
-    reboot("Both reboot, and the server is now on the second", [first, second])
+    planned = _reboot(service, None, expected, title, [first, second])
+    reboot = partial(_reboot, service, planned, expected)
     reboot("The second reboots", [second])
     reboot("The head reboots", [first])
 
@@ -92,7 +93,7 @@ def _maintenance(model: Path, first: Any, second: Any, third: Any) -> None:
 
 def _outage(model: Path, first: Any, second: Any, third: Any) -> None:
     """The layers may run only on the second machine."""
-    service, _ = _service(model, first, second, f"--nodes {second.name} --recovery-wait-s 60")
+    service, _ = _service(model, first, second, second.name, "--recovery-wait-s 60")
     expected = service.reply(1)
 
     def is_refused() -> bool:
@@ -143,11 +144,13 @@ def _raise_firewalls(*machines: Any) -> str:
     return flag
 
 
-def _service(model: Path, first: Any, second: Any, flags: str = "") -> tuple[Any, Any]:
+def _service(
+    model: Path, first: Any, second: Any, nodes: str = "", flags: str = ""
+) -> tuple[Any, Any]:
     """The service, and its split."""
     flags += f" {_raise_firewalls(first, second)}"
     with _step("The units start on two bare machines, behind firewalls"):
-        service = services.Service(first, model, second.name, flags)
+        service = services.Service(first, model, nodes or f"{first.address},{second.name}", flags)
         service.add(second)
         planned = service.wait_for_split()
     print(f"  {planned}")
@@ -177,8 +180,8 @@ def _reboot_second(service: Any, second: Any, planned: Any) -> None:
             service.wait_for_split(planned)
 
 
-def _reboot(service: Any, planned: Any, expected: Any, title: str, machines: list[Any]) -> None:
-    """The server starts again, and times the nodes again. On busy cores that can move a layer."""
+def _reboot(service: Any, planned: Any, expected: Any, title: str, machines: list[Any]) -> Any:
+    """The server starts again. `planned` is None if that is its first start on its machine."""
     with _step(title):
         num_starts = service.log().count(_READY)
         for machine in machines:
@@ -188,9 +191,10 @@ def _reboot(service: Any, planned: Any, expected: Any, title: str, machines: lis
             service.boot(machine)
         service.wait_until(lambda _: service.log().count(_READY) > num_starts)
         split = service.wait_for_split()
-        assert [node for node, *_ in split] == [node for node, *_ in planned]
+        assert planned in (split, None), split
         assert service.reply(0) == expected
-    print("  The planned split." if split == planned else f"  Timed otherwise: {split}")
+    print(f"  {split}")
+    return split
 
 
 def _maintain(service: Any, second: Any, third: Any, planned: Any) -> None:

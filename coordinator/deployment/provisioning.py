@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from cluster.pipeline import Node, Pipeline, Site, Timeouts
+from coordinator.deployment.last_split import keep_split, with_last_split
 from coordinator.deployment.role import Role
 from coordinator.deployment.wanted import Wanted
 from coordinator.planning.fallbacks import first_that_fits
@@ -80,7 +81,8 @@ def _plan(
         return site.measure(nodes, kind, checkpoint, "auto" if is_for_experts else settings.kernels)
 
     nodes = [narrowed(node, portion) for node in nodes]
-    return first_that_fits(checkpoint, settings, nodes, site.runtime, shares_gpus, measure)
+    plan = first_that_fits(checkpoint, settings, nodes, site.runtime, shares_gpus, measure)
+    return with_last_split(plan, settings)
 
 
 def provision(site: Site, wanted: Wanted, role: Role) -> tuple[Plan, Pipeline]:
@@ -95,6 +97,7 @@ def provision(site: Site, wanted: Wanted, role: Role) -> tuple[Plan, Pipeline]:
         is_last = deadline_s is not None and time.monotonic() > deadline_s
         placements = [slot.placement for slot in plan.slots]
         if pipeline := site.open(placements, timeouts, role.stage_title, not is_last):
+            keep_split(plan, settings)
             return plan, pipeline
         deadline_s = deadline_s or time.monotonic() + _CONTENTION_S + settings.wait_s
         if is_last:

@@ -67,7 +67,7 @@ def test_from_two_bare_machines(hosts, model):
 def test_a_service_waits_for_its_machines_and_outlives_a_power_cut(hosts, model):
     """`python -m benchmarks.upkeep` goes through every order, and takes minutes."""
     first, second = map(bare, hosts)
-    service = Service(first, model, second.name, "--node-timeout-s 1")
+    service = Service(first, model, f"{first.address},{second.name}", "--node-timeout-s 1")
     service.wait_for_line(f"for {second.name} to join")
     service.add(second)
     planned = service.wait_for_split()

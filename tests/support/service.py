@@ -30,9 +30,9 @@ def bare(host):
 class Service:
     """Its head and its server start at once, on `first`. `flags` go after the server's."""
 
-    def __init__(self, first, model, second_name, flags=""):
+    def __init__(self, first, model, nodes, flags=""):
         self.first, self.server, self.num_replies, self._loops = first, first, 0, []
-        page = read_page("docs/cluster.md", model).replace("SECOND", second_name)
+        page = read_page("docs/cluster.md", model).replace("FIRST,SECOND", nodes)
         on_first, self._join = blocks_under("As a service", page.replace("FIRST", first.address))
         (first.home / "stageline.env").write_text(f"STAGELINE_API_KEY={KEY}\n")
         self._type(first, on_first.replace("--systemd \\", f"{flags} --systemd \\"))

@@ -7,9 +7,12 @@ from types import SimpleNamespace
 import pytest
 
 from coordinator.deployment import naming
-from coordinator.deployment.provisioning import plan_on
+from coordinator.deployment.provisioning import plan_on, provision
+from coordinator.deployment.role import MAIN
+from coordinator.deployment.wanted import Wanted
 from stageline import Settings
 from stages.checkpoints.formats import open_model
+from stages.speed import Speed
 from tests.support.checks import refused
 from tests.support.upkeep import node
 
@@ -20,6 +23,7 @@ def site_of(*nodes):
     site = SimpleNamespace(runtime="ray", is_shared=True, nodes=[*nodes])
     site.roster = site.survey = lambda *_, **__: site.nodes
     site.measure, site.wait_for = lambda nodes, *_: nodes, lambda *_: None
+    site.open = lambda *_: "a pipeline"
     return site
 
 
@@ -80,3 +84,26 @@ def test_an_unfit_node_is_left_out_unless_the_plan_needs_it(checkpoint):
     ):
         with refused("Node node1: It has other code."):
             plan_on(site_of(other, unfit), checkpoint, settings)
+
+
+def test_a_service_starts_again_with_its_split_whatever_the_timing(
+    checkpoint, tmp_path, monkeypatch
+):
+    def start(slowness, cores=1, **settings):
+        speeds = {"cpu": Speed(*(slowness * own for own in Speed()))}
+        site = site_of(replace(node(0), speeds={"cpu": Speed()}, cores=cores))
+        site.nodes.append(replace(node(1), speeds=speeds))
+        settings = Settings(**{"nodes": "node0,node1", "wait_s": 600} | settings)
+        plan, _ = provision(site, Wanted(checkpoint, settings), MAIN)
+        return [len(layers) for _, layers in plan.split], " ".join(plan.notes)
+
+    monkeypatch.setenv("STAGELINE_CACHE", str(tmp_path))
+    (planned, _), (timed, _) = start(1), start(9, wait_s=0)
+    again, note = start(9)
+    assert again == planned != timed and f"would have {timed[0]},{timed[1]}" in note
+    assert start(1, layers=[1, 6]) == ([1, 6], "") and start(9)[0] == [1, 6]
+    (kept,) = tmp_path.glob("speeds-v1/*")
+    for damaged in ("[7]", "[8, -1]", '"3,4"', "[3,"):
+        kept.write_text(damaged)
+        assert start(1) == (planned, "")
+    assert start(9, cores=2) == (timed, "")
