@@ -69,6 +69,7 @@ def _reboots(model: Path, first: Any, second: Any, third: Any) -> None:
     service, planned = _service(model, first, second)
     reboot = partial(_reboot, service, planned, service.reply(0))
     _reboot_second(service, second, planned)
+    reboot("The head is shut down, and boots", [first], is_orderly=True)
     reboot("The head reboots", [first])
     reboot("Both reboot, the head first", [first, second])
     reboot("Both reboot, the head last", [second, first])
@@ -166,6 +167,12 @@ def _under_load(service: Any) -> Iterator[None]:
 
 def _reboot_second(service: Any, second: Any, planned: Any) -> None:
     with _under_load(service):
+        with _step("The second is shut down under load, until its layers have moved"):
+            service.shut_down(second)
+            service.wait_until(lambda status: status["below_plan"] and status["ready"])
+        with _step("It boots, and they return"):
+            service.boot(second)
+            service.wait_for_split(planned)
         with _step("The second reboots at once, under load"):
             before = service.call("status")["recoveries"]
             service.cut_power(second)
@@ -180,12 +187,19 @@ def _reboot_second(service: Any, second: Any, planned: Any) -> None:
             service.wait_for_split(planned)
 
 
-def _reboot(service: Any, planned: Any, expected: Any, title: str, machines: list[Any]) -> Any:
+def _reboot(
+    service: Any,
+    planned: Any,
+    expected: Any,
+    title: str,
+    machines: list[Any],
+    is_orderly: bool = False,
+) -> Any:
     """The server starts again. `planned` is None if that is its first start on its machine."""
     with _step(title):
         num_starts = service.log().count(_READY)
         for machine in machines:
-            service.cut_power(machine)
+            (service.shut_down if is_orderly else service.cut_power)(machine)
         for index, machine in enumerate(machines):
             time.sleep(_HEAD_START_S * index)
             service.boot(machine)

@@ -55,6 +55,14 @@ class Service:
         host.plug(False)
         host.end()
 
+    def shut_down(self, host):
+        """As systemd does it: SIGTERM to each unit's own process, the server's first."""
+        for unit in _units(host)[::-1]:
+            loop = unit.with_suffix(".pid").read_text().strip()
+            pid = host.sh(f"ps -o pid= --ppid {loop}").strip()
+            host.sh(f"kill -9 {loop}; kill {pid}; while kill -0 {pid}; do sleep 0.1; done")
+        self.cut_power(host)
+
     def boot(self, host):
         host.boot()
         self._start_units(host)
@@ -140,7 +148,7 @@ class Service:
             environment = dict(shlex.split(line)[0].split("=", 1) for line in variables)
             log.touch()
             loop = f"while :; do {command}; echo exited with $?; sleep {pause_s}; done >>{log} 2>&1"
-            words = host.command("sh", "-c", loop)
+            words = host.command("sh", "-c", f"echo $$ >{unit.with_suffix('.pid')}; {loop}")
             self._loops.append(subprocess.Popen(words, env=environment, stdin=subprocess.DEVNULL))
 
 
