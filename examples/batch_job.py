@@ -1,7 +1,8 @@
 """A batch job for a running Ray cluster. The paths are those of the node that runs this script.
 
 ray submit cluster.yaml examples/batch_job.py -- MODEL /data/in.jsonl /data/out.jsonl
-ray job submit --working-dir examples -- python batch_job.py MODEL /data/in.jsonl /data/out.jsonl
+
+docs/cluster.md has the command for `ray job submit`.
 """
 
 import argparse
