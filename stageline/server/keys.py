@@ -18,8 +18,8 @@ def read_api_key(flag: str | None) -> str | None:
 
 
 def read_key_file(path: str) -> tuple[str, ...]:
-    """One key to a line."""
-    lines = read_text(Path(path)).strip().split("\n")
+    """One key to a line. A file with none is refused."""
+    lines = [*filter(str.strip, read_text(Path(path)).splitlines())] or [""]
     return tuple(dict.fromkeys(_checked(line, path) for line in lines))
 
 
