@@ -12,7 +12,7 @@ from cluster.ray_runtime.private_api import keep_serve_port_on_loopback
 from cluster.ray_runtime.serve_roster import FRONT, REPLICA, TICKET_S, ServeRoster
 
 _NO_LIMIT = 1 << 20  # the server has limits of its own
-_HEALTH_EVERY_S = 2
+_HEALTH_EVERY_S, _HEALTH_ANSWER_S = 2, 10  # Serve replaces a replica that fails three in a row
 _CLOSE_S = 30  # for a pipeline to finish storing its KV
 _MOST_STARTS = 3
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}  # that log has clients' own text
@@ -23,6 +23,8 @@ class Member(Protocol):
     def card(self) -> Any: ...
 
     def check_health(self) -> None: ...
+
+    def count_fronts(self) -> Future[int]: ...
 
     def leave(self) -> Future[None]: ...
 
@@ -57,6 +59,9 @@ class _Replica:
 
     async def recipe(self) -> str:
         return self._recipe
+
+    async def count_fronts(self) -> int | None:
+        return self._member and await asyncio.wrap_future(self._member.count_fronts())
 
     async def ticket(self) -> None:
         await asyncio.sleep(TICKET_S)
@@ -103,6 +108,7 @@ def bind_replicas(
         num_replicas=plan.num_replicas,
         ray_actor_options={"num_cpus": 0, **plan.resources, **runtime_env},
         health_check_period_s=_HEALTH_EVERY_S,
+        health_check_timeout_s=_HEALTH_ANSWER_S,
         graceful_shutdown_timeout_s=TICKET_S + plan.drain_s + _CLOSE_S,
         max_constructor_retry_count=_MOST_STARTS,
         **_common(),

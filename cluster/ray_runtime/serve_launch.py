@@ -4,7 +4,7 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
@@ -15,7 +15,10 @@ from cluster.ray_runtime.serve_roster import REPLICA, ServeRoster, ask_each
 from cluster.ray_runtime.session import ray_session
 from stages.errors import StagelineError, first_line
 
+logger = logging.getLogger("stageline")
 _POLL_S = 0.25
+# Or a frozen replica would keep its cores and GPUs from its successor for as long as a drain.
+_CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
 _UNPLACED = "to be scheduled"  # in Serve's message, once a replica has waited 30 s for a node
 
 
@@ -25,15 +28,15 @@ class Launch:
     def __init__(self, name: str, is_shared: bool, environment: Mapping[str, str]) -> None:
         self.is_shared = is_shared
         self._name, self._environment = name, environment
-        self._is_in_use = False
+        self._is_in_use = self._was_there = False
 
     def deploy(self, plan: ReplicaPlan, recipe: str, wait_s: float) -> ServeRoster:
         """Returns when all replicas run. Any that run with another recipe get a rolling update."""
         quiet = {"log_level": "WARNING"}
-        serve.start(proxy_location="Disabled", logging_config=quiet)
+        serve.start(proxy_location="Disabled", logging_config=quiet, controller_options=_CONTROLLER)
         if (status := self._status()) is None and not wait_s:
             _check_room(plan)
-        self._is_in_use = True
+        self._is_in_use, self._was_there = True, status is not None
         if status is None or not self._runs(recipe, wait_s):
             app = bind_replicas(plan, recipe, self._environment)
             target = serve.RunTarget(app, self._name, route_prefix=None)
@@ -42,13 +45,25 @@ class Launch:
             self._check()
         return ServeRoster(self._handle(), check=self._check)
 
-    def end(self, is_wanted: bool) -> None:
+    def end(self) -> None:
         """Serve itself is left if it has anything else to do, or a proxy that is not ours."""
-        if not self._is_in_use or is_wanted:
+        if not self._is_in_use or (self.is_shared and self._has_other_fronts()):
             return
-        serve.delete(self._name)
+        try:
+            serve.delete(self._name)
+        except TimeoutError:
+            logger.warning("A replica is slow to end, and is left to Ray.")
+            return
         if self.is_shared and not ((left := serve.status()).applications or left.proxies):
             serve.shutdown()
+
+    def _has_other_fronts(self) -> bool:
+        """If no replica runs to say so, another front may be waiting for the first."""
+        if (status := self._status()) is None:
+            return False
+        if counts := ask_each(self._handle(), "count_fronts"):
+            return any(counts)
+        return self._was_there and status.status != "DEPLOY_FAILED"
 
     def _runs(self, recipe: str, wait_s: float) -> bool:
         with contextlib.suppress(StagelineError):
@@ -86,10 +101,8 @@ class Launch:
 
 
 @contextlib.contextmanager
-def launching(
-    name: str, address: str | None, num_workers: int, is_wanted: Callable[[], bool]
-) -> Iterator[Launch]:
-    """Connected to Ray. At the end the replicas go, unless `is_wanted` says others use them."""
+def launching(name: str, address: str | None, num_workers: int) -> Iterator[Launch]:
+    """Connected to Ray. At the end the replicas go, unless another front uses them."""
     with ray_session(address, num_workers) as session:
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         is_shared = session is None or session.address is not None
@@ -97,7 +110,7 @@ def launching(
         try:
             yield launch
         finally:
-            launch.end(is_wanted())
+            launch.end()
 
 
 def _check_room(plan: ReplicaPlan) -> None:

@@ -62,5 +62,5 @@ def ask_each(handle: Any, method: str, *arguments: Any) -> list[Any]:
     with contextlib.suppress(RayServeException, TimeoutError):
         asked = handle.broadcast(method, *arguments)
         answers = asked.results(timeout_s=_ANSWER_S, return_exceptions=True)
-        return [own for own in answers if own and not isinstance(own, BaseException)]
+        return [own for own in answers if not isinstance(own, BaseException | None)]
     return []

@@ -29,6 +29,8 @@ spec:
           containers:
             - name: head
               image: registry.example.com/stageline:0.2.0
+              env: # or a frozen replica would keep its GPU for drain_s
+                - { name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS, value: "1" }
               resources:
                 limits: { cpu: 2, memory: 8Gi }
               volumeMounts: &mounts

@@ -92,10 +92,6 @@ class Fleet:
     def num_replicas(self) -> int:
         return len(self._members.staying)
 
-    @property
-    def has_other_fronts(self) -> bool:
-        return any(peer.state.num_fronts > 1 for peer in self._members.usable)
-
     def warm_up(self) -> None:
         """Each replica has done so before Ray Serve lists it."""
 

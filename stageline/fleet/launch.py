@@ -38,12 +38,12 @@ def open_fleet(
     from cluster.ray_runtime.serve_app import ReplicaPlan, node_sizes
     from cluster.ray_runtime.serve_launch import launching
 
-    address, is_wanted = ray_address(settings), False
+    address = ray_address(settings)
     model, settings = portable(model, settings)
     read_model(model, settings)  # what headers can refuse is refused before Ray starts
     recipe = repr((model, settings, count, drain_s))
     app_name = "stageline-" + re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-")
-    with launching(app_name, address, count, lambda: is_wanted) as launch:
+    with launching(app_name, address, count) as launch:
         nodes = (launch.is_shared and node_sizes()) or this_machine()
         settings, resources = share_out(settings, count, nodes)
         start_logger.info("starting %s on Ray Serve, as %s", plural(count, "replica"), app_name)
@@ -54,7 +54,6 @@ def open_fleet(
             _wait_for_links(fleet, count)
             yield fleet
         finally:
-            is_wanted = fleet.has_other_fronts
             fleet.close()
 
 

@@ -35,7 +35,6 @@ class State(NamedTuple):
     is_leaving: bool  # Ray Serve is about to end it
     error: str | None  # why its pipeline has stopped
     num_others: int  # replies that other fronts sent
-    num_fronts: int
 
 
 class Offer(NamedTuple):

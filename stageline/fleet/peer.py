@@ -28,7 +28,7 @@ class Peer:
     def __init__(self, card: Card, on_change: Callable[["Peer"], None]) -> None:
         """`on_change` is called for a new condition, and when the link is lost."""
         self.id, self.is_closed = card.id, False
-        self.state = State(False, False, False, None, 0, 0)
+        self.state = State(False, False, False, None, 0)
         self.replies: dict[int, Reply] = {}
         self._on_change, self._numbers, self._heard_s = on_change, count(), time.monotonic()
         self._answers: dict[int, asyncio.Future[Any]] = {}

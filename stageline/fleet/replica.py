@@ -74,6 +74,10 @@ class Replica:
         if (error := self._parts.runner.error) is not None:
             raise StagelineError(f"The pipeline has stopped. {error}")
 
+    def count_fronts(self) -> Future[int]:
+        """Without one that has just hung up."""
+        return self._loop.submit(self._count_fronts())
+
     def leave(self) -> Future[None]:
         """Done when each front has moved its replies or seen them end, and has hung up."""
         return self._loop.submit(self._leave())
@@ -97,6 +101,11 @@ class Replica:
         self.card = Card(self._id, self._listener.invitation, stageline.__version__)
         self._loop.spawn(self._keep_telling())
 
+    async def _count_fronts(self) -> int:
+        await asyncio.sleep(_STATE_EVERY_S)
+        self._tell_state()
+        return len(self._fronts)
+
     async def _leave(self) -> None:
         self._is_leaving = True
         while self._fronts:
@@ -119,7 +128,7 @@ class Replica:
     def _state(self, name: bytes) -> State:
         now = self._parts.runner.snapshot
         conditions = (now.state is EngineState.SERVING, awaits_node(self._llm), self._is_leaving)
-        return State(*conditions, now.error, self._count_others(name), len(self._fronts))
+        return State(*conditions, now.error, self._count_others(name))
 
     def _count_others(self, name: bytes) -> int:
         return sum(len(front.replies) for key, front in self._fronts.items() if key != name)
