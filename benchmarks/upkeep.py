@@ -121,6 +121,15 @@ def _outage(model: Path, first: Any, second: Any, third: Any) -> None:
         service.boot(second)
         service.wait_for_split()
         assert service.reply(1) == expected
+    with _step("It is lost for good, and a restore gives the waiting server a new machine"):
+        _raise_firewalls(third)
+        service.add(third)
+        service.wait_for_line("Joined", third, "join")
+        service.cut_power(second)
+        service.wait_until(lambda status: "waiting" in [own["kind"] for own in status["events"]])
+        done = service.command(f"stageline restore {third.name}")
+        assert done.returncode == 0 and third.address in done.stdout, done.stderr
+        assert service.reply(1) == expected
 
 
 def _page(model: Path, first: Any) -> str:

@@ -52,21 +52,10 @@ def move(runners: Sequence[Runner], name: str, is_drained: bool) -> None:
     node = _find(main, name)
     if is_drained:
         reach(runners, Goal(node, main.drained | {node}))
-        return
-    deployments = [runner.deployment for runner in runners]
-    known = [{*d.settings.nodes, *d.home.addresses, *d.plan.addresses} for d in deployments]
-    is_new = node not in main.drained.union(*known)
-    may_grow = is_new and not (main.settings.stages or main.settings.layers)
-    offered = main.offered
-    main.offered = offered | {node} if is_new else offered
-    try:
-        has_moved = reach(runners, Goal(node, main.drained - {node}, (), None, node, may_grow))
-        for own in main.site.roster() if is_new and not has_moved else ():
-            if own.address == node and own.problem:
-                raise StagelineError(f"Node {node} can take no layers: {own.problem}")
-    except StagelineError:
-        main.offered = offered
-        raise
+    elif main.awaits_node:
+        _end_wait(runners, node)
+    else:
+        _restore(runners, node)
 
 
 def reach(runners: Sequence[Runner], goal: Goal) -> bool:
@@ -76,6 +65,48 @@ def reach(runners: Sequence[Runner], goal: Goal) -> bool:
     moves = _prepare([runner.deployment for runner in live], goal)
     _commit(live, moves, goal.drained)
     return bool(moves)
+
+
+def _restore(runners: Sequence[Runner], node: str) -> None:
+    main, deployments = runners[0].deployment, [runner.deployment for runner in runners]
+    known = [{*d.settings.nodes, *d.home.addresses, *d.plan.addresses} for d in deployments]
+    is_new = node not in main.drained.union(*known)
+    may_grow = is_new and not (main.settings.stages or main.settings.layers)
+    offered = main.offered
+    main.offered = offered | {node} if is_new else offered
+    try:
+        goal = Goal(node, main.drained - {node}, restored=node, may_grow=may_grow)
+        if not reach(runners, goal) and is_new:
+            _check_fit(main, node)
+    except StagelineError:
+        main.offered = offered
+        raise
+
+
+def _end_wait(runners: Sequence[Runner], node: str) -> None:
+    """The repair that waits for a node takes this one by itself, so nothing is prepared."""
+    main = runners[0].deployment
+    plan, drained = main.plan, main.drained - {node}
+    main.offered = main.offered | {node}
+    for runner in runners:
+        runner.deployment.drained = drained
+    usable = {own.id for own in main.site.roster(lambda _: True) if own.address not in drained}
+    lost = [i for i, slot in enumerate(plan.slots) if slot.placement.node.id not in usable]
+    try:
+        main.replan(plan, lost, main.spares(drained))
+    except DoesNotFitError as error:
+        if main.plan is plan:  # else the repair was quicker
+            _check_fit(main, node)
+            raise StagelineError(
+                f"The pipeline may now use {node}, but still waits: {error}. Add another node."
+            ) from None
+    runners[0].renew()
+
+
+def _check_fit(main: Deployment, node: str) -> None:
+    for own in main.site.roster():
+        if own.address == node and own.problem:
+            raise StagelineError(f"Node {node} can take no layers: {own.problem}")
 
 
 def _find(main: Deployment, name: str) -> str:

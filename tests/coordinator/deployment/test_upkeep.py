@@ -157,6 +157,23 @@ def test_restore_only_adds_a_spare_where_the_number_of_stages_is_set(start):
     assert (main.split(), main.upkeep.spares) == (main.planned, ("node2",))
 
 
+def test_restore_gives_a_pipeline_that_waits_a_machine_that_nodes_lacks(start, monkeypatch):
+    def meanwhile(seconds):
+        assert main.deployment.awaits_node
+        with refused("may now use node1, but still waits", "Add another"):
+            main.upkeep.restore("node1")
+        with monkeypatch.context() as patch:
+            patch.setattr(main, "renew", lambda: waits.append(main.world.standbys.copy()))
+            main.upkeep.restore("node2")
+
+    main, waits = start(0, stages=None, nodes="node0"), []
+    main.world.nodes += [node(1, free_bytes=1 << 20), node(2)]
+    main.world.sleep = lambda seconds: waits or meanwhile(seconds)
+    main.lose("id0")
+    assert main.addresses() == ["node2"] and waits == [set()]
+    assert not main.deployment.is_below_plan
+
+
 def test_rays_notice_starts_a_drain_that_ends_with_the_node(start):
     main = start(0, 1)
     main.give_notice(1)
