@@ -43,10 +43,7 @@ def _measure(model: str, context: int, rounds: int, address: str) -> None:
             drain_s, before = _stream_through(partial(llm.drain, other), llm, prompt)
             pause_s, after = _stream_through(partial(llm.restore, other), llm, prompt)
             assert _split(llm) == planned
-            print(
-                f"Drain: {drain_s:.2f} s. Return: {pause_s:.2f} s.",
-                flush=True,
-            )
+            print(f"Drain: {drain_s:.2f} s. Return: {pause_s:.2f} s.", flush=True)
             pauses_s.append(pause_s)
             replies += [before, after]
         calm = llm.generate(prompt, SAMPLING.replace(max_tokens=max(map(len, replies)))).logprobs
