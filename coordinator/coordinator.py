@@ -12,8 +12,8 @@ from typing import Any
 from cluster.pipeline import StageFactory
 from coordinator.deployment.startup import Started, start
 from coordinator.deployment.status import report
-from coordinator.frontend.input_processor import Prompt
 from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.progress import Progress
 from coordinator.results import Completion, Status, StepRecord
 from coordinator.sampling import Sampling

@@ -1,19 +1,19 @@
-"""Checks a prompt and its sampling, in the caller's thread, and makes a request of them."""
+"""Makes a request of a prompt and its sampling, in the caller's thread."""
 
-import operator
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import inf
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from coordinator.frontend.bans import Bans, spellings
 from coordinator.frontend.chat_reader import chat_readers
 from coordinator.frontend.logits_processor import Bias, LogitsProcessor
 from coordinator.frontend.output_processor import OutputProcessor
 from coordinator.frontend.portable import Position, Terms
+from coordinator.frontend.prompt_reader import Prompt, PromptReader, Room
 from coordinator.frontend.request_cost import RequestCost
 from coordinator.sampling import Sampling
 from coordinator.scheduler.request import Request
@@ -26,25 +26,9 @@ from coordinator.text.constraints.matcher import Matcher
 from coordinator.text.constraints.pool import Grammar, Grammars, GrammarText, check_wanted
 from coordinator.text.constraints.structured import grammar_source
 from coordinator.text.reply import ReplyText
-from coordinator.text.size import check_text_size
 from coordinator.text.tokenizer import Tokenizer
 from stages.checkpoints.config.generation import GenerationConfig
 from stages.errors import StagelineError
-
-Prompt = str | Sequence[int]
-
-
-class Room(Protocol):
-    """How long a sequence may be, as a Plan has it."""
-
-    @property
-    def context(self) -> int: ...
-
-    @property
-    def kv_tokens(self) -> int: ...
-
-    @property
-    def longest_sequence(self) -> int: ...
 
 
 class _Shared(NamedTuple):
@@ -84,11 +68,11 @@ class InputProcessor:
         cost = RequestCost(len(choices), first, self._longest(first))
         for prompt in prompts:
             check_wanted(abandoned)
-            given.append(self._tokens(prompt, first))
+            given.append(self._prompts.read(prompt, first))
             cost.add_prompt(len(given[-1]))
         turn, outputs = turn_of(prompts[0], first.max_tokens != 0), []
         choices = [own.model_copy(update={"max_tokens": cost.max_tokens}) for own in choices]
-        given = [*map(self._checked, given)]
+        given = [*map(self._prompts.checked, given)]
         shared = self._share(first, turn, abandoned)
         for token_ids in given:
             for index, own in enumerate(choices):
@@ -134,7 +118,7 @@ class InputProcessor:
         return resumed
 
     def chat_prompt(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> list[int]:
-        tokenizer = self._need_tokenizer("Chat messages")
+        tokenizer = self._prompts.need_tokenizer("Chat messages")
         for name in variables.keys() & Sampling.model_fields:
             raise StagelineError(
                 f"{name} would go to the chat template and change nothing; "
@@ -152,7 +136,7 @@ class InputProcessor:
         sampling = Sampling() if given is None else given
         if not isinstance(sampling, Sampling):
             raise StagelineError(f"Expected Sampling(...), not {sampling!r:.80}.")
-        token_ids = self._checked(self._tokens(prompt, sampling))
+        token_ids = self._prompts.checked(self._prompts.read(prompt, sampling))
         turn = turn_of(prompt, sampling.max_tokens != 0)
         key = (id(given), id(turn) if turn and _needs_grammar(sampling, turn) else None)
         if key not in known:
@@ -214,18 +198,18 @@ class InputProcessor:
         self, sampling: Sampling, turn: Turn | None, abandoned: threading.Event | None
     ) -> _Shared:
         if sampling.stop:
-            self._need_tokenizer("Stop strings")
+            self._prompts.need_tokenizer("Stop strings")
         shared = self._share_plain(sampling)
         if not _needs_grammar(sampling, turn):
             return shared
         return self._with_grammar(shared, sampling, *self._grammar(sampling, turn), abandoned)
 
     def _share_plain(self, sampling: Sampling) -> _Shared:
-        stop_ids = frozenset(self._checked(sampling.stop_token_ids))
+        stop_ids = frozenset(self._prompts.checked(sampling.stop_token_ids))
         stop_ids = stop_ids.union(() if sampling.ignore_eos else self.stop_token_ids)
         bias = self._suppression
         if sampling.logit_bias:
-            self._checked(sampling.logit_bias)
+            self._prompts.checked(sampling.logit_bias)
             bias = Bias({**sampling.logit_bias, **bias.offsets})
         return _Shared(stop_ids, bias, self._bans(sampling, stop_ids))
 
@@ -237,7 +221,7 @@ class InputProcessor:
         labels: Mapping[int, str],
         abandoned: threading.Event | None,
     ) -> _Shared:
-        tokenizer = self._need_tokenizer("Structured replies")
+        tokenizer = self._prompts.need_tokenizer("Structured replies")
         vocabulary = (tokenizer, self.vocab_size, self.stop_token_ids, text.marker_ids)
         grammar = Grammar(self._grammars.for_tokens(*vocabulary), text.sources, sampling.cache_salt)
         what = "schema" if len(grammar.sources) == 1 else next(iter(sampling.structured_outputs))
@@ -249,7 +233,7 @@ class InputProcessor:
         if not (sampling.bad_words or sampling.min_tokens):
             return None
         words = sampling.bad_words
-        spelt = spellings(self._need_tokenizer("Bad words"), words) if words else []
+        spelt = spellings(self._prompts.need_tokenizer("Bad words"), words) if words else []
         ends = stop_ids | self.stop_token_ids  # the model's own also with ignore_eos, as in vLLM
         ends = frozenset(i for i in ends if sampling.min_tokens and 0 <= i < self.vocab_size)
         spelt = [word for word in spelt if word[-1] < self.vocab_size]
@@ -263,7 +247,10 @@ class InputProcessor:
 
     def _grammar(self, sampling: Sampling, turn: Turn | None) -> tuple[GrammarText, dict[int, str]]:
         """With the labels of its lines."""
-        tokenizer, schema = self._need_tokenizer("Structured replies"), sampling.reply_schema
+        tokenizer, schema = (
+            self._prompts.need_tokenizer("Structured replies"),
+            sampling.reply_schema,
+        )
         if sampling.ignore_eos:
             raise StagelineError("A tool call has to end, so it cannot go with ignore_eos.")
         markers = tokenizer.marker_ids(() if turn is None else turn.format.markers)
@@ -275,73 +262,16 @@ class InputProcessor:
         return GrammarText(sources, (*markers.values(),)), rules.labels()
 
     @cached_property
+    def _prompts(self) -> PromptReader:
+        return PromptReader(self.tokenizer, self.vocab_size, self.plan)
+
+    @cached_property
     def _suppression(self) -> Bias:
         token_ids = (i for i in self.generation.suppress_tokens if 0 <= i < self.vocab_size)
         return Bias(dict.fromkeys(token_ids, -inf))
 
     def _longest(self, sampling: Sampling) -> int:
         return self.plan.longest_sequence + sampling.overhang
-
-    def _tokens(self, prompt: Prompt, sampling: Sampling) -> list[Any]:
-        """Its length is checked, but not yet its items, because millions would take seconds."""
-        most, num_leading = self._most_kept(sampling), 0
-        if isinstance(prompt, str):
-            tokenizer = self._need_tokenizer("Text prompts")
-            (check_text_size if most else tokenizer.refuse_huge)(prompt, self.plan.context)
-            given, num_leading = tokenizer.encode_prompt(prompt), len(tokenizer.with_prefix([]))
-        elif isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
-            raise StagelineError(f"The prompt is {prompt!r:.80}; give text or a list of token ids.")
-        else:
-            given = list(prompt)
-        if most and len(given) > most:  # a text keeps its BOS
-            num_leading = min(num_leading, most - 1)
-            del given[num_leading : num_leading + len(given) - most]
-        self._check_length(len(given), sampling.max_tokens != 0 and not sampling.overhang)
-        return given
-
-    def _most_kept(self, sampling: Sampling) -> int | None:
-        """Of a prompt's tokens. A `max_tokens` that could never fit is no reason to drop any."""
-        if sampling.truncate_prompt_tokens != -1:
-            return sampling.truncate_prompt_tokens
-        longest, wanted = self.plan.longest_sequence, sampling.max_tokens
-        if wanted is None or wanted >= longest:
-            wanted = max(1, sampling.min_tokens)
-        return max(1, longest - wanted)
-
-    def _checked(self, items: Iterable[Any]) -> list[int]:
-        token_ids = []
-        for item in items:
-            try:
-                token_ids.append(operator.index(item))
-            except TypeError:
-                raise StagelineError(
-                    f"{item!r:.80} is not a token id; give text or a flat list of whole numbers."
-                ) from None
-            if not 0 <= token_ids[-1] < self.vocab_size:
-                raise StagelineError(
-                    f"The token id {token_ids[-1]} is outside the model's vocabulary; use ids from "
-                    f"0 to {self.vocab_size - 1}."
-                )
-        return token_ids
-
-    def _check_length(self, length: int, needs_room: bool) -> None:
-        if length == 0:
-            raise StagelineError("The prompt has no tokens; give at least one.")
-        for name, limit in (("context", self.plan.context), ("kv_tokens", self.plan.kv_tokens)):
-            if length + needs_room > limit:
-                raise StagelineError(
-                    f"The prompt has {length} tokens, and {name}={limit} has room for "
-                    f"{limit - needs_room}{' before the reply' * needs_room}. "
-                    f"Shorten the prompt or raise {name}."
-                )
-
-    def _need_tokenizer(self, what: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise StagelineError(
-                f"{what} need a tokenizer, and this model has none that can be read. Give token "
-                "ids, or name a tokenizer.json or GGUF file with the tokenizer setting."
-            )
-        return self.tokenizer
 
 
 def _raw_text(tokenizer: Tokenizer, prompt: list[int], sampling: Sampling) -> ReplyText:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coordinator.coordinator import Coordinator
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.sampling import Sampling, without_unset
 from coordinator.text.chat.conversation import chat_keywords
 from coordinator.text.constraints.schemas import read_response_format

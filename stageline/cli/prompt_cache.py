@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from coordinator.coordinator import Coordinator, parts_of, token_ids_of
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.kv_transfer import prefix_file
 from coordinator.kv_transfer.prefix_file import Messages, PrefixFile
 from coordinator.kv_transfer.prefix_writer import PrefixWriter, TakenError, remove_drafts

@@ -1,7 +1,7 @@
 """Streams one reply to stdout, then reports its speed."""
 
 from coordinator.coordinator import Coordinator
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.results import Completion
 from coordinator.sampling import Sampling
 from stageline.terminal import note, plural, show

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 from stageline.fleet.affinity import Candidate, choose
 from stageline.fleet.edition import Edition
-from stageline.fleet.loop import LoopThread
 from stageline.fleet.members import Members
 from stageline.fleet.messages import Offer
 from stageline.fleet.peer import Peer, ask_all
 from stageline.fleet.reply import Reply
+from stageline.loop_thread import LoopThread
 from stageline.server.errors import ApiError
 
 _MOST_DEATHS = 2

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from coordinator.deployment.fingerprint import is_same_model
-from coordinator.frontend.input_processor import InputProcessor, Prompt
+from coordinator.frontend.input_processor import InputProcessor
 from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.sampling import Sampling
 from coordinator.streams import AsyncStream
 from coordinator.text.chat.template import Message

@@ -17,12 +17,12 @@ from coordinator.settings import Settings
 from stageline.fleet.affinity import marks_of
 from stageline.fleet.dispatcher import Dispatcher, no_replica
 from stageline.fleet.edition import Edition
-from stageline.fleet.loop import LoopThread
 from stageline.fleet.members import Members
 from stageline.fleet.messages import Card
 from stageline.fleet.peer import Peer, ask_all
 from stageline.fleet.reply import Reply
 from stageline.fleet.store import SharedStore
+from stageline.loop_thread import LoopThread
 from stageline.server.backend import Wait
 from stageline.server.body import Json
 from stageline.server.errors import ApiError

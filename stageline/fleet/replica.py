@@ -20,9 +20,9 @@ from coordinator.results import Event, Status
 from coordinator.scheduler.request import Request
 from stageline.fleet.affinity import Prefixes, marks_of
 from stageline.fleet.edition import pack_text_side
-from stageline.fleet.loop import LoopThread
 from stageline.fleet.messages import Card, Offer, Profile, State
 from stageline.fleet.relay import Relay
+from stageline.loop_thread import LoopThread
 from stageline.server.apis.store import Store
 from stageline.server.telemetry.figures import PipelineFigures
 from stageline.terminal import describe_split

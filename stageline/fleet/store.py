@@ -5,9 +5,9 @@ import contextlib
 import random
 from collections.abc import Iterable, Mapping
 
-from stageline.fleet.loop import LoopThread
 from stageline.fleet.members import Members
 from stageline.fleet.peer import Peer, ask_all
+from stageline.loop_thread import LoopThread
 
 _NUM_COPIES = 2
 _ANSWER_S = 10

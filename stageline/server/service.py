@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from fastapi import Request, Response
 
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.sampling import Sampling
 from coordinator.text.constraints.pool import Grammars
 from stageline.server.access import Access

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from coordinator.coordinator import Coordinator
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.sampling import Sampling
 from coordinator.settings import Settings
 from stageline.cli.loading import open_coordinator

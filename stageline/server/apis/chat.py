@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from coordinator.chat_reply import ChatDelta
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.text.chat.conversation import chat_keywords
 from coordinator.text.chat.effort import efforts_of
 from coordinator.text.chat.formats.history import joined

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, field_validator
 
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.results import Delta
 from coordinator.streams import AsyncStream
 from coordinator.text.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.sampling import Sampling
 from coordinator.streams import AsyncStream
 from coordinator.text.chat.template import Message

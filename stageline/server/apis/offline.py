@@ -1,16 +1,15 @@
 """Requests to the two routes of OpenAI's batch files, answered with no server."""
 
-import asyncio
 import json
-import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from coordinator.coordinator import Coordinator
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.results import Completion
 from coordinator.sampling import Sampling
+from stageline.loop_thread import LoopThread
 from stageline.server.apis.chat import Chat
 from stageline.server.apis.choices import Choices
 from stageline.server.apis.completions import Completions
@@ -31,8 +30,7 @@ class Responder:
 
     def __init__(self, llm: Coordinator, model: str) -> None:
         self._llm, self._model = llm, model
-        self._loop, self._is_over = asyncio.new_event_loop(), asyncio.Event()
-        self._thread = threading.Thread(target=self._run, name="stageline-responder", daemon=True)
+        self._loop = LoopThread("stageline-responder")
 
     def submit(
         self, request: Choices, prompts: Sequence[Prompt], choices: Sequence[Sampling]
@@ -40,19 +38,14 @@ class Responder:
         """Given the request's `plan`. Cancelling the future cancels the replies."""
         replies = Replies(self._llm, self._model)
         replies.start(prompts, choices)
-        return asyncio.run_coroutine_threadsafe(_respond(request, replies), self._loop)
+        return self._loop.submit(_respond(request, replies))
 
     def __enter__(self) -> "Responder":
-        self._thread.start()
+        self._loop.start()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._loop.call_soon_threadsafe(self._is_over.set)
-        self._thread.join()
-
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # it cancels what is left
-            runner.run(self._is_over.wait())
+        self._loop.stop()
 
 
 async def _respond(request: Choices, replies: Replies) -> Response:

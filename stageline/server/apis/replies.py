@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 from coordinator.chat_reply import ChatDelta
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.results import Delta
 from coordinator.sampling import Sampling
 from coordinator.streams import AsyncStream

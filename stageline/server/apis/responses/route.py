@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from coordinator.frontend.input_processor import Prompt
+from coordinator.frontend.prompt_reader import Prompt
 from coordinator.sampling import Sampling
 from coordinator.text.chat.effort import EFFORTS
 from coordinator.text.chat.tools import MAX_TOOLS

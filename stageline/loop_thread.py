@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own, so that links are served whatever the process does."""
+"""An event loop on a thread of its own, which goes on whatever the rest of the process does."""
 
 import asyncio
 import contextlib
