@@ -61,7 +61,7 @@ class _Replica:
         return self._recipe
 
     async def count_fronts(self) -> int | None:
-        return self._member and await asyncio.wrap_future(self._member.count_fronts())
+        return await asyncio.wrap_future(self._member.count_fronts()) if self._member else None
 
     async def ticket(self) -> None:
         await asyncio.sleep(TICKET_S)
