@@ -13,7 +13,7 @@ import statistics
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Annotated, Any
 
 import aiohttp
@@ -91,15 +91,12 @@ async def client_of(port: int) -> AsyncIterator[Client]:
 BITS: dict[str, Any] = {"logprobs": 0, "return_token_ids": True}
 
 
-async def throughput(client: Client, streams: int, tokens: int, rounds: int) -> list[float]:
+async def throughput(client: Client, streams: int, tokens: int) -> float:
     await client.streams(streams, 4, "warm")
-    speeds = []
-    for index in range(rounds):
-        began_s = time.perf_counter()
-        replies = await client.streams(streams, tokens, index)
-        speeds.append(streams * tokens / (time.perf_counter() - began_s))
-        assert not any(reply.error for reply in replies), replies
-    return speeds
+    began_s = time.perf_counter()
+    replies = await client.streams(streams, tokens, "timed")
+    assert not any(reply.error for reply in replies), replies
+    return streams * tokens / (time.perf_counter() - began_s)
 
 
 async def prefix_hits(client: Client) -> int:
@@ -142,12 +139,25 @@ async def kill_one(client: Client, streams: int, tokens: int) -> None:
     )
 
 
-async def measure(port: int, sizes: tuple[int, int, int], kills: bool) -> tuple[list[float], int]:
-    async with client_of(port) as client:
-        figures = await throughput(client, *sizes), await prefix_hits(client)
-        if kills:
-            await kill_one(client, *sizes[:2])
-        return figures
+async def compare(model: str, args: dict[str, Any], streams: int, tokens: int, rounds: int) -> None:
+    """One replica and two take turns. Each round starts them anew, since an idle Ray costs time."""
+    speeds, hits = {1: list[float](), 2: list[float]()}, {}
+    for index, number in product(range(rounds), speeds):
+        own = args | {"replicas": number, "kv-tokens": 2 * KV_TOKENS // number, "port": 0}
+        with run_server(model, *(f"--{name}={value}" for name, value in own.items())) as (port, _):
+            async with client_of(port) as client:
+                speeds[number].append(await throughput(client, streams, tokens))
+                if index == 0:
+                    hits[number] = await prefix_hits(client)
+                if number == 2:
+                    await kill_one(client, streams, tokens)
+    ratios = [two / one for one, two in zip(*speeds.values())]
+    ratio, alone = statistics.median(ratios), statistics.median(speeds[1])
+    gain = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) of {alone:.0f} tokens/s"
+    report(f"2 replicas of one core against 1, {streams} streams", gain, "1.7x", ratio >= 1.7)
+    what = f"{NUM_TALKS} interleaved conversations over 2 replicas"
+    share = f"{hits[2] / hits[1]:.0%} ({hits[2]:,} cached tokens against {hits[1]:,})"
+    report(what, share, "90% of one large replica's hits", hits[2] >= 0.9 * hits[1])
 
 
 async def update(cluster: ServeCluster, args: dict[str, Any], other: dict[str, Any]) -> None:
@@ -195,20 +205,7 @@ def main(
     args |= {} if quantize == "none" else {"quantize": quantize}
     print_row("what", "measured", "target", "", is_heading=True)
     if only != "update":
-        speeds, hits = [], []
-        for number in (1, 2):
-            own = args | {"replicas": number, "kv-tokens": 2 * KV_TOKENS // number, "port": 0}
-            with run_server(model, *(f"--{name}={v}" for name, v in own.items())) as (port, _):
-                speed, hit = asyncio.run(measure(port, (streams, tokens, rounds), number == 2))
-            speeds.append(speed)
-            hits.append(hit)
-        one, two = map(statistics.median, speeds)
-        spreads = " against ".join(f"{min(own):.0f}-{max(own):.0f}" for own in reversed(speeds))
-        what = f"2 replicas of one core against 1, {streams} streams"
-        report(what, f"{two / one:.2f}x ({spreads} tokens/s)", "1.7x", two >= 1.7 * one)
-        what = f"{NUM_TALKS} interleaved conversations over 2 replicas"
-        share = f"{hits[1] / hits[0]:.0%} ({hits[1]:,} cached tokens against {hits[0]:,})"
-        report(what, share, "90% of one large replica's hits", hits[1] >= 0.9 * hits[0])
+        asyncio.run(compare(model, args, streams, tokens, rounds))
     if only != "serve":
         with serve_cluster() as cluster:
             cluster.deploy(args := args | {"model": model, "log_level": "warning"}, 2)
