@@ -109,6 +109,7 @@ class InlinePipeline:
         placements: Sequence[Placement],
         configs: Sequence[StageConfig],
         make_stage: StageFactory,
+        on_wait: Callable[[], None],
     ) -> Standby:
         raise StagelineError("Stages of the inline runtime cannot move. Use runtime='ray'.")
 

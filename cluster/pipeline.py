@@ -164,11 +164,13 @@ class Pipeline(Protocol):
         placements: Sequence[Placement],
         configs: Sequence[StageConfig],
         make_stage: StageFactory,
+        on_wait: Callable[[], None],
     ) -> Standby:
         """Do what can be done for a later `place` and `load`, and disturb no Step.
 
         A stage is started and loaded in each placement that has none. The nodes of the others get
-        the bytes of the layers that they will gain. An error leaves nothing behind.
+        the bytes of the layers that they will gain. An error, such as one from `on_wait`, leaves
+        nothing behind.
         """
 
     def load(

@@ -82,10 +82,15 @@ class RayPipeline:
         placements: Sequence[Placement],
         configs: Sequence[StageConfig],
         make_stage: StageFactory,
+        on_wait: Callable[[], None],
     ) -> RayStandby:
-        with self._preparing, contextlib.ExitStack() as undo:
+        def check() -> None:
             self._check_open()
-            standby = RayStandby(self._workers, self._keepers, self._timeouts, self._check_open)
+            on_wait()
+
+        with self._preparing, contextlib.ExitStack() as undo:
+            check()
+            standby = RayStandby(self._workers, self._keepers, self._timeouts, check)
             undo.callback(standby.close)
             standby.start(placements, configs, make_stage, self._coordinator.node, self._network)
             self._cleanup.push(undo.pop_all())

@@ -225,13 +225,13 @@ class Deployment:
         may_drop_mtp = bool(lost) and self.role is MAIN and self.settings.speculate != "mtp"
         return replan(plan, lost, spares, len(self.home.split), self.settings, may_drop_mtp)
 
-    def prepare(self, move: Move) -> Move:
+    def prepare(self, move: Move, on_wait: Callable[[], None]) -> Move:
         """Start and load its new stages. Any thread may call it while the pipeline serves."""
         plan = move.new
         placements = [slot.placement for slot in plan.slots]
         try:
             standby = self.pipeline.prepare(
-                placements, self._configs(plan, plan.capacity), self.make_stage
+                placements, self._configs(plan, plan.capacity), self.make_stage, on_wait
             )
         except StagelineError as error:
             raise StagelineError(f"{str(error).rstrip('.')}. No layer has moved.") from None

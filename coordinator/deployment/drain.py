@@ -7,15 +7,18 @@ each pipeline makes its own with the machinery of a recovery.
 
 import contextlib
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
+from cluster.pipeline import Node
 from coordinator.deployment.deployment import Deployment, Move
 from coordinator.deployment.moves import plan_move
 from coordinator.deployment.naming import address_of
 from coordinator.deployment.role import MAIN
 from coordinator.planning.planner import DoesNotFitError, Plan
 from stages.errors import StagelineError
+
+OnWait = Callable[[], None]  # called while new stages load, and raises to give the move up
 
 
 class Runner(Protocol):
@@ -44,53 +47,61 @@ class Goal(NamedTuple):
     may_grow: bool = False  # onto that one, beyond the plan
 
 
-def move(runners: Sequence[Runner], name: str, is_drained: bool) -> None:
+def move(runners: Sequence[Runner], name: str, is_drained: bool, on_wait: OnWait) -> None:
     """An operator's drain or restore. The first runner is the main pipeline's."""
-    main = runners[0].deployment
-    if runners[0].error is not None:
-        raise StagelineError(runners[0].error)
-    node = _find(main, name)
+    main, node = runners[0].deployment, _find(runners[0], name)
     if is_drained:
-        reach(runners, Goal(node, main.drained | {node}))
-    elif main.awaits_node:
-        _end_wait(runners, node)
+        leaving = {own.address for own in main.site.roster() if own.is_draining}
+        reach(runners, Goal(node, main.drained | {node}, leaving), on_wait)
     else:
-        _restore(runners, node)
+        _restore(runners, node, on_wait)
 
 
-def reach(runners: Sequence[Runner], goal: Goal) -> bool:
+def reach(runners: Sequence[Runner], goal: Goal, on_wait: OnWait) -> bool:
     """Whether any layers have moved. One thread may call this or `move` at a time."""
     # As at the start, the prefill side chooses first. One that has stopped holds no node.
     live = [runner for runner in runners[::-1] if runner is runners[0] or runner.error is None]
-    moves = _prepare([runner.deployment for runner in live], goal)
+    moves = _prepare([runner.deployment for runner in live], goal, on_wait)
     _commit(live, moves, goal.drained)
     return bool(moves)
 
 
-def _restore(runners: Sequence[Runner], node: str) -> None:
+def _restore(runners: Sequence[Runner], node: str, on_wait: OnWait) -> None:
     main, deployments = runners[0].deployment, [runner.deployment for runner in runners]
-    known = [{*d.settings.nodes, *d.home.addresses, *d.plan.addresses} for d in deployments]
-    is_new = node not in main.drained.union(*known)
-    may_grow = is_new and not (main.settings.stages or main.settings.layers)
+    known = {a for d in deployments for a in (*d.settings.nodes, *d.home.addresses)}
+    known.update(*(d.plan.addresses for d in deployments))
+    was_drained, is_new = node in main.drained, node not in known
+    may_grow = is_new and not (was_drained or main.settings.stages or main.settings.layers)
     offered = main.offered
     main.offered = offered | {node} if is_new else offered
     try:
         goal = Goal(node, main.drained - {node}, restored=node, may_grow=may_grow)
-        if not reach(runners, goal) and is_new:
-            _check_fit(main, node)
+        if reach(runners, goal, on_wait):
+            return
+        _check_fit(main, node)
+        if not was_drained and all(own.address != node for own in _answering(main)):
+            raise StagelineError(f"Node {node} does not answer. Have it join the cluster first.")
+        if may_grow:
+            raise StagelineError(
+                f"Node {node} can take no layers: it has no free device of this pipeline's kind "
+                "with room for one. `stageline doctor` shows what it has."
+            )
     except StagelineError:
         main.offered = offered
         raise
 
 
-def _end_wait(runners: Sequence[Runner], node: str) -> None:
-    """The repair that waits for a node takes this one by itself, so nothing is prepared."""
-    main = runners[0].deployment
+def end_wait(runners: Sequence[Runner], name: str) -> None:
+    """A restore while a repair waits for a node. It takes this one by itself.
+
+    So nothing is prepared, and another move may be under way.
+    """
+    main, node = runners[0].deployment, _find(runners[0], name)
     plan, drained = main.plan, main.drained - {node}
     main.offered = main.offered | {node}
     for runner in runners:
         runner.deployment.drained = drained
-    usable = {own.id for own in main.site.roster(lambda _: True) if own.address not in drained}
+    usable = {own.id for own in _answering(main) if own.address not in drained}
     lost = [i for i, slot in enumerate(plan.slots) if slot.placement.node.id not in usable]
     try:
         main.replan(plan, lost, main.spares(drained))
@@ -109,8 +120,26 @@ def _check_fit(main: Deployment, node: str) -> None:
             raise StagelineError(f"Node {node} can take no layers: {own.problem}")
 
 
-def _find(main: Deployment, name: str) -> str:
+def _answering(deployment: Deployment) -> list[Node]:
+    return deployment.site.roster(lambda _: True)
+
+
+def _check_answers(deployment: Deployment, plan: Plan, goal: Goal) -> None:
+    """A node that has just been lost is still in the plan, and is no place for more layers."""
+    live = {node.id for node in _answering(deployment)}
+    for node in (slot.placement.node for slot in plan.slots):
+        if node.id not in live:
+            raise StagelineError(
+                f"Node {node.address} does not answer, so nothing was done about {goal.subject}. "
+                "Try again after the recovery."
+            )
+
+
+def _find(runner: Runner, name: str) -> str:
     """A drained node may be down, and can be restored all the same."""
+    if runner.error is not None:
+        raise StagelineError(runner.error)
+    main = runner.deployment
     nodes = main.site.roster()
     nodes += [slot.placement.node for slot in main.home.slots]
     known = {node.address for node in nodes} | main.drained
@@ -119,7 +148,9 @@ def _find(main: Deployment, name: str) -> str:
     raise StagelineError(f"There is no node {name!r:.80}; name one of {', '.join(sorted(known))}.")
 
 
-def _prepare(deployments: Sequence[Deployment], goal: Goal) -> dict[Deployment, Move]:
+def _prepare(
+    deployments: Sequence[Deployment], goal: Goal, on_wait: OnWait
+) -> dict[Deployment, Move]:
     """Each is planned on what the new stages of the one before have left."""
     before = {deployment: deployment.plan for deployment in deployments}
     planned = {d: _plan(d, deployments, {}, goal) for d in deployments}  # each may refuse
@@ -131,13 +162,16 @@ def _prepare(deployments: Sequence[Deployment], goal: Goal) -> dict[Deployment, 
             if moves:
                 wanted = _plan(deployment, deployments, moves, goal)
             if wanted:
-                moves[deployment] = deployment.prepare(wanted)
+                moves[deployment] = deployment.prepare(wanted, on_wait)
                 undo.callback(moves[deployment].discard)
         if any(deployment.plan is not plan for deployment, plan in before.items()):
             raise StagelineError(
                 f"A recovery moved layers meanwhile, so nothing was done about {goal.subject}. "
                 "Try again."
             )
+        for deployment, own in moves.items():
+            if deployment.role.is_awaited:
+                _check_answers(deployment, own.new, goal)
         undo.pop_all()
     return moves
 

@@ -3,12 +3,12 @@
 It starts as its machines boot, which is the worst moment to time them.
 """
 
+import contextlib
 import hashlib
 import json
 from dataclasses import replace
 
-from coordinator.planning.planner import Plan
-from coordinator.planning.room import fits
+from coordinator.planning.planner import DoesNotFitError, Plan, size_kv
 from coordinator.planning.split import layer_ranges
 from coordinator.planning.stores import with_copy_limits
 from coordinator.settings import Settings
@@ -17,25 +17,31 @@ from stages.caches import SPEEDS, recall, remember
 
 def keep_split(plan: Plan, settings: Settings) -> None:
     if _is_service(settings):
-        remember(SPEEDS, _key(plan, settings), _counts(plan))
+        remember(SPEEDS, _key(plan, settings), [_counts(plan), plan.context])
 
 
-def with_last_split(plan: Plan, settings: Settings) -> Plan:
+def with_last_split(plan: Plan, settings: Settings, trained_context: int) -> Plan:
     """If the same model last ran on the same devices with another, and that still fits."""
     if settings.layers or not _is_service(settings):
         return plan
-    counts, timed = recall(SPEEDS, _key(plan, settings)), _counts(plan)
-    if counts == timed or not _is_split_for(plan, counts):
-        return plan
-    split = [*zip(plan.slots, layer_ranges(counts))]
-    if not fits(plan.needs, split, plan.kv_tokens):
-        return plan
-    last, now = (",".join(map(str, own)) for own in (counts, timed))
-    note = (
-        f"The stages have {last} layers, as at the last start. Timed now, they would have {now}; "
-        "start once with that as the layers setting to change it."
-    )
-    return replace(plan, split=with_copy_limits(plan.needs, split), notes=(*plan.notes, note))
+    match recall(SPEEDS, _key(plan, settings)):
+        case [counts, int(context)] if counts != _counts(plan) and _is_split_for(plan, counts):
+            last, now = (",".join(map(str, own)) for own in (counts, _counts(plan)))
+        case _:
+            return plan
+    split = with_copy_limits(plan.needs, [*zip(plan.slots, layer_ranges(counts))])
+    with contextlib.suppress(DoesNotFitError):
+        kept = size_kv(replace(plan, split=split), settings, trained_context)
+        if kept.context >= min(context, plan.context):
+            outdated = size_kv(plan, settings, trained_context).notes
+            notes = [line for line in plan.notes if line not in outdated]
+            note = (
+                f"The stages have {last} layers, as at the last start. Timed now, they would have "
+                f"{now}; start once with that as the layers setting to change it."
+            )
+            return replace(kept, notes=(*notes, *kept.notes, note))
+    note = f"The stages have {now} layers, since the last start's {last} no longer fit."
+    return replace(plan, notes=(*plan.notes, note))
 
 
 def _is_service(settings: Settings) -> bool:

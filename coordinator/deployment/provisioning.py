@@ -82,7 +82,7 @@ def _plan(
 
     nodes = [narrowed(node, portion) for node in nodes]
     plan = first_that_fits(checkpoint, settings, nodes, site.runtime, shares_gpus, measure)
-    return with_last_split(plan, settings)
+    return with_last_split(plan, settings, checkpoint.spec.context)
 
 
 def provision(site: Site, wanted: Wanted, role: Role) -> tuple[Plan, Pipeline]:

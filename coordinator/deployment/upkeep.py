@@ -12,13 +12,15 @@ from dataclasses import dataclass
 
 from cluster.pipeline import Node
 from coordinator.deployment import drain
-from coordinator.deployment.drain import Goal, Runner
+from coordinator.deployment.drain import Goal, OnWait, Runner
 from stages.errors import StagelineError
 
 logger = logging.getLogger("stageline")
 
 _POLL_S = 2.0
 _LEAST_RETRY_S, _MOST_RETRY_S, _BACKOFF = 5, 3600, 4
+_REMEMBER_S = 6 * _MOST_RETRY_S  # a return that is older counts against no node
+_FREE_RESTARTS = 3  # an operator may reboot a machine a few times running
 _RECHECK_S = 300  # an unfit node may be mended with no restart
 _DRAIN_RETRY_S = 15
 
@@ -30,9 +32,7 @@ class _History:
     has_served: bool = False
     checked_s: float = -math.inf
     idle_s: float | None = None  # since when it has been up, with no stage
-    tried_s: float = -math.inf  # when layers were last to move onto it
-    num_tries: int = 0
-    drained_s: float = -math.inf  # when they were last to move off it, at Ray's notice
+    drained_s: float = -math.inf  # when layers were last to move off it, at Ray's notice
 
 
 class Upkeep:
@@ -43,6 +43,7 @@ class Upkeep:
         self._runners, self._main = runners, runners[0].deployment
         self._moving, self._closing = threading.Lock(), threading.Event()
         self._histories: dict[str, _History] = {}  # by node id
+        self._tries: list[tuple[float, Node]] = []  # when layers were to move onto each
         self._complaint = ""
 
     def start(self) -> None:
@@ -65,7 +66,7 @@ class Upkeep:
             runner.deployment.pipeline.top_up()
         if self._runners[0].is_serving and self._moving.acquire(blocking=False):
             try:
-                self._leave([node for node in nodes if node.is_draining and self._is_used(node)])
+                self._leave([node for node in nodes if self._must_leave(node)])
                 self._return([node for node in nodes if not node.problem])
             finally:
                 self._moving.release()
@@ -78,9 +79,35 @@ class Upkeep:
                 logger.debug("The nodes could not be watched", exc_info=True)
 
     def _ask(self, node: str, is_drained: bool) -> None:
-        with self._moving:
-            drain.move(self._runners, node, is_drained)
+        """The move before it may have led into a wait for a node, which a restore must end."""
+        while is_drained or not self._main.awaits_node:
+            if self._moving.acquire(timeout=_POLL_S):
+                try:
+                    drain.move(self._runners, node, is_drained, self._notice_watch())
+                finally:
+                    self._moving.release()
+                break
+        else:
+            drain.end_wait(self._runners, node)
         self._count_spares(self._main.site.roster())
+
+    def _notice_watch(self) -> OnWait:
+        """Loading may outlast a spot machine's notice, so a new notice gives the move up."""
+
+        def leaving() -> set[str]:
+            nodes = self._main.site.roster()
+            return {node.address for node in nodes if node.is_draining and self._is_used(node)}
+
+        known, looked_s = leaving(), self._main.clock()
+
+        def check() -> None:
+            nonlocal looked_s
+            if self._main.clock() >= looked_s + _POLL_S:
+                looked_s = self._main.clock()
+                if new := " and ".join(sorted(leaving() - known)):
+                    raise StagelineError(f"Ray is draining {new}, which goes first. Try again")
+
+        return check
 
     def _look(self) -> list[Node]:
         """Ray is slow to call a node dead, so one that has lost its stages must answer."""
@@ -116,41 +143,52 @@ class Upkeep:
     def _is_used(self, node: Node) -> bool:
         return any(runner.deployment.uses(node) for runner in self._runners if not runner.error)
 
+    def _must_leave(self, node: Node) -> bool:
+        """A recovery may have chosen a spare just as it was drained."""
+        return self._is_used(node) and (node.is_draining or node.address in self._main.drained)
+
     def _leave(self, nodes: Sequence[Node]) -> None:
         """Until it succeeds, since a node to take the layers may be on its way."""
         now_s, histories = self._main.clock(), [self._histories[node.id] for node in nodes]
         if not any(now_s >= own.drained_s + _DRAIN_RETRY_S for own in histories):
             return
         for node, own in zip(nodes, histories):
-            if own.drained_s == -math.inf:
+            if node.is_draining and own.drained_s == -math.inf:
                 self._main.events.add("drain", f"Ray is draining {node.address}.")
             own.drained_s = now_s
         leaving = {node.address for node in nodes}
-        self._make(Goal(" and ".join(sorted(leaving)), self._main.drained, leaving))
+        self._make(Goal(" and ".join(sorted(leaving)), self._main.drained, leaving), lambda: None)
 
     def _return(self, nodes: Sequence[Node]) -> None:
-        """A node that keeps losing its layers, or cannot load them, waits ever longer."""
         now_s, wait_s = self._main.clock(), self._main.settings.node_timeout_s
         live = [runner.deployment for runner in self._runners if runner.is_serving]
         steady, due = set(), []
+        self._tries = [own for own in self._tries if now_s < own[0] + _REMEMBER_S]
         for node in nodes:
-            own = self._histories[node.id]
-            since_s = own.idle_s
+            since_s = self._histories[node.id].idle_s
             if since_s is not None and now_s < since_s + wait_s:
                 continue
             steady.add(node.id)
-            retry_s = max(wait_s, _LEAST_RETRY_S) * _BACKOFF ** min(own.num_tries, 5)
-            last_s = max(own.tried_s, since_s or -math.inf)
-            is_due = not own.num_tries or now_s >= last_s + min(retry_s, _MOST_RETRY_S)
-            if is_due and any(deployment.wants(node) for deployment in live):
-                own.tried_s, own.num_tries = now_s, own.num_tries + 1
+            if now_s >= self._retry_s(node) and any(own.wants(node) for own in live):
+                self._tries.append((now_s, node))
                 due.append(node.address)
         if due:
-            self._make(Goal(" and ".join(due), self._main.drained, only=steady))
+            goal = Goal(" and ".join(due), self._main.drained, only=steady)
+            self._make(goal, self._notice_watch())
 
-    def _make(self, goal: Goal) -> None:
+    def _retry_s(self, node: Node) -> float:
+        """When it is due. One that keeps losing its layers, or cannot load them, is ever later."""
+        tries = [(at_s, own) for at_s, own in self._tries if own.address == node.address]
+        count = max(sum(own.id == node.id for _, own in tries), len(tries) - _FREE_RESTARTS)
+        if not count:
+            return -math.inf
+        wait_s = max(self._main.settings.node_timeout_s, _LEAST_RETRY_S) * _BACKOFF ** min(count, 5)
+        last_s = max(tries[-1][0], self._histories[node.id].idle_s or -math.inf)
+        return last_s + min(wait_s, _MOST_RETRY_S)
+
+    def _make(self, goal: Goal, on_wait: OnWait) -> None:
         try:
-            drain.reach(self._runners, goal)
+            drain.reach(self._runners, goal, on_wait)
             self._complaint = ""
         except StagelineError as error:
             if self._runners[0].error or self._closing.is_set():

@@ -3,7 +3,7 @@
 import logging
 import threading
 
-from coordinator.coordinator import Coordinator, failure_of
+from coordinator.coordinator import Coordinator, awaits_node, failure_of
 from stageline.server.body import Json
 from stageline.server.errors import ApiError
 from stages.errors import StagelineError
@@ -20,7 +20,8 @@ class Maintenance:
         node = body.get("node")
         if not isinstance(node, str) or len(body) > 1:
             raise StagelineError(f'The body is {body!r:.80}; send {{"node": ADDRESS}}.')
-        if not self._moving.acquire(blocking=False):
+        has_turn = self._moving.acquire(blocking=False)
+        if not has_turn and (is_drained or not awaits_node(self._llm)):  # that move waits too
             raise ApiError(409, "Another drain or restore is under way. Try again after it.")
         try:
             before = self._stages()
@@ -29,7 +30,8 @@ class Maintenance:
         except StagelineError as error:
             raise ApiError(400 if failure_of(self._llm) is None else 503, str(error)) from None
         finally:
-            self._moving.release()
+            if has_turn:
+                self._moving.release()
         logger.info("%s is %s.", node, "drained" if is_drained else "restored")
         return {"node": node, "drained": is_drained, "moved": stages != before, "stages": stages}
 

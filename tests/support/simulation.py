@@ -394,7 +394,7 @@ def _drain(runner, address):
         move = plan_move(runner.deployment, {address})
     except DoesNotFitError:
         return
-    runner.deployment.move = move and runner.deployment.prepare(move)
+    runner.deployment.move = move and runner.deployment.prepare(move, lambda: None)
     runner.deployment.drained = {address}
     runner.tell(EngineCore.renew)
     runner.deployment.site.mishaps.update(["drain"])

@@ -125,7 +125,8 @@ class World:
         lost = [h == Health.WELL and stage.is_dead for stage, h in zip(self.stages, health)]
         return [Health.STAGE_LOST if is_lost else h for is_lost, h in zip(lost, health)]
 
-    def prepare(self, placements, configs, make_stage):
+    def prepare(self, placements, configs, make_stage, on_wait):
+        on_wait()
         pairs = zip(placements, configs)
         new = [(PretendStage(p, self.stores), c) for p, c in pairs if self._index(p) is None]
         for stage, config in new:

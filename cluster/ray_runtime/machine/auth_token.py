@@ -10,6 +10,7 @@ from stages.errors import StagelineError
 
 VARIABLE = "RAY_AUTH_TOKEN"
 PATH_VARIABLE = "RAY_AUTH_TOKEN_PATH"
+PLACEHOLDER = "TOKEN"  # in the manual, and in a log
 
 
 def token_file() -> Path:
@@ -70,5 +71,10 @@ def _checked(text: str, source: str) -> str:
         raise StagelineError(
             f"The token in {source} is empty, or has spaces or characters outside ASCII. "
             "Correct it, or remove it."
+        )
+    if token == PLACEHOLDER:
+        raise StagelineError(
+            f"{source} has the word {PLACEHOLDER}. Put what ~/.ray/auth_token holds on the head "
+            "in its place."
         )
     return token

@@ -33,6 +33,10 @@ class Offer:
     num_cpus: int | None
     num_gpus: int | None
 
+    def check(self) -> None:
+        if self.ip is not None:
+            _check_ip(self.ip)
+
     def flags(self) -> dict[str, object]:
         own = {"node-ip-address": self.ip, "num-cpus": self.num_cpus, "num-gpus": self.num_gpus}
         return {**own, **ports.NODE_FLAGS}
@@ -42,8 +46,8 @@ def run_head(
     offer: Offer, port: int, has_dashboard: bool, token: str, on_ready: Callable[[str], None]
 ) -> NoReturn:
     """`on_ready` is given the address that the others join."""
-    _check_head(port, has_dashboard)
-    ip = _checked_ip(offer.ip) if offer.ip is not None else _default_ip()
+    _check_head_ports(port, has_dashboard)
+    ip = offer.ip or _default_ip()
     keep_token(token)
     flags = offer.flags() | ports.HEAD_FLAGS | {"head": True, "port": port, "node-ip-address": ip}
     flags |= {"include-dashboard": str(has_dashboard).lower(), "dashboard-host": "127.0.0.1"}
@@ -62,8 +66,6 @@ def run_head(
 
 def run_member(offer: Offer, host: str, port: int, token: str) -> NoReturn:
     address = _address(host, port)
-    if offer.ip is not None:
-        _checked_ip(offer.ip)
     has_joined = False
     while True:
         ports.check_free(_node_ports(), _ONE_NODE)
@@ -121,21 +123,26 @@ def _knock(host: str, port: int) -> OSError | None:
     return None
 
 
-def _check_head(port: int, has_dashboard: bool) -> None:
+def check_head(port: int, has_dashboard: bool) -> None:
+    """What would fail whenever it ran, even if a head runs now."""
     if port in ports.RESERVED or port == ports.DASHBOARD_PORT:
         raise StagelineError(
             f"--port {port} is one of the node's other ports. Choose one outside "
             f"{ports.RESERVED[0]}-{ports.RESERVED[-1]} and {ports.DASHBOARD_PORT}."
         )
+    extra = ("aiohttp_cors", "grpc", "opencensus")
+    if has_dashboard and not all(map(importlib.util.find_spec, extra)):
+        raise StagelineError(
+            "--dashboard needs the `jobs` extra. In Stageline's checkout, on every machine, run "
+            "`pip install -c constraints.txt '.[jobs]'`."
+        )
+
+
+def _check_head_ports(port: int, has_dashboard: bool) -> None:
     own = [*ports.HEAD_FLAGS.values(), *ports.HEAD_VARIABLES.values()]
     ports.check_free([*_node_ports(), *own], _ONE_NODE)
     ports.check_free([port], "Stop the Ray or Redis that has it, or choose another with --port.")
     if has_dashboard:
-        if not all(map(importlib.util.find_spec, ("aiohttp_cors", "grpc", "opencensus"))):
-            raise StagelineError(
-                "--dashboard needs the `jobs` extra. In Stageline's checkout, on every machine, "
-                "run `pip install -c constraints.txt '.[jobs]'`."
-            )
         ports.check_free([ports.DASHBOARD_PORT], "Stop what has it, or leave --dashboard out.")
 
 
@@ -156,13 +163,13 @@ def _default_ip() -> str:
     return ip
 
 
-def _checked_ip(ip: str) -> str:
+def _check_ip(ip: str) -> None:
     try:
         parsed = ipaddress.ip_address(ip)
         with socket.socket(socket.AF_INET if parsed.version == 4 else socket.AF_INET6) as trial:
             trial.bind((ip, 0))
         if not parsed.is_unspecified:
-            return ip
+            return
     except (ValueError, OSError):
         pass
     raise StagelineError(

@@ -9,13 +9,14 @@ from urllib.parse import urlsplit
 import typer
 
 from cluster.ray_runtime.machine.auth_token import (
+    PLACEHOLDER,
     VARIABLE,
     find_token,
     keep_token,
     new_token,
     token_file,
 )
-from cluster.ray_runtime.machine.membership import Offer, run_head, run_member
+from cluster.ray_runtime.machine.membership import Offer, check_head, run_head, run_member
 from stageline.cli.systemd import Systemd, show_node_unit
 from stageline.terminal import note, show
 from stages.errors import StagelineError
@@ -43,6 +44,8 @@ def head(
     systemd: Systemd = False,
 ) -> None:
     """Start a cluster on this machine, and print the line that joins the others to it."""
+    (offer := Offer(node_ip_address, num_cpus, num_gpus)).check()
+    check_head(port, dashboard)
     token = find_token() or new_token()
     if systemd:
         keep_token(token)
@@ -54,10 +57,10 @@ def head(
             note("First, on each other machine:")
             show(f"{VARIABLE}={token} stageline join {address}\n")
         else:  # this may be a log
-            note(f"First, on each other machine, with what {token_file()} holds as TOKEN:")
-            show(f"{VARIABLE}=TOKEN stageline join {address}\n")
+            note(f"First, on each other machine, with what {token_file()} holds as {PLACEHOLDER}:")
+            show(f"{VARIABLE}={PLACEHOLDER} stageline join {address}\n")
 
-    run_head(Offer(node_ip_address, num_cpus, num_gpus), port, dashboard, token, announce)
+    run_head(offer, port, dashboard, token, announce)
 
 
 def join(
@@ -70,6 +73,7 @@ def join(
 ) -> None:
     """Keep this machine in a head's cluster. The first time, it needs $RAY_AUTH_TOKEN."""
     host, port = _read_address(address)
+    (offer := Offer(node_ip_address, num_cpus, num_gpus)).check()
     if (token := find_token()) is None:
         raise StagelineError(
             f"Joining needs the cluster's token. Set {VARIABLE} to what ~/.ray/auth_token holds "
@@ -78,7 +82,7 @@ def join(
     if systemd:
         keep_token(token)
         return show_node_unit("join")
-    run_member(Offer(node_ip_address, num_cpus, num_gpus), host, port, token)
+    run_member(offer, host, port, token)
 
 
 def _read_address(address: str) -> tuple[str, int]:

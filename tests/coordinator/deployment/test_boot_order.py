@@ -103,7 +103,11 @@ def test_a_service_starts_again_with_its_split_whatever_the_timing(
     assert again == planned != timed and f"would have {timed[0]},{timed[1]}" in note
     assert start(1, layers=[1, 6]) == ([1, 6], "") and start(9)[0] == [1, 6]
     (kept,) = tmp_path.glob("speeds-v1/*")
-    for damaged in ("[7]", "[8, -1]", '"3,4"', "[3,"):
+    for damaged in ("[[7], 64]", "[[8, -1], 64]", "[3, 4]", '"3,4"', "[3,"):
         kept.write_text(damaged)
         assert start(1) == (planned, "")
     assert start(9, cores=2) == (timed, "")
+    start(1, layers=[1, 6], memory="12MiB,12MiB")
+    assert start(1, memory="12MiB,12MiB")[0] == [1, 6]
+    counts, note = start(1, memory="12MiB,12MiB", kv_tokens=8192)
+    assert counts != [1, 6] and "1,6 no longer fit" in note

@@ -2,13 +2,17 @@
 
 import pytest
 
-from coordinator.deployment.drain import move
+from coordinator.deployment import drain
 from coordinator.deployment.role import MAIN, PREFILL
 from stageline import StagelineError
 from stages.checkpoints.formats import open_model
 from tests.support.checks import refused
 from tests.support.upkeep import Runner
 from tests.support.world import PretendStage
+
+
+def move(runners, node, is_drained):
+    drain.move(runners, node, is_drained, lambda: None)
 
 
 @pytest.fixture(scope="module")

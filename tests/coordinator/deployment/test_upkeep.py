@@ -202,3 +202,88 @@ def test_stages_that_a_wait_left_on_one_machine_spread_when_another_joins(start)
     main.wait(100)
     assert (main.addresses(), main.epoch) == (["node0", "node1"], 1)
     assert not main.deployment.is_below_plan
+
+
+def wait_for_return(main):
+    began_s = main.world.now_s
+    while main.split() != main.planned and main.world.now_s < began_s + 1000:
+        main.wait(2)
+    main.wait(2)
+    return main.world.now_s - began_s
+
+
+def test_a_node_that_keeps_restarting_waits_longer_and_is_forgiven_in_time(start):
+    main, waits_s = start(0, 1), []
+    for boot in range(1, 8):
+        main.world.now_s += 86400 * (boot == 7)
+        main.lose(main.world.nodes[-1].id)
+        main.world.nodes.append(node(1, boot))
+        waits_s.append(wait_for_return(main))
+    assert [round(own // 20) for own in waits_s] == [1, 1, 1, 1, 4, 16, 1]
+
+
+@pytest.mark.parametrize("trouble", ["silent", "notice"])
+def test_a_drain_moves_nothing_onto_a_node_that_is_going(start, trouble):
+    main = start(0, 1)
+    if trouble == "silent":
+        main.world.silent_until["id1"] = 1e9
+    else:
+        main.give_notice(1)
+    before = main.state()
+    with refused("node1 does not answer" if trouble == "silent" else "Without node0"):
+        main.upkeep.drain("node0")
+    assert main.state() == before and not main.world.standbys
+
+
+def test_restore_ends_a_wait_that_a_drain_has_led_into(start, monkeypatch):
+    def die_and_renew():
+        monkeypatch.setattr(main, "renew", lambda: None)
+        main.lose("id1")
+        Runner.renew(main)
+
+    main = start(0, 1)
+    monkeypatch.setattr(main, "renew", die_and_renew)
+    main.world.sleep = lambda _: main.deployment.drained and main.upkeep.restore("node0")
+    main.upkeep.drain("node0")
+    assert {*main.addresses()} == {"node0"}
+
+
+def test_rays_notice_goes_before_a_return_that_is_loading(start, monkeypatch):
+    def load_slowly(*arguments):
+        monkeypatch.undo()
+        main.give_notice(0)
+        main.world.now_s += 2
+        return main.world.prepare(*arguments)
+
+    main = start(0, 1)
+    main.lose("id1")
+    main.world.nodes.append(node(1, boot=1))
+    monkeypatch.setattr(main.world, "prepare", load_slowly)
+    main.wait(30)
+    assert "Ray is draining node0, which goes first" in main.events("drain")[0]
+    assert ({*main.addresses()}, main.epoch) == ({"node1"}, 2)
+
+
+def test_a_restore_that_can_do_nothing_says_why(start):
+    main = start(0, 1, stages=None, nodes="node0,node1")
+    main.world.nodes += [node(2, free_bytes=1 << 20), replace(node(3), is_busy=True), node(4)]
+    for name in ("node2", "node3"):
+        with refused(f"{name} can take no layers"):
+            main.upkeep.restore(name)
+    main.upkeep.drain("node4")
+    main.upkeep.restore("node4")
+    assert main.upkeep.spares == ("node4",)
+    main.lose("id1")
+    with refused("node1 does not answer"):
+        main.upkeep.restore("node1")
+    main.world.nodes.append(node(1, boot=1).left_out("It has other code."))
+    with refused("node1 can take no layers", "other code"):
+        main.upkeep.restore("node1")
+
+
+def test_layers_leave_a_spare_that_was_drained_as_a_recovery_chose_it(start):
+    main = start(0, 1, 2)
+    main.lose("id1")
+    main.deployment.drained = {"node2"}
+    main.wait(4)
+    assert {*main.addresses()} == {"node0"} and not main.events("drain")

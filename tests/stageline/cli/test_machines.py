@@ -114,6 +114,9 @@ def test_the_token_is_made_once_kept_private_and_never_replaced(stageline, token
 @pytest.mark.parametrize(
     ("line", "environment", "fragment"),
     [
+        ("join first --systemd", {"RAY_AUTH_TOKEN": "TOKEN"}, "has the word TOKEN"),
+        ("head --port 6400 --systemd", {}, "other ports"),
+        ("head --node-ip-address nonsense --systemd", {}, "not an IP address"),
         ("join first", {}, "Set RAY_AUTH_TOKEN"),
         ("join first", {"RAY_AUTH_TOKEN": " "}, "RAY_AUTH_TOKEN is empty"),
         ("join first", {"RAY_AUTH_TOKEN_PATH": "/no/such"}, "Cannot read the token in /no/such"),
