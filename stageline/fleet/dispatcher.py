@@ -17,6 +17,8 @@ from stageline.server.errors import ApiError
 _MOST_DEATHS = 2
 _OFFER_S = 1
 _MARK_BYTES = 8
+_NO_WEIGHTS = "The last replica with the weights that this reply began with has gone."
+_NO_ROOM = "The last replica with room for this reply, in its context and KV, has gone."
 
 
 def no_replica(wait_s: float) -> ApiError:
@@ -73,15 +75,16 @@ class Dispatcher:
         for peer in self._members.usable:
             if peer.replies and not peer.is_staying:
                 own = peer.replies.items()
-                numbers = [n for n, reply in own if any(p.can_take(reply) for p in staying)]
+                numbers = [n for n, reply in own if any(p.can_finish(reply) for p in staying)]
                 self.num_moved += len(numbers)
                 self.place(peer.withdraw(numbers) if numbers else ())
         placeable = []
         for reply, until_s in [*self._stranded.items()]:
             if self._candidates(reply):
                 placeable.append(reply)
-            elif staying and all(peer.edition is not reply.edition for peer in staying):
-                reason = "The last replica with the weights that this reply began with has gone."
+            elif staying:
+                has_weights = any(peer.edition is reply.edition for peer in staying)
+                reason = _NO_ROOM if has_weights else _NO_WEIGHTS
                 reply.fail(ApiError(503, f"{reason} Send the request again."))
             elif time.monotonic() > until_s:
                 reply.fail(no_replica(self._wait_s))
@@ -98,6 +101,7 @@ class Dispatcher:
 
     def _candidates(self, reply: Reply) -> list[Peer]:
         able = [peer for peer in self._members.peers if peer.can_take(reply)]
+        able = [peer for peer in able if peer.can_finish(reply)] or able
         best = max((peer.standing for peer in able), default=None)
         return [peer for peer in able if peer.standing == best]
 

@@ -20,7 +20,7 @@ class Members:
 
     def __init__(self, submit: SubmitChoices, on_change: Callable[[Peer], None]) -> None:
         self.peers: tuple[Peer, ...] = ()
-        self.editions: list[Edition] = []  # the newest last
+        self.editions: list[Edition] = []  # that of the newest replica last
         self.events = Events()
         self._submit, self._on_change = submit, on_change
         self._joining: set[str] = set()
@@ -92,6 +92,7 @@ class Members:
 
     def _add(self, peer: Peer) -> None:
         self.peers += (peer,)
+        self.editions = sorted(self.editions, key=lambda own: own is peer.edition)
         self._fit(peer.edition)
         for index, line in enumerate(peer.profile.split):
             start_logger.info("%s", line if index else f"replica {peer.id}, {line}")

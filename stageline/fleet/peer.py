@@ -56,9 +56,16 @@ class Peer:
     def num_replies(self) -> int:
         return self.state.num_others + len(self.replies)
 
+    @property
+    def _room(self) -> int:
+        return min(self.profile.context, self.profile.kv_tokens)
+
     def can_take(self, reply: Reply) -> bool:
-        room = min(self.profile.context, self.profile.kv_tokens)
-        return self.is_usable and self.edition is reply.edition and reply.room_needed <= room
+        return self.is_usable and self.edition is reply.edition and reply.room_needed <= self._room
+
+    def can_finish(self, reply: Reply) -> bool:
+        """One that can only take it may run out of room, and end it early."""
+        return self.can_take(reply) and reply.output.request.max_length <= self._room
 
     def assign(self, reply: Reply) -> None:
         """Each has a new number, so that no late sample of an earlier stay is taken for its own."""

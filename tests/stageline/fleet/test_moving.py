@@ -190,6 +190,41 @@ def test_a_reply_whose_weights_have_gone_fails_rather_than_mix(stable, llms, oth
         assert "weights that this reply began with" in call.result().text and not new.requests
 
 
+def test_an_update_to_a_smaller_context_cuts_no_reply_short(stable, model, llms, single):
+    first, front = stable.add(llms[0], is_gated=True), stable.front()
+    call = stable.callers.submit(outcome, front, TEXT, cut(PLAIN, 3))
+    first.wait_for(1)
+    with Coordinator(model, device="cpu", threads=1, context=48) as llm:
+        small, second = stable.add(llm), stable.add(llms[1], is_gated=True)
+        first.kill()
+        wait_until(lambda: small.requests or second.held)
+        left = second.leave()
+        wait_until(lambda: front.fleet.num_replicas == 1)
+        second.open_gate()
+        assert call.result() == outcome(single, TEXT, PLAIN) and not small.requests
+        left.result(20)
+
+
+def test_a_reply_that_no_replica_has_room_for_says_so(stable, model, llms):
+    first, front = stable.add(llms[0], is_gated=True), stable.front(Settings(recovery_wait_s=5))
+    call = stable.callers.submit(front.call, TEXT, cut(PLAIN, 3))
+    first.wait_for(1)
+    with Coordinator(model, device="cpu", threads=1, context=42) as llm:
+        stable.add(llm)
+        first.kill()
+        assert "with room for this reply" in call.result().text
+
+
+def test_an_update_that_is_taken_back_leaves_nothing_of_its_model(stable, llms, other_model):
+    stable.add(llms[0])
+    front = stable.front()
+    with Coordinator(other_model, device="cpu", threads=1, context=64) as llm:
+        stable.add(llm).leave().result(20)
+    stable.add(llms[1])
+    assert front.json("/v1/models/tiny")["max_model_len"] == llms[0].context
+    wait_until(lambda: len(front.fleet._members.editions) == 1)
+
+
 def test_with_no_replica_nothing_waits_for_ever(stable, llms):
     only = stable.add(llms[0], is_gated=True)
     front = stable.front(Settings(recovery_wait_s=0.2))
