@@ -5,13 +5,14 @@ import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from coordinator.deployment.drafting import has_small_model
 from coordinator.settings import Settings
 from stages.checkpoints.storage.files import current_commit
 from stages.errors import StagelineError
 from stages.machine import count_cores, count_gpus
 
 NodeSize = tuple[int, int]  # cores and GPUs
-_PATHS = ("tokenizer", "chat_template", "speculate")
+_PATHS = ("tokenizer", "chat_template")
 
 
 class Share(NamedTuple):
@@ -34,11 +35,11 @@ def portable(model: str, settings: Settings) -> tuple[str, Settings]:
                 f"device={device} would put every replica on one card. Use device=cuda, and Ray "
                 "gives each its own."
             )
-    changes: dict[str, Any] = {name: _anchored(getattr(settings, name)) for name in _PATHS}
+    paths = (*_PATHS, "speculate") if has_small_model(settings) else _PATHS
+    changes: dict[str, Any] = {name: _anchored(getattr(settings, name)) for name in paths}
     if settings.kv_store and not settings.kv_store.startswith("~"):
         changes["kv_store"] = os.path.abspath(settings.kv_store)
-    place, colon, tag = model.partition(":")
-    model = _anchored(model) if os.path.exists(model) else _anchored(place) + colon + tag
+    model = _anchored(model)
     if not model.startswith(("/", "~")):
         changes["revision"] = current_commit(model, settings.revision)
     return model, settings.replace(**changes, address=None)
@@ -69,4 +70,8 @@ def share_out(settings: Settings, count: int, nodes: Sequence[NodeSize]) -> Shar
 
 
 def _anchored(path: Any) -> Any:
-    return os.path.abspath(path) if path and os.path.exists(path) else path
+    """A folder may have a tag after it, as in `models:Q8_0`."""
+    if path and os.path.exists(path):
+        return os.path.abspath(path)
+    place, colon, tag = (path or "").partition(":")
+    return os.path.abspath(place) + colon + tag if tag and os.path.isdir(place) else path

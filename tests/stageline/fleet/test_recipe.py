@@ -37,6 +37,14 @@ def test_paths_mean_the_same_in_any_folder(model, monkeypatch):
     path, settings = portable(model.name, Settings(kv_store="kv", speculate=model.name))
     assert path == settings.speculate == str(model)
     assert settings.kv_store == str(model.parent / "kv")
+    path, settings = portable(f"{model.name}:Q8_0", Settings(speculate=f"{model.name}:Q8_0"))
+    assert path == settings.speculate == f"{model}:Q8_0"
+
+
+def test_a_folder_with_the_name_of_a_drafter_is_no_draft_model(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ngram").mkdir()
+    assert portable(str(model), Settings(speculate="ngram"))[1].speculate == "ngram"
 
 
 @pytest.mark.parametrize(
