@@ -27,7 +27,7 @@ from stageline.server.backend import Wait
 from stageline.server.body import Json
 from stageline.server.errors import ApiError
 from stageline.server.telemetry.figures import Reading, merged
-from stages.errors import StagelineError
+from stages.errors import StagelineError, first_line
 
 logger = logging.getLogger("stageline")
 _FIND_EVERY_S, _REVIEW_EVERY_S = 1.0, 0.2
@@ -173,6 +173,8 @@ class Fleet:
             except StagelineError as error:
                 if not self._members.usable:
                     self._give_up(str(error))
+            except Exception as error:  # or no replica would ever be found again
+                logger.warning("Ray Serve has not listed the replicas: %s", first_line(error))
             await asyncio.sleep(_FIND_EVERY_S if self._members.staying else _REVIEW_EVERY_S)
 
     async def _keep_reviewing(self) -> None:

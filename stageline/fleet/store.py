@@ -40,6 +40,11 @@ class SharedStore:
         await ask_all(chosen, "put", salt, entries, timeout_s=_ANSWER_S)
 
     async def _get(self, salt: str, ids: list[str]) -> dict[str, bytes]:
-        peers = [peer for peer in self._members.usable if not peer.is_silent]
-        answers = await ask_all(peers, "get", salt, ids, timeout_s=_ANSWER_S)
-        return {own_id: data for found in answers.values() for own_id, data in found.items()}
+        """A silent replica may only be busy, so it is waited for if no other has an entry."""
+        peers, found = self._members.usable, dict[str, bytes]()
+        silent = [peer for peer in peers if peer.is_silent]
+        for asked in ([peer for peer in peers if peer not in silent], silent):
+            if missing := [own_id for own_id in ids if own_id not in found]:
+                answers = await ask_all(asked, "get", salt, missing, timeout_s=_ANSWER_S)
+                found.update(entry for own in answers.values() for entry in own.items())
+        return found

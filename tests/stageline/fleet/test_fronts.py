@@ -110,6 +110,28 @@ def test_a_stored_response_is_found_from_any_front_and_outlives_its_replicas(sta
     assert other.json("/v1/responses", body)["usage"]["input_tokens"] == length
 
 
+def test_a_stored_response_is_found_on_a_replica_that_has_gone_quiet(stable, llms, monkeypatch):
+    stable.add(llms[0])
+    front, body = stable.front(), {"input": "Hello", "max_output_tokens": 1}
+    body["previous_response_id"] = front.json("/v1/responses", body)["id"]
+    monkeypatch.setattr("stageline.fleet.peer._SILENT_AFTER_S", 0)
+    assert front.call("/v1/responses", body).status == 200
+
+
+def test_a_front_goes_on_looking_for_replicas_after_a_fault_in_ray(stable, llms, monkeypatch):
+    front, find, faults = stable.front(), stable.find, [RuntimeError("No controller.")]
+
+    async def fail_once():
+        if faults:
+            raise faults.pop()
+        return await find()
+
+    monkeypatch.setattr(stable, "find", fail_once)
+    wait_until(lambda: not faults)
+    stable.add(llms[0])
+    assert front.call("/health").status == 200
+
+
 def test_bad_requests_get_the_answers_of_one_server(stable, llms, single):
     stable.add(llms[0])
     front = stable.front()
