@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -9,7 +10,9 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray.exceptions import ActorDiedError
 
+from cluster.ray_runtime.private_api import free_resources
 from cluster.ray_runtime.serve_app import ReplicaPlan, bind_replicas
 from cluster.ray_runtime.serve_roster import REPLICA, ServeRoster, ask_each
 from cluster.ray_runtime.session import ray_session
@@ -19,7 +22,9 @@ logger = logging.getLogger("stageline")
 _POLL_S = 0.25
 # Or a frozen replica would keep its cores and GPUs from its successor for as long as a drain.
 _CONTROLLER = {"runtime_env": {"env_vars": {"RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1"}}}
-_UNPLACED = "to be scheduled"  # in Serve's message, once a replica has waited 30 s for a node
+# In Serve's message, once a replica has waited 30 s for a node, or for its process to start.
+_UNPLACED = "to be scheduled"
+_KINDS = {"num_cpus": "CPU", "num_gpus": "GPU"}
 
 
 class Launch:
@@ -39,9 +44,10 @@ class Launch:
         self._is_in_use, self._was_there = True, status is not None
         if status is None or not self._runs(recipe, wait_s):
             app = bind_replicas(plan, recipe, self._environment)
+            patience_s = math.inf if _has_room(plan) else wait_s
             target = serve.RunTarget(app, self._name, route_prefix=None)
             serve.run_many([target], wait_for_applications_running=False)
-            self._wait_until_deployed(wait_s)
+            self._wait_until_deployed(patience_s)
             self._check()
         return ServeRoster(self._handle(), check=self._check)
 
@@ -51,6 +57,8 @@ class Launch:
             return
         try:
             serve.delete(self._name)
+        except ActorDiedError:  # Serve has been shut down
+            return
         except TimeoutError:
             logger.warning("A replica is slow to end, and is left to Ray.")
             return
@@ -94,7 +102,10 @@ class Launch:
             raise StagelineError(f"A replica cannot start. {causes[-1].strip()}")
 
     def _status(self) -> Any:
-        return serve.status().applications.get(self._name)
+        """None if there is no such application, or Serve has been shut down."""
+        with contextlib.suppress(ActorDiedError):
+            return serve.status().applications.get(self._name)
+        return None
 
     def _handle(self) -> Any:
         return serve.get_deployment_handle(REPLICA, self._name)
@@ -115,12 +126,23 @@ def launching(name: str, address: str | None, num_workers: int) -> Iterator[Laun
 
 def _check_room(plan: ReplicaPlan) -> None:
     free, count = ray.available_resources(), plan.num_replicas
-    for option, kind in (("num_cpus", "CPU"), ("num_gpus", "GPU")):
+    for option, kind in _KINDS.items():
         if (needed := count * plan.resources.get(option, 0)) > free.get(kind, 0) + 1e-6:
             raise StagelineError(
                 f"{count} replicas need {needed:g} {kind}s, and Ray has {free.get(kind, 0):g} "
                 "free. Lower --replicas, --stages or --threads, or set --wait-s to wait for nodes."
             )
+
+
+def _has_room(plan: ReplicaPlan) -> bool:
+    """Node by node, in what is free now."""
+    if not (needs := {_KINDS[option]: own for option, own in plan.resources.items()}):
+        return True
+    counts = (
+        min((free.get(kind, 0) + 1e-6) // own for kind, own in needs.items())
+        for free in free_resources().values()
+    )
+    return sum(counts) >= plan.num_replicas
 
 
 def _message(status: Any) -> str:

@@ -1,6 +1,8 @@
 """What a fleet's replicas start from, and what is refused before any does."""
 
+import contextlib
 import sys
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -98,3 +100,40 @@ def test_serve_takes_the_config_of_the_ray_service(model):
     replicas = replicas._bound_deployment
     assert [own.name for own in app.deployments] == [replicas.name]
     assert replicas.ray_actor_options["num_gpus"] == 1
+
+
+@pytest.mark.parametrize(
+    ("resources", "free_cores", "is_refused"),
+    [({}, [0], False), ({"num_cpus": 2}, [2, 3], False), ({"num_cpus": 2}, [1, 3], True)],
+)
+def test_a_replica_that_is_slow_to_start_is_waited_for(
+    monkeypatch, resources, free_cores, is_refused
+):
+    serve = pytest.importorskip("ray.serve")
+    from cluster.ray_runtime import serve_launch
+
+    slow = {"Replica": Mock(message="2 replicas have taken more than 30s to be scheduled.")}
+    statuses = iter([None] + [Mock(status="DEPLOYING", deployments=slow)] * 2)
+    launch, nodes = serve_launch.Launch("tiny", True, {}), [{"CPU": own} for own in free_cores]
+    monkeypatch.setattr(launch, "_status", lambda: next(statuses, Mock(status="RUNNING")))
+    for name in ("start", "run_many", "get_deployment_handle"):
+        monkeypatch.setattr(serve, name, Mock())
+    monkeypatch.setattr("ray.available_resources", lambda: {"CPU": sum(free_cores)})
+    monkeypatch.setattr(serve_launch, "free_resources", lambda: dict(enumerate(nodes)))
+    monkeypatch.setattr(serve_launch, "_POLL_S", 0)
+    with refused("no room for a replica") if is_refused else contextlib.nullcontext():
+        launch.deploy(serve_launch.ReplicaPlan(print, 2, resources, 5), "", 0)
+
+
+def test_a_front_whose_serve_has_been_shut_down_ends_with_the_reason(monkeypatch):
+    serve = pytest.importorskip("ray.serve")
+    from ray.exceptions import ActorDiedError
+
+    from cluster.ray_runtime.serve_launch import Launch
+
+    for name in ("status", "delete"):
+        monkeypatch.setattr(serve, name, Mock(side_effect=ActorDiedError))
+    (launch := Launch("tiny", True, {}))._is_in_use = True
+    with refused("tiny has been deleted"):
+        launch._check()
+    launch.end()
