@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import statistics
+import tempfile
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
@@ -118,7 +119,7 @@ async def prefix_hits(client: Client) -> int:
     return total
 
 
-async def kill_one(client: Client, streams: int, tokens: int) -> None:
+async def kill_one(client: Client, streams: int, tokens: int, how: str = "") -> None:
     """A quarter of the way through. The undisturbed run has another salt, so it leaves no hits."""
     expected = await client.streams(streams, tokens, "kill", cache_salt="undisturbed", **BITS)
     pid = (await client.status())["pipelines"][0]["stages"][0]["pid"]
@@ -132,7 +133,7 @@ async def kill_one(client: Client, streams: int, tokens: int) -> None:
     num_failed = sum(reply.error is not None for reply in replies)
     num_same = sum(own == other and bool(own.logprobs) for own, other in zip(replies, expected))
     report(
-        f"{streams} streams on 2 replicas, one coordinator killed",
+        f"{streams} streams on 2 replicas, one coordinator killed{how}",
         f"{num_failed} failed, {num_same} with the same bits, longest pause {pause_s:.2f} s",
         "none, all, under 3 s",
         not num_failed and num_same == streams and pause_s < 3,
@@ -141,16 +142,26 @@ async def kill_one(client: Client, streams: int, tokens: int) -> None:
 
 async def compare(model: str, args: dict[str, Any], streams: int, tokens: int, rounds: int) -> None:
     """One replica and two take turns. Each round starts them anew, since an idle Ray costs time."""
+
+    @contextlib.asynccontextmanager
+    async def fleet(number: int, *flags: str) -> AsyncIterator[Client]:
+        own = args | {"replicas": number, "kv-tokens": 2 * KV_TOKENS // number, "port": 0}
+        flags += tuple(f"--{name}={value}" for name, value in own.items())
+        with run_server(model, *flags) as (port, _):
+            async with client_of(port) as client:
+                yield client
+
     speeds, hits = {1: list[float](), 2: list[float]()}, {}
     for index, number in product(range(rounds), speeds):
-        own = args | {"replicas": number, "kv-tokens": 2 * KV_TOKENS // number, "port": 0}
-        with run_server(model, *(f"--{name}={value}" for name, value in own.items())) as (port, _):
-            async with client_of(port) as client:
-                speeds[number].append(await throughput(client, streams, tokens))
-                if index == 0:
-                    hits[number] = await prefix_hits(client)
-                if number == 2:
-                    await kill_one(client, streams, tokens)
+        async with fleet(number) as client:
+            speeds[number].append(await throughput(client, streams, tokens))
+            if index == 0:
+                hits[number] = await prefix_hits(client)
+            if number == 2:
+                await kill_one(client, streams, tokens)
+    with tempfile.TemporaryDirectory() as folder:
+        async with fleet(2, f"--kv-store={folder}") as client:
+            await kill_one(client, streams, tokens, ", with kv_store")
     ratios = [two / one for one, two in zip(*speeds.values())]
     ratio, alone = statistics.median(ratios), statistics.median(speeds[1])
     gain = f"{ratio:.2f}x ({min(ratios):.2f} to {max(ratios):.2f}) of {alone:.0f} tokens/s"
