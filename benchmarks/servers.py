@@ -42,8 +42,8 @@ class ServeCluster:
 
     def deploy(self, args: dict[str, Any], num_replicas: int) -> None:
         """Returns when Serve has carried out the change."""
-        import ray
         from ray import serve
+        from ray.serve.scripts import cli
 
         app = {
             "import_path": "stageline:build_app",
@@ -54,10 +54,8 @@ class ServeCluster:
         config = {"http_options": {"host": "127.0.0.1", "port": self.port}, "applications": [app]}
         with tempfile.TemporaryDirectory() as folder:
             (path := Path(folder, "serve.yaml")).write_text(yaml.safe_dump(config))
-            address = ray.get_runtime_context().gcs_address
-            command = [sys.executable, "-c", "from ray.serve.scripts import cli; cli()", "run"]
-            command += [str(path), "--address", address, "--non-blocking"]
-            subprocess.run(command, check=True, capture_output=True)
+            with contextlib.redirect_stdout(None):  # only this process can join its Ray
+                cli.main(["run", str(path), "--non-blocking"], standalone_mode=False)
         until_s = time.monotonic() + _DEPLOY_S
         while True:
             time.sleep(1)

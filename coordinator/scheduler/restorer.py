@@ -75,7 +75,8 @@ class Restorer:
         if request.is_scoring or request.transfer or is_spent:
             return False
         keys = [*request.block_keys(kv.num_hits(request), most_hits(request))]
-        if request.is_interrupted or (self.has_disk and len(keys) >= _LEAST_BLOCKS):
+        is_paused = len(request.token_ids) > request.num_prompt  # as when another replica began it
+        if request.is_interrupted or (self.has_disk and (is_paused or len(keys) >= _LEAST_BLOCKS)):
             return bool(keys)
         return any(key in kv.blocks.hints or key in kv.slots.hints for key in keys)
 

@@ -104,12 +104,13 @@ def test_a_reply_moves_whatever_its_layers_remember(stable, variant_folder, name
         assert outcomes == [outcome(single, TEXT, body)] * 4
 
 
-def test_with_a_shared_store_a_moved_reply_reads_little_again(stable, model, tmp_path):
+@pytest.mark.parametrize("length", [16, 320])
+def test_with_a_shared_store_a_moved_reply_reads_little_again(stable, model, tmp_path, length):
     options = {"device": "cpu", "threads": 1, "kv_store": tmp_path, "speculate": "off"}
-    body = cut(PLAIN | {"prompt": tiny.token_ids(320)}, 5)
+    body = cut(PLAIN | {"prompt": tiny.token_ids(length)}, 5)
     with Coordinator(model, **options) as first, Coordinator(model, **options) as second:
         interrupted(stable, (first, second), [(TEXT, body)], lambda r: (first.close(), r.kill()))
-        assert second.status().hit_tokens["disk"] == 320
+        assert second.status().hit_tokens["disk"] == length
 
 
 def test_a_stopped_pipeline_is_unhealthy_and_its_replies_move(stable, model, llms, single):
