@@ -66,12 +66,12 @@ class Launch:
             serve.shutdown()
 
     def _has_other_fronts(self) -> bool:
-        """If no replica runs to say so, another front may be waiting for the first."""
+        """If no replica says so, they may be slow, or a front may be waiting for the first."""
         if (status := self._status()) is None:
             return False
         if counts := ask_each(self._handle(), "count_fronts"):
             return any(counts)
-        return self._was_there and status.status != "DEPLOY_FAILED"
+        return status.status == "RUNNING" or (self._was_there and status.status != "DEPLOY_FAILED")
 
     def _runs(self, recipe: str, wait_s: float) -> bool:
         with contextlib.suppress(StagelineError):

@@ -18,7 +18,7 @@ from stages.errors import StagelineError
 logger = logging.getLogger("stageline")
 
 _POLL_S = 2.0
-_LEAST_RETRY_S, _MOST_RETRY_S, _BACKOFF = 5, 3600, 4
+_LEAST_RETRY_S, _MOST_RETRY_S = 5, 3600
 _REMEMBER_S = 6 * _MOST_RETRY_S  # a return that is older counts against no node
 _FREE_RESTARTS = 3  # an operator may reboot a machine a few times running
 _RECHECK_S = 300  # an unfit node may be mended with no restart
@@ -182,7 +182,8 @@ class Upkeep:
         count = max(sum(own.id == node.id for _, own in tries), len(tries) - _FREE_RESTARTS)
         if not count:
             return -math.inf
-        wait_s = max(self._main.settings.node_timeout_s, _LEAST_RETRY_S) * _BACKOFF ** min(count, 5)
+        factor = 1 << 2 * min(count, 5)  # four times as long for each
+        wait_s = max(self._main.settings.node_timeout_s, _LEAST_RETRY_S) * factor
         last_s = max(tries[-1][0], self._histories[node.id].idle_s or -math.inf)
         return last_s + min(wait_s, _MOST_RETRY_S)
 

@@ -112,5 +112,5 @@ def test_every_dependency_has_a_floor_and_a_cap_and_is_imported():
     providers = importlib.metadata.packages_distributions()
     imported = {canonicalize_name(name) for m in modules for name in providers.get(m, ())}
     declared = {canonicalize_name(line.partition(">")[0]) for line in project["dependencies"]}
-    extras, within_pydantic = {"triton", "pandas"}, {"pydantic-core"}
+    extras, within_pydantic = {"triton", "pandas", "grpcio"}, {"pydantic-core"}
     assert imported - {"stageline"} - extras - within_pydantic == declared

@@ -31,7 +31,9 @@ def test_closing_a_pipeline_ends_a_standby_that_is_still_loading(shared_ray, mod
     pipeline = site.open([placement], Timeouts(60, 60), "Stage")
     with ThreadPoolExecutor(1) as pool:
         try:
-            preparing = pool.submit(pipeline.prepare, [replace(placement)], [config], load_for_ever)
+            preparing = pool.submit(
+                pipeline.prepare, [replace(placement)], [config], load_for_ever, lambda: None
+            )
             wait_until(lambda: preparing.done() or any(tmp_path.iterdir()), 120)
         finally:
             pipeline.close()
