@@ -8,7 +8,7 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib import import_module
@@ -175,25 +175,23 @@ def _under_load(service: Any) -> Iterator[None]:
 
 
 def _reboot_second(service: Any, second: Any, planned: Any) -> None:
-    with _under_load(service):
-        with _step("The second is shut down under load, until its layers have moved"):
-            service.shut_down(second)
+    def lose_and_boot(how: str, end: Callable[[Any], None]) -> None:
+        with _step(f"The second {how} under load, until its layers have moved"):
+            end(second)
             service.wait_until(lambda status: status["below_plan"] and status["ready"])
         with _step("It boots, and they return"):
             service.boot(second)
             service.wait_for_split(planned)
+
+    with _under_load(service):
+        lose_and_boot("is shut down", service.shut_down)
         with _step("The second reboots at once, under load"):
             before = service.call("status")["recoveries"]
             service.cut_power(second)
             service.boot(second)
             service.wait_until(lambda status: status["recoveries"] > before)
             service.wait_for_split(planned)
-        with _step("The second loses power under load, until its layers have moved"):
-            service.cut_power(second)
-            service.wait_until(lambda status: status["below_plan"] and status["ready"])
-        with _step("It boots, and they return"):
-            service.boot(second)
-            service.wait_for_split(planned)
+        lose_and_boot("loses power", service.cut_power)
 
 
 def _reboot(
