@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from coordinator.frontend.bans import Bans, spellings
 from coordinator.frontend.chat_reader import chat_readers
-from coordinator.frontend.logits_processor import Bias, LogitsProcessor
+from coordinator.frontend.logits_processor import LogitsProcessor
 from coordinator.frontend.output_processor import OutputProcessor
+from coordinator.frontend.penalties import Bias
 from coordinator.frontend.portable import Position, Terms
 from coordinator.frontend.prompt_reader import Prompt, PromptReader, Room
 from coordinator.frontend.request_cost import RequestCost

@@ -14,10 +14,11 @@ from stageline.cli.commands.batch import batch
 from stageline.cli.commands.bench import bench
 from stageline.cli.commands.cache import cache
 from stageline.cli.commands.chat import chat
+from stageline.cli.commands.doctor import doctor
 from stageline.cli.commands.drain import drain, restore
 from stageline.cli.commands.llama2c import llama2c
 from stageline.cli.commands.machines import head, join
-from stageline.cli.commands.plan import doctor, plan
+from stageline.cli.commands.plan import plan
 from stageline.cli.commands.run import run
 from stageline.cli.commands.serve import serve
 from stageline.cli.commands.status import status

@@ -77,6 +77,11 @@ def agent_prompt(llm: Model, messages: list[Json], efforts: list[Any], **fields:
     return Conversation(messages=joined(turns, ("system", "system")), **fields).prompt(llm)
 
 
+def not_shown(kind: str) -> str:
+    """Stands in a conversation for a block or an item that no chat template knows."""
+    return f"[An earlier {kind:.80} is not shown.]"
+
+
 def with_reasoning_joined(message: Json) -> Json:
     """The agents' APIs let one turn reason several times, so `reasoning_content` was a list."""
     if "reasoning_content" not in message:

@@ -14,7 +14,7 @@ from coordinator.text.chat.formats.reader import Part
 from coordinator.text.chat.messages import text_of
 from coordinator.text.chat.tools import MAX_TOOLS
 from coordinator.text.constraints.schemas import read_response_format
-from stageline.server.apis.chat import agent_prompt, leave_out, with_reasoning_joined
+from stageline.server.apis.chat import agent_prompt, leave_out, not_shown, with_reasoning_joined
 from stageline.server.apis.exchange import Events, Exchange, named_event, new_id
 from stageline.server.apis.model import Model
 from stageline.server.apis.replies import Replies, blocks
@@ -238,7 +238,7 @@ def _chat_messages(message: Any) -> list[Json]:
         elif kind == "compaction":
             turn["content"].append({"text": member(block, "content", str, "")})
         elif kind.endswith(("_tool_use", "_tool_result")):  # of a tool that a provider ran
-            turn["content"].append({"text": f"[An earlier {kind:.80} is not shown.]"})
+            turn["content"].append({"text": not_shown(kind)})
         elif kind not in _UNSAID:
             turn["content"].append(block)
     is_needless = (results or role == "system") and not (turn["content"] or turn["tool_calls"])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from coordinator.text.chat.messages import text_of
-from stageline.server.apis.chat import with_reasoning_joined
+from stageline.server.apis.chat import not_shown, with_reasoning_joined
 from stageline.server.apis.responses.tool_adapters import CALL_TYPES, earlier_call, search_result
 from stageline.server.apis.store import Shelf
 from stageline.server.body import MAX_BODY_BYTES, MAX_ITEMS, Json, member, parse_body, unsupported
@@ -101,14 +101,10 @@ class History:
             elif kind == "compaction_trigger":
                 raise unsupported("input", item)
             elif kind.endswith("_call"):
-                assistant()["content"].append({"text": _note(kind)})
+                assistant()["content"].append({"text": not_shown(kind)})
             elif kind != "additional_tools":
-                messages.append({"role": "user", "content": _note(kind)})
+                messages.append({"role": "user", "content": not_shown(kind)})
         return [*map(with_reasoning_joined, messages)]
-
-
-def _note(kind: str) -> str:
-    return f"[An earlier {kind:.80} is not shown.]"
 
 
 def _is_reference(item: Any) -> bool:
