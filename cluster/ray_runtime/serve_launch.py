@@ -8,7 +8,6 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import ray
 from ray import serve
 from ray.exceptions import ActorDiedError
 
@@ -39,12 +38,12 @@ class Launch:
         """Returns when all replicas run. Any that run with another recipe get a rolling update."""
         quiet = {"log_level": "WARNING"}
         serve.start(proxy_location="Disabled", logging_config=quiet, controller_options=_CONTROLLER)
-        if (status := self._status()) is None and not wait_s:
-            _check_room(plan)
+        if (status := self._status()) is None and not wait_s and (lack := _lack_of_room(plan)):
+            raise StagelineError(lack)
         self._is_in_use, self._was_there = True, status is not None
         if status is None or not self._runs(recipe, wait_s):
             app = bind_replicas(plan, recipe, self._environment)
-            patience_s = math.inf if _has_room(plan) else wait_s
+            patience_s = wait_s if _lack_of_room(plan) else math.inf
             target = serve.RunTarget(app, self._name, route_prefix=None)
             serve.run_many([target], wait_for_applications_running=False)
             self._wait_until_deployed(patience_s)
@@ -124,25 +123,22 @@ def launching(name: str, address: str | None, num_workers: int) -> Iterator[Laun
             launch.end()
 
 
-def _check_room(plan: ReplicaPlan) -> None:
-    free, count = ray.available_resources(), plan.num_replicas
-    for option, kind in _KINDS.items():
-        if (needed := count * plan.resources.get(option, 0)) > free.get(kind, 0) + 1e-6:
-            raise StagelineError(
-                f"{count} replicas need {needed:g} {kind}s, and Ray has {free.get(kind, 0):g} "
-                "free. Lower --replicas, --stages or --threads, or set --wait-s to wait for nodes."
-            )
-
-
-def _has_room(plan: ReplicaPlan) -> bool:
-    """Node by node, in what is free now."""
-    if not (needs := {_KINDS[option]: own for option, own in plan.resources.items()}):
-        return True
-    counts = (
+def _lack_of_room(plan: ReplicaPlan) -> str | None:
+    """Why the replicas do not fit in what is free now. Each takes its share of one node."""
+    if not (needs := {_KINDS[option]: own for option, own in plan.resources.items() if own}):
+        return None
+    num_fitting = sum(
         min((free.get(kind, 0) + 1e-6) // own for kind, own in needs.items())
         for free in free_resources().values()
     )
-    return sum(counts) >= plan.num_replicas
+    if num_fitting >= plan.num_replicas:
+        return None
+    each = " and ".join(f"{own:g} {kind}{'s' * (own != 1)}" for kind, own in needs.items())
+    return (
+        f"Each replica needs {each} on one node, so Ray has room for {num_fitting:g} of "
+        f"{plan.num_replicas}. Lower --replicas, --stages or --threads, or set --wait-s to wait "
+        "for nodes."
+    )
 
 
 def _message(status: Any) -> str:

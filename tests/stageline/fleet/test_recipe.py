@@ -103,11 +103,17 @@ def test_serve_takes_the_config_of_the_ray_service(model):
 
 
 @pytest.mark.parametrize(
-    ("resources", "free_cores", "is_refused"),
-    [({}, [0], False), ({"num_cpus": 2}, [2, 3], False), ({"num_cpus": 2}, [1, 3], True)],
+    ("resources", "free_cores", "wait_s", "refusal"),
+    [
+        ({}, [0], 0, None),
+        ({"num_cpus": 2}, [2, 3], 0, None),
+        ({"num_cpus": 2}, [1, 3], 0, "2 CPUs on one node, so Ray has room for 1 of 2"),
+        ({"num_cpus": 2, "num_gpus": 1}, [4], 0, "2 CPUs and 1 GPU on one node"),
+        ({"num_cpus": 2}, [1, 3], 1e-9, "no room for a replica"),
+    ],
 )
-def test_a_replica_that_is_slow_to_start_is_waited_for(
-    monkeypatch, resources, free_cores, is_refused
+def test_a_replica_that_is_slow_to_start_is_waited_for_if_it_has_room(
+    monkeypatch, resources, free_cores, wait_s, refusal
 ):
     serve = pytest.importorskip("ray.serve")
     from cluster.ray_runtime import serve_launch
@@ -118,11 +124,10 @@ def test_a_replica_that_is_slow_to_start_is_waited_for(
     monkeypatch.setattr(launch, "_status", lambda: next(statuses, Mock(status="RUNNING")))
     for name in ("start", "run_many", "get_deployment_handle"):
         monkeypatch.setattr(serve, name, Mock())
-    monkeypatch.setattr("ray.available_resources", lambda: {"CPU": sum(free_cores)})
     monkeypatch.setattr(serve_launch, "free_resources", lambda: dict(enumerate(nodes)))
     monkeypatch.setattr(serve_launch, "_POLL_S", 0)
-    with refused("no room for a replica") if is_refused else contextlib.nullcontext():
-        launch.deploy(serve_launch.ReplicaPlan(print, 2, resources, 5), "", 0)
+    with refused(refusal) if refusal else contextlib.nullcontext():
+        launch.deploy(serve_launch.ReplicaPlan(print, 2, resources, 5), "", wait_s)
 
 
 def test_a_front_whose_serve_has_been_shut_down_ends_with_the_reason(monkeypatch):
