@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import os
 import signal
 
@@ -17,6 +18,7 @@ from tests.support.variants import VARIANTS
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RAY_FIXTURES = {"shared_ray", "hosts", "launched", "launch"}
 
+gc.set_threshold(50_000)
 os.environ.pop("RAY_ADDRESS", None)
 for _numa_node in find_numa_nodes()[:1]:  # so that the default is one stage, here and in children
     os.sched_setaffinity(0, _numa_node.cpus)
@@ -29,6 +31,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run the quick tier: see CONTRIBUTING.md")
+    parser.addoption("--all", action="store_true", help="also run the tests marked long")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -38,10 +41,15 @@ def pytest_collection_modifyitems(config, items):
         group = "ray" if RAY_FIXTURES & set(item.fixturenames) else item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
     items.sort(key=start_order)
+    chosen = {i for i in items if config.getoption("--all") or not i.get_closest_marker("long")}
     if config.getoption("--quick"):
-        chosen = quick_tier(items)
-        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
-        items[:] = [item for item in items if item in chosen]
+        chosen &= quick_tier(items)
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all of torch and transformers
 
 
 def start_order(item):

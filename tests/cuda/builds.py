@@ -3,6 +3,7 @@
 Real Decoders run Steps on torch's meta device, so every constant is the launch code's own.
 Triton is told which card it has, and compiles each launch instead of making it.
 
+    python -m tests.cuda.builds --few    each kernel once, and the tiled ones for each card
     python -m tests.cuda.builds          each variant of each kernel, and each weight type
     python -m tests.cuda.builds --all    every launch for every card, which takes far longer
 """
@@ -101,6 +102,11 @@ def each_kind():
     yield from each_other_product(first, found[first])
     rest = [each for spec in usual.values() for each in launches(first, spec, "BF16", [1, 64])]
     yield from each_untiled(rest + found[first] + launches(first, usual["qwen"], "INT4_128", [1]))
+
+
+def each_kernel():
+    last = {(x[0], x[0].__name__ in TILED and card): (card, x) for card, x in each_kind()}
+    return last.values()
 
 
 def each_tile(specs):
@@ -249,4 +255,4 @@ def main(choose):
 
 
 if __name__ == "__main__":
-    main(every_launch if "--all" in sys.argv else each_kind)
+    main({"": each_kind, "--few": each_kernel, "--all": every_launch}["".join(sys.argv[1:])])

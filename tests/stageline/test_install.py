@@ -76,6 +76,7 @@ def hasty_compiler(folder):
     return str(script)
 
 
+@pytest.mark.long
 def test_a_wheel_built_from_the_source_archive_runs_on_ray(source, model, tmp_path):
     """From inside a checkout, where nothing is built, and which may have been updated since."""
     build = (sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source)

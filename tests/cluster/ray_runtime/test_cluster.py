@@ -83,6 +83,7 @@ def test_three_hosts_give_the_bits_of_one_stage_from_a_file_that_only_the_head_h
     assert [cached(host) for host in hosts] == before and not before[0]
 
 
+@pytest.mark.long
 def test_a_draft_model_takes_the_spare_node_and_is_started_again_if_it_dies(hosts, tmp_path):
     folder = tiny.make_model(tmp_path)
     path = on_disk(hosts[0], folder, "drafting")
@@ -157,6 +158,7 @@ def test_a_prefill_side_hands_its_kv_to_two_other_hosts(hosts, model):
     assert [stage["node"] for stage in result["stages"]] == WORKERS[1:]
 
 
+@pytest.mark.long
 def test_a_coordinator_in_an_actor_drains_both_sides_and_its_death_frees_the_new_stages(
     hosts, model
 ):
@@ -205,6 +207,7 @@ def test_doctor_shows_every_node(hosts, model):
     assert all(" ms, " in row and "GiB" in row and "stageline 0." in row for row in rows.values())
 
 
+@pytest.mark.long
 def test_a_node_with_other_code_is_left_out_unless_it_is_needed(hosts, model):
     with hosts[3].with_other_code("step.py"):
         result = stageline(hosts[0], "run", model, "ok", "--address", "auto", "--layers", "3,4")
@@ -217,6 +220,7 @@ def test_a_node_with_other_code_is_left_out_unless_it_is_needed(hosts, model):
     assert [address for address in WORKERS if address in result.stderr] == WORKERS[2:]
 
 
+@pytest.mark.long
 def test_what_cannot_be_had_is_named_and_nothing_stays_reserved(hosts, model):
     block = f"to {WORKERS[2]} ipproto tcp dport 7000-7009 blackhole"
     hosts[2].sh(f"ip rule add {block}")
@@ -283,6 +287,7 @@ def test_a_machine_outside_the_cluster_and_a_blocked_ray_port_get_one_line(hosts
     assert f"Node {WORKERS[0]} cannot be reached on Ray's worker port" in result.stderr
 
 
+@pytest.mark.long
 def test_coordinators_that_start_at_once_all_get_going(hosts, model):
     script = f"""{PRELUDE}
         ray.init("auto")

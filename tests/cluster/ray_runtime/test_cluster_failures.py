@@ -77,6 +77,7 @@ def shared_memory(host):
     return {*re.findall(r"memfd:stageline-(\w+)", listing)}
 
 
+@pytest.mark.long
 def test_a_stage_that_is_stopped_and_woken_after_it_was_replaced(driver):
     before = driver.stages()
     host, pid = driver.host_of(before[1]), before[1]["pid"]
@@ -118,6 +119,7 @@ def test_a_drained_node_gives_up_its_layers_and_takes_some_back(driver):
     assert host.address in column(driver.settle(), "node")
 
 
+@pytest.mark.long
 def test_a_link_that_is_cut_for_20_s(driver):
     before = driver.stages()
     host = driver.host_of(before[1])
@@ -138,6 +140,7 @@ def spare(driver):
     return spare
 
 
+@pytest.mark.long
 def test_a_spare_with_other_code_is_given_no_layers(driver, spare):
     before = driver.stages()
     with spare.with_other_code("step.py"):
@@ -149,6 +152,7 @@ def test_a_spare_with_other_code_is_given_no_layers(driver, spare):
         assert sorted(column(driver.settle(), "node")) == sorted(column(before, "node"))
 
 
+@pytest.mark.long
 def test_streams_go_on_while_a_new_stage_loads_and_its_failure_undoes_the_drain(driver, spare):
     before, epoch = driver.stages(), driver.status["epoch"]
     old = driver.host_of(before[1])
@@ -193,6 +197,7 @@ def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver, spare):
     assert driver.status["exact"] and "move" in column(driver.status["events"][-3:], "kind")
 
 
+@pytest.mark.long
 def test_rays_drain_notice_moves_the_layers_and_doctor_says_draining(driver, model):
     head, leaving = driver.machines[0], driver.host_of(driver.stages()[2])
     recoveries, where = driver.status["recoveries"], f"--address {head.address}:6379"

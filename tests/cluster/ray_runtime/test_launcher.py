@@ -87,6 +87,7 @@ def test_ray_submit_runs_the_example_on_both_hosts(launched, model):
     assert list(head.home.parents[1].glob("host2/home/.cache/stageline/speeds-v1/*"))
 
 
+@pytest.mark.long
 def test_ray_job_submit_runs_the_example_and_warns_of_a_temporary_output(launched, model):
     laptop, head = launched
     job = f"python batch_job.py {model} {head.home}/in.jsonl out.jsonl --stages 2"

@@ -62,6 +62,7 @@ def test_a_local_run_contacts_nothing_and_leaves_nothing(launch, model, tmp_path
     assert members(process) == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_while_ray_starts_leaves_nothing(launch, model, number):
     process = launch(*STAGELINE, "run", model, "ok", "--stages", 2)
@@ -99,6 +100,7 @@ def test_a_script_survives_an_interrupt_and_leaves_nothing_when_ended(launch, en
     wait_until(lambda: not members(process), timeout_s=0 if number == signal.SIGTERM else 60)
 
 
+@pytest.mark.long
 def test_ray_can_be_started_again_and_a_file_in_an_actors_way_is_named(launch, model, tmp_path):
     (tmp_path / "job").mkdir()
     (tmp_path / "job" / "cluster.py").write_text("")

@@ -125,6 +125,7 @@ def test_a_silent_link_is_noticed_and_replaced(model, alone):
         assert "network" in llm.status().events[0].message
 
 
+@pytest.mark.long
 def test_resources_come_back_and_the_callers_ray_stays_up(model, tmp_path, shared_ray):
     class Interrupt(Progress):
         def loading(self, stage, loaded_bytes):

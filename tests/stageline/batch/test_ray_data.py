@@ -27,7 +27,10 @@ def predictor(model):
 
 @pytest.mark.parametrize(
     ("settings", "batch_format"),
-    [({"runtime": "inline"}, "numpy"), ({"stages": 2}, "pyarrow")],
+    [
+        ({"runtime": "inline"}, "numpy"),
+        pytest.param({"stages": 2}, "pyarrow", marks=pytest.mark.long),
+    ],
     ids=["inline", "two stages each"],
 )
 def test_two_replicas_give_the_rows_of_one_coordinator(

@@ -104,6 +104,7 @@ def test_an_update_behind_the_proxy_fails_no_request(shared_ray, model, other_mo
         serve.shutdown()
 
 
+@pytest.mark.long
 def test_a_front_whose_update_fails_leaves_the_others_their_replicas(shared_ray, model):
     def front(**settings):
         own = Settings(device="cpu", threads=1, **settings)
