@@ -1,6 +1,7 @@
 """A stage's share of one job: it finds its own states' pages, in its pool or in the stores."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -40,16 +41,26 @@ class Fetch:
         self.found = [np.full(len(keys), not own) for keys, own in zip(job.keys, columns)]
         self.tier: int = Tier.MEMORY
         self.is_load, self._made_s = job.targets is not None, time.monotonic()
-        self._batches, self._spent_s = self._load() if self.is_load else self._search(), 0.0
+        self._batches, self._spent_s = deque(self._split() if self.is_load else ()), 0.0
+        largest = max((len(own) * self._row_bytes(pool) for pool, own in self._batches), default=0)
+        self.batch_share = min(1.0, largest / _BATCH_BYTES)  # the most that it holds at a time
 
-    def advance(self) -> list[Piece] | None:
-        """The next pages to write, or None at the end."""
-        began_s = time.monotonic()
-        pieces = next(self._batches, None) if self._spent_s <= self._job.limit_s else None
+    @property
+    def is_over(self) -> bool:
+        """After an `advance`: whether that was the last."""
+        return not self._batches or self._spent_s > self._job.limit_s
+
+    def advance(self) -> list[Piece]:
+        """The next pages to write."""
+        began_s, pieces = time.monotonic(), list[Piece]()
+        if not self.is_load:
+            self._search()
+        while self._batches and not pieces:
+            pieces = self._find(*self._batches.popleft())
         self._spent_s += time.monotonic() - began_s
         return pieces
 
-    def _search(self) -> Iterator[list[Piece]]:
+    def _search(self) -> None:
         """Nothing past the first block that is missing is of any use.
 
         Searches take turns, so a slow store would make the last of many wait for all the others.
@@ -64,15 +75,16 @@ class Fetch:
                     num_useless = len(found) - int(found.argmin())
                     break
                 start, size = end, min(4 * size, _MOST_SEARCHED)
-        yield from ()
 
-    def _load(self) -> Iterator[list[Piece]]:
-        for pool, columns in enumerate(self._holder.shelf.columns):
-            count = len(self.found[pool]) if columns else 0
-            size = max(1, _BATCH_BYTES // max(1, sum(column.page_bytes for column in columns)))
-            for start in range(0, count, size):
-                if pieces := self._find(pool, range(start, min(start + size, count))):
-                    yield pieces
+    def _split(self) -> Iterator[tuple[int, range]]:
+        for pool, found in enumerate(self.found):
+            if self._holder.shelf.columns[pool]:
+                size = max(1, _BATCH_BYTES // max(1, self._row_bytes(pool)))
+                for start in range(0, len(found), size):
+                    yield pool, range(start, min(start + size, len(found)))
+
+    def _row_bytes(self, pool: int) -> int:
+        return sum(column.page_bytes for column in self._holder.shelf.columns[pool])
 
     def _find(self, pool: int, indices: range) -> list[Piece]:
         keys, hints, found = self._job.keys[pool], self._job.hints[pool], self.found[pool]

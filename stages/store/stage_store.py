@@ -17,7 +17,7 @@ from stages.store.query import Store
 from stages.store.shelf import Column, Layout
 from stages.store.staging import Staging
 
-_MOST_LOADS = 4  # at a time, since each holds a batch of pages
+_MOST_BATCHES = 4  # of pages, that all loads together may hold at a time
 _MOST_COPIES = 8  # that are on their way from a device; more are dropped
 
 Dial = Callable[[Sequence[Route]], Sequence[Store]]  # gives the staging area of each
@@ -34,7 +34,7 @@ class StageStore:
         self._shipper, self.staging = start("shipper"), Staging(holder, 0)
         self.dial: Dial = lambda routes: [route.address for route in routes]  # within one process
         self._fetches: dict[int, Fetch] = {}
-        self._pending: dict[int, Future[list[Piece] | None]] = {}
+        self._pending: dict[int, Future[list[Piece]]] = {}
         self._ended: dict[int, bool] = {}  # with whether it went well
 
     def join(self, stores: Sequence[Store], model: str, takes_notes: bool) -> None:
@@ -141,10 +141,10 @@ class StageStore:
             pieces = []
             for number in [n for n, future in self._pending.items() if future in done]:
                 future = self._pending.pop(number)
-                if future.exception() or (own := future.result()) is None:
-                    self._ended[number] = not future.exception()
-                else:
-                    pieces += own
+                if is_well := not future.exception():
+                    pieces += future.result()
+                if self._fetches[number].is_over or not is_well:
+                    self._ended[number] = is_well
             self._submit()
             for piece in pieces:
                 self.holder.write(*piece)
@@ -153,11 +153,12 @@ class StageStore:
 
     def _submit(self) -> bool:
         """Whether any job is under way."""
-        num_loads = 0
+        num_batches = 0.0
         for number, fetch in self._fetches.items():
             if number not in self._ended:
-                num_loads += fetch.is_load
-                if number not in self._pending and num_loads * fetch.is_load <= _MOST_LOADS:
+                num_batches += fetch.batch_share
+                has_room = num_batches <= _MOST_BATCHES or not fetch.is_load
+                if has_room and number not in self._pending:
                     self._pending[number] = self._loader.submit(fetch.advance)
         return bool(self._pending)
 
