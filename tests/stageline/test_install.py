@@ -8,6 +8,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import tomllib
 import venv
 from pathlib import Path
@@ -74,6 +75,14 @@ def hasty_compiler(folder):
     (script := folder / "cc").write_text(f'#!/bin/sh\nexec {compiler} "$@" -Og\n')
     script.chmod(0o755)
     return str(script)
+
+
+def test_the_source_archive_has_every_file_of_the_packages(source, tmp_path):
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "--outdir", tmp_path, source)
+    with tarfile.open(*tmp_path.glob("*.tar.gz")) as archive:
+        held = {name.partition("/")[2] for name in archive.getnames()}
+    files = (path for name in PACKAGES for path in (source / name).rglob("*") if path.is_file())
+    assert {str(path.relative_to(source)) for path in files} - held == set()
 
 
 @pytest.mark.long

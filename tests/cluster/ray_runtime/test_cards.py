@@ -4,8 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-import pytest
-
 IN_EACH_WORKER = """
 import sys
 if any(word.endswith("default_worker.py") for word in sys.orig_argv[:2]):
@@ -28,7 +26,6 @@ def test_ray_hides_no_gpu_from_an_actor_that_holds_none(shared_ray):
     assert shared_ray.get(scout.visible.remote()) == os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-@pytest.mark.long
 def test_stages_get_their_cards_even_where_ray_is_set_to_hide_them(launch, model, tmp_path):
     log = tmp_path / "contexts"
     log.touch()

@@ -197,7 +197,6 @@ def test_a_node_that_is_killed_for_good_is_replaced_by_a_spare(driver, spare):
     assert driver.status["exact"] and "move" in column(driver.status["events"][-3:], "kind")
 
 
-@pytest.mark.long
 def test_rays_drain_notice_moves_the_layers_and_doctor_says_draining(driver, model):
     head, leaving = driver.machines[0], driver.host_of(driver.stages()[2])
     recoveries, where = driver.status["recoveries"], f"--address {head.address}:6379"
