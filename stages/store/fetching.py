@@ -42,7 +42,8 @@ class Fetch:
         self.tier: int = Tier.MEMORY
         self.is_load, self._made_s = job.targets is not None, time.monotonic()
         self._batches, self._spent_s = deque(self._split() if self.is_load else ()), 0.0
-        largest = max((len(own) * self._row_bytes(pool) for pool, own in self._batches), default=0)
+        row_bytes = holder.shelf.row_bytes
+        largest = max((len(own) * row_bytes[pool] for pool, own in self._batches), default=0)
         self.batch_share = min(1.0, largest / _BATCH_BYTES)  # the most that it holds at a time
 
     @property
@@ -79,12 +80,9 @@ class Fetch:
     def _split(self) -> Iterator[tuple[int, range]]:
         for pool, found in enumerate(self.found):
             if self._holder.shelf.columns[pool]:
-                size = max(1, _BATCH_BYTES // max(1, self._row_bytes(pool)))
+                size = max(1, _BATCH_BYTES // max(1, self._holder.shelf.row_bytes[pool]))
                 for start in range(0, len(found), size):
                     yield pool, range(start, min(start + size, len(found)))
-
-    def _row_bytes(self, pool: int) -> int:
-        return sum(column.page_bytes for column in self._holder.shelf.columns[pool])
 
     def _find(self, pool: int, indices: range) -> list[Piece]:
         keys, hints, found = self._job.keys[pool], self._job.hints[pool], self.found[pool]

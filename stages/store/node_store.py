@@ -190,7 +190,7 @@ def _search(shelf: Shelf, query: Query, answer: Answer) -> None:
 
 def _send(shelf: Shelf, entries: Entries, store: Store) -> None:
     pool, columns = entries.pool, shelf.columns[entries.pool]
-    count = max(1, _COPY_BYTES // sum(column.page_bytes for column in columns))
+    count = max(1, _COPY_BYTES // shelf.row_bytes[pool])
     pairs = [*zip(entries.pages, entries.keys)]
     for start in range(0, len(pairs), count):
         some = pairs[start : start + count]

@@ -51,6 +51,7 @@ class Shelf:
         """`arrays` are a stage's own, by state, if it computes in the shelf."""
         self.layout, self.columns = layout, [layout.of(pool) for pool in range(3)]
         self.num_rows = [own[0].num_rows if own else 0 for own in self.columns]
+        self.row_bytes = [sum(column.page_bytes for column in own) for own in self.columns]
         self.pages = {
             state: arrays[state].reshape(rows, -1).view(np.uint8)
             if arrays
@@ -69,7 +70,7 @@ class Shelf:
     @property
     def sealed_bytes(self) -> int:
         counts = (np.count_nonzero(seals[:, _SERIAL]) for seals in self._seals)
-        return sum(int(n) * c.page_bytes for n, own in zip(counts, self.columns) for c in own)
+        return sum(int(count) * size for count, size in zip(counts, self.row_bytes))
 
     def share(self, memory: SharedMemory, is_writable: bool = True) -> None:
         """It gets whatever that memory holds, in place of what it held."""
