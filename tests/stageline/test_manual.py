@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.hosts import BOOTSTRAP_FILE, joined_hosts, need_namespaces
 from tests.support.manual import Foreground, blocks_under, completion_from, read_page, type_in
-from tests.support.service import bare
+from tests.support.service import Service, bare
 
 
 @pytest.fixture
@@ -62,6 +62,22 @@ def test_from_two_bare_machines(hosts, model):
         assert host.run("grep", "-rlD", "skip", token, "/tmp/ray").stdout == ""
         assert {6380} <= listening_ports(host) <= set(range(6379, 7000))
     assert completion_from(first, serve)["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.long
+def test_a_service_waits_for_its_machines_and_outlives_a_power_cut(hosts, model):
+    """`python -m benchmarks.upkeep` goes through every order, and takes minutes."""
+    first, second = map(bare, hosts)
+    service = Service(first, model, f"{first.address},{second.name}", "--node-timeout-s 1")
+    service.wait_for_line(f"for {second.name} to join")
+    service.add(second)
+    planned = service.wait_for_split()
+    assert [node for node, *_ in planned] == [first.address, second.address]
+    with service.under_load():
+        service.cut_power(second)
+        service.wait_until(lambda status: status["below_plan"] and status["ready"])
+        service.boot(second)
+        service.wait_for_split(planned)
 
 
 def test_the_readme_and_the_python_examples(hosts, model):
